@@ -1,0 +1,45 @@
+// Package underlay carries the embedded engine's packets over the host's IP network.
+package underlay
+
+import (
+	"net/netip"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/roce"
+)
+
+// Link moves transport packets, and may lose, repeat or reorder them. It adds
+// and checks the ICRC, which covers headers that only it knows. One goroutine owns it.
+type Link interface {
+	// Endpoint says where the link is attached.
+	Endpoint() Endpoint
+	// Burst is how many bytes of payload can safely arrive at once.
+	Burst() int
+
+	// Send queues a packet. It borrows payload until the next Flush.
+	Send(dst netip.Addr, h *roce.Header, payload []byte)
+	// Flush transmits what is queued.
+	Flush(now time.Time)
+	// Receive fills p with the next packet that has come, if there is one. Its
+	// data is valid until the next call.
+	Receive(now time.Time, p *Packet) bool
+	// Wait is as for verbs.Device.
+	Wait(fds []unix.PollFd, deadline time.Time) error
+
+	// Join starts to receive a multicast group that is not joined yet, and Leave stops.
+	Join(group netip.Addr) error
+	Leave(group netip.Addr)
+
+	// Drops counts what the link discarded.
+	Drops() drop.Counts
+	Close() error
+}
+
+// Packet is an intact packet, from its BTH to the end of its padding.
+type Packet struct {
+	Src, Dst netip.Addr
+	Data     []byte
+}

@@ -1,0 +1,92 @@
+package underlay
+
+import (
+	"net/netip"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/roce"
+)
+
+const (
+	receiveMessages = 16
+	receiveBytes    = 1 << 16 // a merged run is at most one IP packet
+)
+
+// inbox holds the result of one recvmmsg, and walks it packet by packet.
+type inbox struct {
+	icrc      roce.ICRC
+	messages  [receiveMessages]message
+	envelopes [receiveMessages]envelope
+	vectors   [receiveMessages]unix.Iovec
+	buffers   *[receiveMessages][receiveBytes]byte
+
+	next, count int // messages walked, and read
+	src, dst    netip.Addr
+	rest        []byte // of the message being walked
+	segment     int
+}
+
+func (in *inbox) init() {
+	in.buffers = new([receiveMessages][receiveBytes]byte)
+	for i := range in.messages {
+		in.vectors[i].Base = &in.buffers[i][0]
+		in.vectors[i].SetLen(receiveBytes)
+		in.messages[i].Iov = &in.vectors[i]
+		in.messages[i].SetIovlen(1)
+		in.envelopes[i].enclose(&in.messages[i])
+	}
+}
+
+func (in *inbox) pending() bool { return len(in.rest) > 0 || in.next < in.count }
+
+// Receive implements [Link]. It reads each socket once for each Wait, so that a
+// flood cannot keep the caller from its other work.
+func (u *UDP) Receive(_ time.Time, p *Packet) bool {
+	in := &u.in
+	for in.pending() || u.read() {
+		if len(in.rest) == 0 {
+			in.openMessage()
+		}
+		n := min(in.segment, len(in.rest))
+		packet := in.rest[:n]
+		in.rest = in.rest[n:]
+		if n < roce.BTHLen+roce.ICRCLen || n > roce.MaxPacketLen {
+			u.drops[drop.Malformed]++
+			continue
+		}
+		if _, ok := in.icrc.Check(packet); !ok {
+			u.drops[drop.BadICRC]++
+			continue
+		}
+		*p = Packet{Src: in.src, Dst: in.dst, Data: packet[:n-roce.ICRCLen]}
+		return true
+	}
+	return false
+}
+
+func (in *inbox) openMessage() {
+	m, v := &in.messages[in.next], &in.envelopes[in.next]
+	src := v.source()
+	in.src, in.rest, in.segment = src.Addr(), in.buffers[in.next][:m.n], v.segmentSize(m)
+	in.icrc.SetFlow(src, netip.AddrPortFrom(in.dst, roce.UDPPort))
+	v.enclose(m) // the kernel shortened its lengths
+	in.next++
+}
+
+// read refills the inbox from the first socket that has something.
+func (u *UDP) read() bool {
+	for _, s := range u.sockets {
+		if !s.ready {
+			continue
+		}
+		s.ready = false
+		if n, errno := s.move(unix.SYS_RECVMMSG, u.in.messages[:]); errno == 0 {
+			u.in.next, u.in.count, u.in.dst = 0, n, s.addr
+			return n > 0
+		}
+	}
+	return false
+}

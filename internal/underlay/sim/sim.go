@@ -1,0 +1,171 @@
+// Package sim is a network in memory for tests of the embedded engine and all
+// above it. It is handed the time, and its faults follow from a seed.
+package sim
+
+import (
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/poll"
+	"github.com/ipoibd/ipoibd/internal/roce"
+	"github.com/ipoibd/ipoibd/internal/timer"
+	"github.com/ipoibd/ipoibd/internal/underlay"
+)
+
+// Faults says what the network does to each packet.
+type Faults struct {
+	Delay time.Duration
+	// Loss, Duplicate and Reorder are probabilities. A reordered packet takes up
+	// to Jitter longer.
+	Loss, Duplicate, Reorder float64
+	Jitter                   time.Duration
+}
+
+// Network joins links. One goroutine owns it and all of them.
+type Network struct {
+	Faults
+	// Filter, if set, sees every packet as it is sent, and loses it by returning false.
+	Filter func(underlay.Packet) bool
+
+	random *rand.Rand
+	links  []*Link
+	byAddr map[netip.Addr]*Link
+}
+
+// New returns a faultless network.
+func New(seed uint64) *Network {
+	return &Network{random: rand.New(rand.NewPCG(seed, 0)), byAddr: map[netip.Addr]*Link{}}
+}
+
+// Link is an [underlay.Link] on a [Network].
+type Link struct {
+	network  *Network
+	endpoint underlay.Endpoint
+	groups   []netip.Addr
+	outgoing []underlay.Packet
+	incoming []arrival // by time
+}
+
+type arrival struct {
+	underlay.Packet
+	at time.Time
+}
+
+// Attach adds a host with an Ethernet of the given MTU.
+func (n *Network) Attach(addr netip.Addr, mtu int) *Link {
+	l := &Link{network: n, endpoint: underlay.Endpoint{Addr: addr, Name: "sim0", MTU: mtu}}
+	n.links, n.byAddr[addr] = append(n.links, l), l
+	return l
+}
+
+// Deadline returns when the next packet arrives anywhere, or the zero time.
+func (n *Network) Deadline() (next time.Time) {
+	for _, l := range n.links {
+		next = timer.Earliest(next, l.deadline())
+	}
+	return next
+}
+
+// Inject sends a packet that no link sent.
+func (n *Network) Inject(now time.Time, p underlay.Packet) {
+	if l := n.byAddr[p.Dst]; l != nil {
+		n.carry(now, p, l)
+		return
+	}
+	for _, l := range n.links {
+		if slices.Contains(l.groups, p.Dst) {
+			n.carry(now, p, l)
+		}
+	}
+}
+
+func (n *Network) carry(now time.Time, p underlay.Packet, to *Link) {
+	copies := 1
+	if n.random.Float64() < n.Duplicate {
+		copies = 2
+	}
+	for range copies {
+		if n.random.Float64() < n.Loss {
+			continue
+		}
+		at := now.Add(n.Delay)
+		if n.random.Float64() < n.Reorder {
+			at = at.Add(time.Duration(n.random.Float64() * float64(n.Jitter)))
+		}
+		i := len(to.incoming)
+		for i > 0 && to.incoming[i-1].at.After(at) {
+			i--
+		}
+		to.incoming = slices.Insert(to.incoming, i, arrival{p, at})
+	}
+}
+
+func (l *Link) deadline() time.Time {
+	if len(l.incoming) == 0 {
+		return time.Time{}
+	}
+	return l.incoming[0].at
+}
+
+// Endpoint implements [underlay.Link].
+func (l *Link) Endpoint() underlay.Endpoint { return l.endpoint }
+
+// Burst implements [underlay.Link].
+func (*Link) Burst() int { return 1 << 20 }
+
+// Send implements [underlay.Link].
+func (l *Link) Send(dst netip.Addr, h *roce.Header, payload []byte) {
+	data := append(h.Append(nil, len(payload)), payload...)
+	data = append(data, make([]byte, roce.Pad(len(payload)))...)
+	l.outgoing = append(l.outgoing, underlay.Packet{Src: l.endpoint.Addr, Dst: dst, Data: data})
+}
+
+// Flush implements [underlay.Link].
+func (l *Link) Flush(now time.Time) {
+	for _, p := range l.outgoing {
+		if l.network.Filter == nil || l.network.Filter(p) {
+			l.network.Inject(now, p)
+		}
+	}
+	l.outgoing = nil
+}
+
+// Receive implements [underlay.Link].
+func (l *Link) Receive(now time.Time, p *underlay.Packet) bool {
+	if len(l.incoming) == 0 || l.incoming[0].at.After(now) {
+		return false
+	}
+	*p, l.incoming = l.incoming[0].Packet, l.incoming[1:]
+	return true
+}
+
+// Wait implements [underlay.Link], for tests on the real clock.
+func (l *Link) Wait(fds []unix.PollFd, deadline time.Time) error {
+	return poll.Wait(fds, timer.Earliest(deadline, l.deadline()))
+}
+
+// Join implements [underlay.Link].
+func (l *Link) Join(group netip.Addr) error {
+	l.groups = append(l.groups, group)
+	return nil
+}
+
+// Leave implements [underlay.Link].
+func (l *Link) Leave(group netip.Addr) {
+	l.groups = slices.DeleteFunc(l.groups, func(g netip.Addr) bool { return g == group })
+}
+
+// Drops implements [underlay.Link].
+func (*Link) Drops() drop.Counts { return drop.Counts{} }
+
+// Close implements [underlay.Link]. Packets for a closed link are lost.
+func (l *Link) Close() error {
+	l.network.links = slices.DeleteFunc(l.network.links, func(other *Link) bool { return other == l })
+	delete(l.network.byAddr, l.endpoint.Addr)
+	return nil
+}

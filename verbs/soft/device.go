@@ -1,0 +1,267 @@
+// Package soft is the embedded engine: a [verbs.Device] that needs no card. It
+// implements the SEND operation of the RC and UD transports, as RoCEv2.
+//
+// The engine has no goroutine and no lock. It receives and runs its timers in
+// Poll, transmits in Flush, and sleeps only in Wait.
+package soft
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/poll"
+	"github.com/ipoibd/ipoibd/internal/ring"
+	"github.com/ipoibd/ipoibd/internal/roce"
+	"github.com/ipoibd/ipoibd/internal/timer"
+	"github.com/ipoibd/ipoibd/internal/underlay"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+const (
+	maxQPs       = 1 << 16
+	maxSendDepth = 8192
+	maxSRQDepth  = 1 << 18
+
+	// linkOverhead is what Linux reserves of an Ethernet's MTU for RoCE's headers.
+	// Reserving the same makes both ends of a link agree on the path MTU.
+	linkOverhead = 80
+
+	// leastAckTimeout, 4.2 ms, is about one turn of the kernel's scheduler. A peer
+	// that is silent for less has more likely lost its CPU than a packet.
+	leastAckTimeout verbs.Timeout = 10
+
+	// A Flush sends about flushBytes, in turns of turnBytes for each QP, before it
+	// lets the owner look at what has arrived.
+	flushBytes = 512 << 10
+	turnBytes  = 64 << 10
+)
+
+// Config says where the engine runs.
+type Config struct {
+	// Device is a network interface's name, or an address of this host.
+	Device string
+	// Peers each get a unicast copy of all multicast, for underlays that carry none.
+	Peers []netip.Addr
+	// NoOffload sends and receives packets one by one, without UDP GSO and GRO.
+	NoOffload bool
+}
+
+// Device is the embedded engine on one address.
+type Device struct {
+	port   verbs.Port
+	link   *loopLink
+	random *rand.Rand
+
+	rcs     map[verbs.QPN]*rc
+	lastRC  *rc // the last one looked up: packets come in runs
+	nextQPN verbs.QPN
+	uds     []*ud
+	srqs    []*srq
+	regions map[*region]struct{}
+	groups  groups
+
+	completions ring.Ring[verbs.Completion]
+	// yield is set when a receive queue has run dry, so that the owner can repost
+	// before the next packet is refused.
+	yield   bool
+	sending ring.Ring[*rc] // QPs that can transmit, in turn
+	acking  []*rc          // QPs that owe an ACK
+	timers  timer.Heap[*rc]
+	trimAt  time.Time
+
+	// Scratch, kept here because what is passed to the link would escape to the heap.
+	packet  underlay.Packet
+	in, out roce.Header
+
+	rnrNaksSent, rnrNaksReceived, retransmits uint64
+	drops                                     drop.Counts
+}
+
+// Open starts the engine in the calling thread's network namespace.
+func Open(c Config) (*Device, error) {
+	endpoint, err := underlay.Find(c.Device)
+	if err != nil {
+		return nil, err
+	}
+	link, err := underlay.Listen(endpoint, !c.NoOffload)
+	if err != nil {
+		return nil, err
+	}
+	d, err := New(link, c.Peers, rand.Uint64())
+	if err != nil {
+		_ = link.Close()
+	}
+	return d, err
+}
+
+// New starts the engine on any link. Its GUID, RC QPNs and first PSNs follow from seed.
+func New(link underlay.Link, peers []netip.Addr, seed uint64) (*Device, error) {
+	e := link.Endpoint()
+	mtu := verbs.MTU4096
+	for mtu.Valid() && mtu.Bytes()+linkOverhead > e.MTU {
+		mtu--
+	}
+	if !mtu.Valid() {
+		return nil, fmt.Errorf("the MTU of %s is %d, too small for RoCEv2: raise it to at least %d",
+			e.Name, e.MTU, verbs.MTU256.Bytes()+linkOverhead)
+	}
+	for _, p := range peers {
+		if p.Is4() != e.Addr.Is4() {
+			return nil, fmt.Errorf("peer %v cannot be reached from %v: give peers in the device's address family", p, e.Addr)
+		}
+	}
+	random := rand.New(rand.NewPCG(seed, 0))
+	const localBit, groupBit = 0x02 << 56, 0x01 << 56
+	return &Device{
+		port: verbs.Port{
+			Provider:  verbs.Soft,
+			Name:      e.Name,
+			LinkLayer: verbs.Ethernet,
+			GID:       verbs.GIDFromAddr(e.Addr),
+			// A new GUID at each start tells peers that old connections are void.
+			GUID:         verbs.GUID(random.Uint64()&^groupBit | localBit),
+			MTU:          mtu,
+			NetDevice:    e.Index,
+			MaxQPs:       maxQPs,
+			MaxSendDepth: maxSendDepth,
+			MaxSRQDepth:  maxSRQDepth,
+			AckTimeout:   leastAckTimeout,
+			Burst:        link.Burst(),
+		},
+		link:    &loopLink{Link: link, self: e.Addr},
+		random:  random,
+		rcs:     map[verbs.QPN]*rc{},
+		nextQPN: verbs.QPN(random.Uint32()),
+		regions: map[*region]struct{}{},
+		groups:  groups{peers: peers},
+	}, nil
+}
+
+// Port implements [verbs.Device].
+func (d *Device) Port() verbs.Port { return d.port }
+
+// Deadline returns when the engine next has work even if no packet comes, or the zero time.
+func (d *Device) Deadline() time.Time {
+	if d.completions.Len() > 0 || d.sending.Len() > 0 || d.link.pending() {
+		return poll.Now
+	}
+	for _, q := range d.uds {
+		if q.sends.Len() > 0 {
+			return poll.Now
+		}
+	}
+	next := timer.Earliest(d.timers.Deadline(), d.trimAt)
+	for _, q := range d.acking {
+		next = timer.Earliest(next, q.ackAt)
+	}
+	return next
+}
+
+// Wait implements [verbs.Device].
+func (d *Device) Wait(fds []unix.PollFd, deadline time.Time) error {
+	return d.link.Wait(fds, timer.Earliest(deadline, d.Deadline()))
+}
+
+// Poll implements [verbs.Device].
+func (d *Device) Poll(now time.Time, out []verbs.Completion) int {
+	d.yield = false
+	for !d.yield && d.completions.Len() < len(out) && d.link.Receive(now, &d.packet) {
+		d.receive(now, &d.packet)
+	}
+	// Timers come second, so that an ACK that has arrived counts as in time.
+	for q, ok := d.timers.Expired(now); ok; q, ok = d.timers.Expired(now) {
+		q.expire()
+	}
+	if !d.trimAt.IsZero() && !now.Before(d.trimAt) {
+		d.trim(now)
+	}
+	n := min(len(out), d.completions.Len())
+	for i := range n {
+		out[i] = d.completions.Pop()
+	}
+	return n
+}
+
+// receive makes the checks that come before any QP's state, and hands the packet on.
+func (d *Device) receive(now time.Time, p *underlay.Packet) {
+	h := &d.in
+	payload, err := h.Parse(p.Data)
+	switch {
+	case err == roce.ErrOpcode: //nolint:errorlint // never wrapped, and this is the hot path
+		d.drops[drop.BadOpcode]++
+		return
+	case err != nil:
+		d.drops[drop.Malformed]++
+		return
+	case h.Opcode.IsDatagram():
+		d.receiveDatagram(now, p, h, payload)
+		return
+	}
+	if d.lastRC == nil || d.lastRC.qpn != h.DestQPN {
+		d.lastRC = d.rcs[h.DestQPN]
+	}
+	switch q := d.lastRC; {
+	case q == nil || q.state != connected || p.Dst != d.link.self:
+		d.drops[drop.UnknownQP]++
+	case p.Src != q.peer:
+		d.drops[drop.WrongSource]++
+	case !q.pkey.Admits(h.PKey):
+		d.drops[drop.BadPKey]++
+	case h.Opcode == roce.Acknowledge:
+		q.complete(now, h)
+	default:
+		q.respond(now, h, payload)
+	}
+}
+
+// Flush implements [verbs.Device].
+func (d *Device) Flush(now time.Time) {
+	for _, q := range d.uds {
+		q.transmit()
+	}
+	var last netip.Addr
+	for sent := 0; sent < flushBytes && d.sending.Len() > 0; {
+		q := d.sending.Pop()
+		q.inTurn = false
+		sent += q.transmit(now)
+		q.schedule()
+		last = q.peer
+	}
+	// ACKs go last: being short, one can end a run of data to the same host.
+	waiting := d.acking[:0]
+	for _, q := range d.acking {
+		if q.ackAt.After(now) && q.peer != last {
+			waiting = append(waiting, q)
+			continue
+		}
+		q.sendAck()
+	}
+	clear(d.acking[len(waiting):])
+	d.acking = waiting
+	d.link.Flush(now)
+}
+
+// Counters implements [verbs.Device].
+func (d *Device) Counters() verbs.Counters {
+	drops := d.link.Drops()
+	drops.Add(d.drops)
+	return verbs.Counters{
+		RNRNaksSent:     new(d.rnrNaksSent),
+		RNRNaksReceived: new(d.rnrNaksReceived),
+		Retransmits:     new(d.retransmits),
+		Drops:           drops,
+	}
+}
+
+// Close implements [verbs.Device].
+func (d *Device) Close() error {
+	for r := range d.regions {
+		_ = r.Free() // unmapping a mapping of our own cannot fail
+	}
+	return d.link.Close()
+}
