@@ -1,0 +1,64 @@
+package cm
+
+import (
+	"encoding/binary"
+	"math"
+
+	"github.com/ipoibd/ipoibd/fabric/internal/ibcm"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+// A service ID is a prefix and the UD QPN of the interface that is dialled.
+// Linux has the prefix of RFC 4755 shifted by four bits, and knows no other.
+const (
+	linuxService ibcm.ServiceID = 0x1000000000000000
+	rfcService   ibcm.ServiceID = 0x0100000000000000
+)
+
+const qpnMask = 0xffffff
+
+func interfaceOf(service ibcm.ServiceID) (qpn verbs.QPN, ok bool) {
+	prefix := service &^ qpnMask
+	return verbs.QPN(service & qpnMask), prefix == linuxService || prefix == rfcService
+}
+
+// The private data of REQ, REP, RTU and REJ is RFC 4755's eight bytes, and then
+// ipoibd's mark, where other implementations leave zeros:
+//
+//	 0  reserved:8, UD QPN:24
+//	 4  receive MTU:32
+//	 8  magic, "ipbd"
+//	12  version:8, feature bits:24
+//	16  burst in bytes:32
+//
+// No feature is defined. Unknown bits are ignored, and a later version may only
+// add fields.
+const (
+	magic   = "ipbd"
+	version = 1
+)
+
+// encapLen is the size of the IPoIB header, which a receive MTU counts.
+const encapLen = 4
+
+func privateData(ifc Interface, burst int) []byte {
+	b := binary.BigEndian.AppendUint32(nil, uint32(ifc.QPN)&qpnMask)
+	b = binary.BigEndian.AppendUint32(b, uint32(ifc.ReceiveMTU))
+	b = append(b, magic...)
+	b = append(b, version, 0, 0, 0)
+	return binary.BigEndian.AppendUint32(b, uint32(burst))
+}
+
+// parsePrivate reads the private area of a CM message, which is always long enough.
+func parsePrivate(b []byte) (p Peer, burst int) {
+	size := func(at int) int { return int(min(binary.BigEndian.Uint32(b[at:]), math.MaxInt32)) }
+	p = Peer{
+		QPN:        verbs.QPN(binary.BigEndian.Uint32(b) & qpnMask),
+		ReceiveMTU: size(4),
+		Marked:     string(b[8:12]) == magic && b[12] >= version,
+	}
+	if p.Marked {
+		burst = size(16)
+	}
+	return p, burst
+}
