@@ -1,0 +1,148 @@
+// Package tuntap gives the host an Ethernet interface whose cable is this process.
+package tuntap
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"strings"
+	"unicode"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/internal/packet"
+)
+
+// The MTUs that Linux allows a TAP.
+const (
+	minMTU = 68
+	maxMTU = 0xffff - packet.EthernetLen
+)
+
+// Config describes a TAP device.
+type Config struct {
+	Name string
+	// MAC and MTU are left as they are where zero.
+	MAC packet.MAC
+	MTU int
+	// Addrs are added to any that the device has. If there are some, the link is
+	// brought up, and they work when Open returns.
+	Addrs []netip.Prefix
+	// Keep leaves a device that Open made in place, with its addresses and routes,
+	// after Close or a crash. One that was there before Open always stays.
+	Keep bool
+}
+
+func (c *Config) check() error {
+	forbidden := func(r rune) bool { return strings.ContainsRune("/:%", r) || unicode.IsSpace(r) || unicode.IsControl(r) }
+	switch {
+	case c.Name == "" || len(c.Name) >= unix.IFNAMSIZ || strings.ContainsFunc(c.Name, forbidden):
+		return fmt.Errorf("%q cannot name an interface: use 1 to %d bytes without spaces, /, : or %%", c.Name, unix.IFNAMSIZ-1)
+	case c.Name == "." || c.Name == ".." || c.Name == "all" || c.Name == "default":
+		return fmt.Errorf("%q cannot name an interface, as Linux reserves it: choose another name", c.Name)
+	case c.MTU != 0 && (c.MTU < minMTU || c.MTU > maxMTU):
+		return fmt.Errorf("a TAP cannot have MTU %d: use %d to %d", c.MTU, minMTU, maxMTU)
+	case c.MAC.IsMulticast():
+		return fmt.Errorf("%v is a group's MAC: use one whose first byte is even", c.MAC)
+	}
+	for _, prefix := range c.Addrs {
+		switch ip := prefix.Addr(); {
+		case !prefix.IsValid() || ip.Is4In6() || !ip.IsGlobalUnicast() && !ip.IsLinkLocalUnicast():
+			return fmt.Errorf("%v cannot be an interface's address: use a unicast one, like 198.51.100.1/24", prefix)
+		case ip.Is6() && c.MTU != 0 && c.MTU < packet.MinIPv6MTU:
+			return fmt.Errorf("%v needs IPv6, which MTU %d is too small for: use %d or more", prefix, c.MTU, packet.MinIPv6MTU)
+		}
+	}
+	return nil
+}
+
+// Device is an open TAP. Its methods work from any thread, whatever namespace
+// that is in, and at the same time as each other, except for Close.
+type Device struct {
+	fd      int
+	index   int
+	netlink *netlink.Handle
+	watcher *Watcher
+}
+
+// Open makes a TAP in the calling thread's network namespace, or takes over a
+// persistent one that nothing serves. The device has carrier. If Open fails, the
+// error is one line with the cause and the cure, and the host is as it was.
+func Open(c Config) (*Device, error) {
+	if err := c.check(); err != nil {
+		return nil, err
+	}
+	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
+		return nil, fmt.Errorf("open netlink: %w", err)
+	}
+	d := &Device{fd: -1, netlink: handle}
+	if err := d.open(&c); err != nil {
+		_ = d.Close()
+		return nil, withCure(err)
+	}
+	return d, nil
+}
+
+func (d *Device) open(c *Config) error {
+	link, err := d.attach(c.Name)
+	if err != nil {
+		return err
+	}
+	d.index = link.Attrs().Index
+	if d.watcher, err = Watch(d.index); err != nil {
+		return err
+	}
+	s := setup{netlink: d.netlink, link: link}
+	err = s.apply(c)
+	// Last, so that a device made by a failed Open goes with its queue.
+	if err == nil && c.Keep {
+		err = os.NewSyscallError("TUNSETPERSIST", unix.IoctlSetInt(d.fd, unix.TUNSETPERSIST, 1))
+	}
+	if err != nil {
+		s.revert()
+	}
+	return err
+}
+
+func withCure(err error) error {
+	if errors.Is(err, unix.EPERM) {
+		return fmt.Errorf("%w: run as root, or with CAP_NET_ADMIN", err)
+	}
+	return err
+}
+
+// Index returns the device's interface index.
+func (d *Device) Index() int { return d.index }
+
+// Watcher returns the watcher of the device's own link, which Close closes.
+func (d *Device) Watcher() *Watcher { return d.watcher }
+
+// SetCarrier plugs or unplugs the device's cable.
+func (d *Device) SetCarrier(on bool) error {
+	value := 0
+	if on {
+		value = 1
+	}
+	err := unix.IoctlSetPointerInt(d.fd, unix.TUNSETCARRIER, value)
+	if errors.Is(err, unix.EBADFD) {
+		return ErrGone
+	}
+	return os.NewSyscallError("TUNSETCARRIER", err)
+}
+
+// Close removes the device, or leaves it without carrier if it is to stay.
+func (d *Device) Close() error {
+	if d.watcher != nil {
+		d.watcher.Close()
+	}
+	d.netlink.Close()
+	fd := d.fd
+	if fd < 0 {
+		return nil
+	}
+	d.fd = -1
+	return os.NewSyscallError("close", unix.Close(fd))
+}

@@ -1,0 +1,100 @@
+package tuntap
+
+import (
+	"errors"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/internal/packet"
+)
+
+// What Read and Write return in the ordinary course of things, unwrapped.
+var (
+	ErrEmpty = errors.New("no frame to read")
+	ErrDown  = errors.New("link is down")
+	ErrGone  = errors.New("device is gone")
+)
+
+// Virtio is the kernel's struct virtio_net_hdr, which describes work on a frame
+// that is left to its receiver. It is zero while the device offers no offloads.
+type Virtio struct {
+	Flags          uint8
+	GSOType        uint8
+	HeaderLen      uint16
+	GSOSize        uint16
+	ChecksumStart  uint16
+	ChecksumOffset uint16
+}
+
+// Header is all that comes before a frame's payload.
+type Header struct {
+	Virtio Virtio
+	packet.Ethernet
+}
+
+// wireHeader is a Header as the queue carries it.
+type wireHeader struct {
+	virtio   Virtio
+	ethernet [packet.EthernetLen]byte
+}
+
+const (
+	virtioLen     = int(unsafe.Sizeof(Virtio{}))
+	wireHeaderLen = int(unsafe.Sizeof(wireHeader{}))
+
+	// Given no header length, the kernel puts a frame in one piece of memory, of up
+	// to 128 KiB. Given one, it puts the rest in small runs of pages.
+	pagedFrom = 4096
+	linearLen = 128
+)
+
+// FD returns the queue's descriptor, for poll alone. It is readable when Read has
+// a frame, and reports POLLERR once the device is gone.
+func (d *Device) FD() int { return d.fd }
+
+// Read takes one frame that the host sent, and returns the length of its payload.
+// It never blocks. What does not fit in payload is lost without notice.
+func (d *Device) Read(h *Header, payload []byte) (int, error) {
+	var wire wireHeader
+	n, err := d.transfer(unix.SYS_READV, &wire, payload)
+	if err != nil {
+		return 0, err
+	}
+	if n < wireHeaderLen {
+		return 0, unix.EBADMSG
+	}
+	h.Virtio = wire.virtio
+	h.Decode(&wire.ethernet)
+	return n - wireHeaderLen, nil
+}
+
+// Write gives the host one frame. It never blocks.
+func (d *Device) Write(h *Header, payload []byte) error {
+	wire := wireHeader{virtio: h.Virtio}
+	h.Encode(&wire.ethernet)
+	if wire.virtio.HeaderLen == 0 && len(payload) >= pagedFrom {
+		wire.virtio.HeaderLen = linearLen
+	}
+	_, err := d.transfer(unix.SYS_WRITEV, &wire, payload)
+	return err
+}
+
+// transfer calls readv or writev. Neither can sleep here, so the scheduler is not told.
+func (d *Device) transfer(call uintptr, wire *wireHeader, payload []byte) (int, error) {
+	parts := [2]unix.Iovec{{Base: (*byte)(unsafe.Pointer(wire))}, {Base: unsafe.SliceData(payload)}}
+	parts[0].SetLen(wireHeaderLen)
+	parts[1].SetLen(len(payload))
+	n, _, errno := unix.RawSyscall(call, uintptr(d.fd), uintptr(unsafe.Pointer(&parts)), uintptr(len(parts)))
+	switch {
+	case errno == 0:
+		return int(n), nil
+	case errno == unix.EAGAIN && call == unix.SYS_READV:
+		return 0, ErrEmpty
+	case errno == unix.EIO:
+		return 0, ErrDown
+	case errno == unix.EBADFD:
+		return 0, ErrGone
+	}
+	return 0, errno
+}
