@@ -67,7 +67,12 @@ func (q *Queue) surplus() int {
 	return q.posted - q.loop.arrivals - max(q.keep, q.peak, q.target)
 }
 
-func (q *Queue) compacting() bool { return q.effort > 0 && q.pool.stranded > 0 }
+// compacting reports whether compaction has use for another send. It borrows an
+// eighth of the target at most, which keeps clear of the SRQ's limit.
+func (q *Queue) compacting() bool {
+	least := max(q.target-max(q.target/8, 1), 1)
+	return q.effort > 0 && q.pool.stranded > 0 && q.posted-q.loop.arrivals > least
+}
 
 // shrink sends as many empty messages as are called for now.
 func (q *Queue) shrink(now time.Time) {
@@ -86,9 +91,7 @@ func (q *Queue) shrink(now time.Time) {
 			q.effort = compactionEffort * q.posted
 		}
 	}
-	// Compaction borrows an eighth of the target at most, which keeps clear of the SRQ's limit.
-	least := max(q.target-max(q.target/8, 1), 1)
-	for q.compacting() && q.posted-l.arrivals > least && q.sendEmpty(now) {
+	for q.compacting() && q.sendEmpty(now) {
 		q.effort--
 	}
 }
