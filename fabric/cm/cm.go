@@ -178,7 +178,8 @@ func (m *Manager) Reject(now time.Time, c *Conn, reason Reason) {
 func (m *Manager) Disconnect(now time.Time, c *Conn) { m.core.Disconnect(now, (*ibcm.Conn)(c)) }
 
 // Seen notes a message received or sent on c. That keeps c from being closed as
-// idle, and establishes it if data has overtaken the RTU. It costs one store.
+// idle, and establishes it if data has overtaken the RTU. It is cheap enough
+// to call for every message.
 func (m *Manager) Seen(now time.Time, c *Conn) { m.core.Seen(now, (*ibcm.Conn)(c)) }
 
 // Receive handles one MAD, and keeps no reference to it. An error is
