@@ -4,6 +4,7 @@ import (
 	"net/netip"
 
 	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/verbs"
 )
 
 // ARP for IPv4 (RFC 826; RFC 4391 §9.2).
@@ -26,6 +27,14 @@ var (
 	hostARP   = arpForm{hardwareEthernet, macLen}
 	fabricARP = arpForm{hardwareInfiniBand, addressLen}
 )
+
+// everyone is the broadcast address with its scope and P_Key left blank. Some
+// stacks put it, as others put zeros, in the target field that a request asks to
+// have filled. Receivers ignore both.
+var everyone = Address{
+	QPN: verbs.MulticastQPN,
+	GID: verbs.GID{0xff, 0x10, signatureIPv4 >> 8, signatureIPv4 & 0xff, 12: 0xff, 0xff, 0xff, 0xff},
+}
 
 // arpBody is what both forms share.
 type arpBody struct {
@@ -76,7 +85,9 @@ func arpToFabric(buf []byte, n int, self Address, lookup Lookup) (int, error) {
 	}
 	var target Address
 	switch mac := packet.MAC(hostARP.target(buf)); {
-	case mac == packet.MAC{} || mac.IsMulticast(): // two ways to say "unknown"
+	case mac == packet.MAC{}:
+	case mac.IsMulticast():
+		target = everyone
 	case mac == packet.MAC(hostARP.sender(buf)): // how Linux tells a gratuitous reply
 		target = self
 	default:
@@ -99,6 +110,8 @@ func arpToHost(b []byte, r receiver) (int, Learned, error) {
 	senderMAC, targetMAC := r.macOf(sender), packet.MAC{}
 	if target.IsUnicast() {
 		targetMAC = r.macOf(target)
+	} else if target.QPN == verbs.MulticastQPN {
+		targetMAC = packet.Broadcast
 	}
 	hostARP.put(b, body)
 	copy(hostARP.sender(b), senderMAC[:])

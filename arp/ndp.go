@@ -19,12 +19,12 @@ const (
 const solicitationLen = 24
 
 // fixedLen is the size of each message before its options.
-var fixedLen = [...]int{
-	routerSolicitation - routerSolicitation:    8,
-	routerAdvertisement - routerSolicitation:   16,
-	neighborSolicitation - routerSolicitation:  solicitationLen,
-	neighborAdvertisement - routerSolicitation: 24,
-	redirect - routerSolicitation:              40,
+var fixedLen = [...]uint8{
+	routerSolicitation:    8,
+	routerAdvertisement:   16,
+	neighborSolicitation:  solicitationLen,
+	neighborAdvertisement: 24,
+	redirect:              40,
 }
 
 // The options that hold a link address, which fills their end (RFC 4861 §4.6.1,
@@ -62,7 +62,7 @@ type linkOption struct {
 // size and one of a kind, last first: resizing one then leaves the next in place.
 func linkOptions(ip packet.IP, start, size int) (found [2]linkOption, err error) {
 	const hopLimitAt, onLink = 7, 255
-	offset := start + fixedLen[ip[start]-routerSolicitation]
+	offset := start + int(fixedLen[ip[start]])
 	if offset > len(ip) || ip[hopLimitAt] != onLink || ip[start+1] != 0 {
 		return found, ErrMalformed
 	}

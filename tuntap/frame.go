@@ -42,11 +42,6 @@ type wireHeader struct {
 const (
 	virtioLen     = int(unsafe.Sizeof(Virtio{}))
 	wireHeaderLen = int(unsafe.Sizeof(wireHeader{}))
-
-	// Given no header length, the kernel puts a frame in one piece of memory, of up
-	// to 128 KiB. Given one, it puts the rest in small runs of pages.
-	pagedFrom = 4096
-	linearLen = 128
 )
 
 // FD returns the queue's descriptor, for poll alone. It is readable when Read has
@@ -73,9 +68,6 @@ func (d *Device) Read(h *Header, payload []byte) (int, error) {
 func (d *Device) Write(h *Header, payload []byte) error {
 	wire := wireHeader{virtio: h.Virtio}
 	h.Encode(&wire.ethernet)
-	if wire.virtio.HeaderLen == 0 && len(payload) >= pagedFrom {
-		wire.virtio.HeaderLen = linearLen
-	}
 	_, err := d.transfer(unix.SYS_WRITEV, &wire, payload)
 	return err
 }

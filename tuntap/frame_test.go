@@ -77,7 +77,7 @@ func echo(t *testing.T, h *host.Host, d *Device, size int) {
 func TestFramesOfEverySize(t *testing.T) {
 	h := newHost(t)
 	d := open(t, h, config())
-	for _, size := range []int{0, 1, 1472, pagedFrom - 29, pagedFrom - 28, 9000, 65492} {
+	for _, size := range []int{0, 1, 1472, 9000, 65492} {
 		echo(t, h, d, size)
 	}
 }
@@ -130,9 +130,10 @@ func TestDeletionWakesTheReader(t *testing.T) {
 	}
 }
 
-// BenchmarkWrite takes a datagram all the way to a socket's reader.
+// BenchmarkWrite takes a datagram all the way to a socket's reader. Given a header
+// length, the kernel puts the rest of a frame in pages, not in one piece of memory.
 func BenchmarkWrite(b *testing.B) {
-	for _, size := range []int{4100, 9000, 20000, 65492} {
+	for _, size := range []int{9000, 65492} {
 		for _, layout := range []string{"paged", "linear"} {
 			b.Run(fmt.Sprint(size, "/", layout), func(b *testing.B) {
 				h := newHost(b)
@@ -140,8 +141,8 @@ func BenchmarkWrite(b *testing.B) {
 				defer func() { _ = conn.Close() }()
 				header, buf := fromPeer, make([]byte, size)
 				payload := datagram(b, peer4, host4, buf)
-				if layout == "linear" {
-					header.Virtio.HeaderLen = uint16(packet.EthernetLen + len(payload))
+				if layout == "paged" {
+					header.Virtio.HeaderLen = 128
 				}
 				b.SetBytes(int64(size))
 				for b.Loop() {

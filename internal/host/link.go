@@ -32,7 +32,7 @@ func addVeth(near *Host, name string, far *Host, mtu int) error {
 	attrs.Name, attrs.MTU = name, mtu
 	veth := netlink.NewVeth(attrs)
 	veth.PeerName, veth.PeerNamespace = Device, netlink.NsFd(far.ns)
-	if err := near.netlink.LinkAdd(veth); err != nil {
+	if err := near.Netlink().LinkAdd(veth); err != nil {
 		return fmt.Errorf("make a veth pair of MTU %d: %w", mtu, err)
 	}
 	return nil
