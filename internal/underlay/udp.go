@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/namespace"
 	"github.com/ipoibd/ipoibd/internal/poll"
 )
 
@@ -27,6 +28,7 @@ const (
 // UDP is a [Link] on UDP sockets.
 type UDP struct {
 	endpoint Endpoint
+	home     *namespace.Namespace
 	sockets  []*socket // the unicast one, which also sends, then one for each group
 	fds      []unix.PollFd
 	drops    drop.Counts
@@ -34,14 +36,18 @@ type UDP struct {
 	in       inbox
 }
 
-// Listen opens the RoCEv2 port on e. With offload, runs of packets cross the
-// kernel as one (UDP GSO and GRO) where it can do that.
+// Listen opens the RoCEv2 port on e, in the calling thread's namespace. With
+// offload, runs of packets cross the kernel as one (UDP GSO and GRO) where it can do that.
 func Listen(e Endpoint, offload bool) (*UDP, error) {
 	s, err := openSocket(e, e.Addr, unicastBuffer)
 	if err != nil {
 		return nil, err
 	}
-	u := &UDP{endpoint: e, sockets: []*socket{s}}
+	home, err := namespace.Current()
+	if err != nil {
+		return nil, errors.Join(err, s.close())
+	}
+	u := &UDP{endpoint: e, home: home, sockets: []*socket{s}}
 	u.out.segment = offload && s.set(option{unix.IPPROTO_UDP, unix.UDP_SEGMENT, 0}) == nil
 	if offload {
 		_ = s.set(option{unix.IPPROTO_UDP, unix.UDP_GRO, 1}) // without it packets come one by one
@@ -81,11 +87,13 @@ func (u *UDP) Join(group netip.Addr) error {
 	if !group.IsMulticast() || group.Is4() != u.endpoint.Addr.Is4() {
 		return fmt.Errorf("%v is not a group that %v can join", group, u.endpoint.Addr)
 	}
-	s, err := openSocket(u.endpoint, group, multicastBuffer)
-	if err == nil {
-		u.sockets = append(u.sockets, s)
-	}
-	return err
+	return u.home.Do(func() error {
+		s, err := openSocket(u.endpoint, group, multicastBuffer)
+		if err == nil {
+			u.sockets = append(u.sockets, s)
+		}
+		return err
+	})
 }
 
 // Leave implements [Link].
@@ -115,5 +123,6 @@ func (u *UDP) Close() (err error) {
 		err = errors.Join(err, s.close())
 	}
 	u.sockets = nil
+	u.home.Close()
 	return err
 }
