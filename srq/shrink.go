@@ -68,9 +68,9 @@ func (q *Queue) surplus() int {
 }
 
 // compacting reports whether compaction has use for another send. It borrows an
-// eighth of the target at most, which keeps clear of the SRQ's limit.
+// eighth of the target, or one buffer, so as to keep clear of the SRQ's limit.
 func (q *Queue) compacting() bool {
-	least := max(q.target-max(q.target/8, 1), 1)
+	least := q.target - max(q.target/8, 1)
 	return q.effort > 0 && q.pool.stranded > 0 && q.posted-q.loop.arrivals > least
 }
 

@@ -28,6 +28,7 @@ type Socket struct {
 // ApplyCensus takes in all connected sockets of the host, from a census that
 // began at began. Flows get their window scale, and those that an earlier census
 // listed and this one does not are dropped. Packets seen since began prevail.
+// The census need not have been asked for: one is due when an address is added.
 //
 // A socket that the ledger does not know is added if owner says that it is
 // reached through this interface, and not by UD. The peer may be [UnknownPeer].
