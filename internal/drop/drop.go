@@ -33,6 +33,7 @@ const (
 	ConnectionLost
 	TooBig
 	LinkDown
+	HostRefused
 
 	count
 )
@@ -61,6 +62,7 @@ var names = [count]string{
 	ConnectionLost:      "connection_lost",
 	TooBig:              "too_big",
 	LinkDown:            "link_down",
+	HostRefused:         "host_refused",
 }
 
 func (r Reason) String() string { return names[r] }

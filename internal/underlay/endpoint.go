@@ -12,6 +12,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// ErrNoDevice is wrapped by Find for a name that no interface has.
+var ErrNoDevice = errors.New("no device is named")
+
 // Endpoint is an address of a network interface.
 type Endpoint struct {
 	Addr  netip.Addr
@@ -58,7 +61,7 @@ func Find(device string) (Endpoint, error) {
 	if notAddr == nil {
 		return Endpoint{}, fmt.Errorf("no interface here has the address %v: give --device one that `ip addr` shows", wanted)
 	}
-	return Endpoint{}, fmt.Errorf("no device is named %q: give --device one of %s", device, strings.Join(names, ", "))
+	return Endpoint{}, fmt.Errorf("%w %q: give --device one of %s", ErrNoDevice, device, strings.Join(names, ", "))
 }
 
 func addrOf(a netlink.Addr) netip.Addr {

@@ -46,6 +46,7 @@ type Config struct {
 	// Device is a network interface's name, or an address of this host.
 	Device string
 	// Peers each get a unicast copy of all multicast, for underlays that carry none.
+	// They are of the device's address family.
 	Peers []netip.Addr
 	// NoOffload sends and receives packets one by one, without UDP GSO and GRO.
 	NoOffload bool
@@ -109,11 +110,6 @@ func New(link underlay.Link, peers []netip.Addr, seed uint64) (*Device, error) {
 	if !mtu.Valid() {
 		return nil, fmt.Errorf("the MTU of %s is %d, too small for RoCEv2: raise it to at least %d",
 			e.Name, e.MTU, verbs.MTU256.Bytes()+linkOverhead)
-	}
-	for _, p := range peers {
-		if p.Is4() != e.Addr.Is4() {
-			return nil, fmt.Errorf("peer %v cannot be reached from %v: give peers in the device's address family", p, e.Addr)
-		}
 	}
 	random := rand.New(rand.NewPCG(seed, 0))
 	const localBit, groupBit = 0x02 << 56, 0x01 << 56

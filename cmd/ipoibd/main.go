@@ -1,0 +1,68 @@
+// Command ipoibd carries IP over InfiniBand in connected mode.
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/signal"
+	"runtime/debug"
+	"syscall"
+
+	"github.com/alecthomas/kong"
+)
+
+type commands struct {
+	Version kong.VersionFlag `help:"Print the version."`
+
+	Run    runCommand    `cmd:"" help:"Run an interface in the foreground."`
+	Status statusCommand `cmd:"" help:"Show the interfaces of this network namespace."`
+	Demo   demoCommand   `cmd:"" help:"Run two hosts on this machine, with TCP between them."`
+}
+
+const description = `IP over InfiniBand in connected mode, on RDMA cards or on any Ethernet.
+
+Examples:
+
+	ipoibd demo
+	ipoibd run --device eth0 --addr 198.51.100.1/24
+	ipoibd status`
+
+// Exit statuses.
+const (
+	exitFailure = 1
+	exitUsage   = 2
+)
+
+func version() string {
+	info, _ := debug.ReadBuildInfo()
+	return fmt.Sprintf("ipoibd %s (%s)", info.Main.Version, info.GoVersion)
+}
+
+func newParser(c *commands) *kong.Kong {
+	return kong.Must(c, append(valueReaders(),
+		kong.Name("ipoibd"), kong.Description(description), kong.Vars{"version": version()},
+		kong.ConfigureHelp(kong.HelpOptions{WrapUpperBound: 110}))...)
+}
+
+func main() {
+	args := os.Args[1:]
+	if len(args) == 0 || args[0] == "help" {
+		args = append(args[min(1, len(args)):], "--help")
+	}
+	parsed, err := newParser(&commands{}).Parse(args)
+	if err != nil {
+		exit(exitUsage, fmt.Errorf("%w (see --help)", err))
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // a second signal kills
+	parsed.BindTo(ctx, (*context.Context)(nil))
+	if err := parsed.Run(); err != nil {
+		exit(exitFailure, err)
+	}
+}
+
+func exit(status int, err error) {
+	fmt.Fprintln(os.Stderr, "ipoibd:", err)
+	os.Exit(status)
+}

@@ -1,0 +1,126 @@
+package datapath
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/ipoibd/ipoibd/fabric/cm"
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+// Carrier is how the connection manager's MADs travel. Every port accepts them in-band.
+type Carrier string
+
+// The carriers.
+const (
+	// AutoCarrier is QP1 if that is free, and otherwise InBand.
+	AutoCarrier Carrier = ""
+	// QP1 is the standard way, which reaches kernel peers too.
+	QP1 Carrier = "qp1"
+	// InBand wraps MADs in IPoIB frames on the interface's UD QP. Only ipoibd understands that.
+	InBand Carrier = "in-band"
+)
+
+const gsiDepth = 256
+
+func (p *Port) openCarrier() error {
+	if p.config.CM == InBand {
+		return nil
+	}
+	qp, err := p.device.OpenGSI(gsiDepth, gsiDepth)
+	switch {
+	case err != nil && p.config.CM == QP1:
+		return fmt.Errorf("connection management on QP 1 of %s: %w", p.info.Name, err)
+	case err != nil:
+		p.config.Log.Info("connections are managed in-band, so kernel peers get datagrams", "reason", err)
+		return nil
+	}
+	p.gsi, err = p.newDatagrams(qp, gsiDepth, &p.drops, func(now time.Time, from verbs.Source, mad []byte) {
+		// Answer with our own membership of the sender's partition.
+		pkey := from.PKey
+		for _, i := range p.interfaces {
+			if i.config.PKey.Admits(from.PKey) {
+				pkey = i.config.PKey
+			}
+		}
+		p.receiveMAD(now, from, verbs.GSIQPN, pkey, mad)
+	})
+	return err
+}
+
+// route returns how to reach a peer's connection manager.
+func (p *peer) route() cm.Route {
+	if i := p.ifc; i.port.gsi == nil || !p.address.RC() {
+		return cm.Route{Path: p.path, QPN: p.address.QPN, QKey: qkey, Via: i.address.QPN}
+	}
+	return cm.Route{Path: p.path, QPN: verbs.GSIQPN, QKey: verbs.GSIQKey, Via: verbs.GSIQPN}
+}
+
+func (p *Port) receiveMAD(now time.Time, from verbs.Source, via verbs.QPN, pkey verbs.PKey, mad []byte) {
+	back := cm.Route{Path: p.path(from.GID, pkey), QPN: from.QPN, QKey: qkey, Via: via}
+	if via == verbs.GSIQPN {
+		back.QKey = verbs.GSIQKey
+	}
+	switch err := p.cm.Receive(now, back, mad); {
+	case err == nil:
+	case errors.Is(err, cm.ErrStray):
+		p.drops[drop.StrayMAD]++
+	case errors.Is(err, cm.ErrLimit):
+		p.drops[drop.PeerLimit]++
+	default:
+		p.drops[drop.BadMAD]++
+	}
+}
+
+// manage runs the connection manager's timers, acts on its events and sends its MADs.
+func (p *Port) manage(now time.Time) {
+	if due(p.cm.Deadline(), now) {
+		p.cm.Tick(now)
+	}
+	for e, ok := p.cm.NextEvent(); ok; e, ok = p.cm.NextEvent() {
+		c := p.byCM[e.Conn]
+		switch e.Kind {
+		case cm.Requested:
+			p.interfaceAt(e.Interface).accept(now, e)
+		case cm.Replied:
+			c.replied(e)
+		case cm.Established:
+			c.established(now)
+		case cm.Closed:
+			c.ended(now, e.Cause)
+		}
+	}
+	p.sendMADs(now)
+}
+
+func (p *Port) sendMADs(now time.Time) {
+	for out, ok := p.cm.NextMAD(); ok; out, ok = p.cm.NextMAD() {
+		s, ok := p.pool.Get(now)
+		if !ok {
+			p.drops[drop.QueueFull]++ // the manager repeats what matters
+			continue
+		}
+		r := out.Route
+		if r.Via == verbs.GSIQPN {
+			// A MAD has no IPoIB header, and takes its place.
+			m := message{slot: s, size: copy(p.pool.Buffer(s).Data, out.MAD[:]) - headerLen}
+			p.gsi.send(now, m, r.Path, r.QPN, r.QKey)
+		} else {
+			m := p.seal(now, s, packet.InBandCM, copy(p.body(s), out.MAD[:]))
+			p.interfaceAt(r.Via).ud.send(now, m, r.Path, r.QPN, r.QKey)
+		}
+	}
+}
+
+// interfaceAt returns the interface with a UD QPN that the port itself gave the connection manager.
+func (p *Port) interfaceAt(qpn verbs.QPN) *Interface {
+	for _, i := range p.interfaces {
+		if i.address.QPN == qpn {
+			return i
+		}
+	}
+	panic(fmt.Sprintf("datapath: no interface has QPN %v", qpn))
+}

@@ -1,0 +1,154 @@
+package datapath
+
+import (
+	"log/slog"
+	"slices"
+	"time"
+
+	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/fabric/cm"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+const (
+	// A request is repeated every 134 ms, or every ACK timeout if that is longer,
+	// so a peer that comes back is found at once.
+	leastResponseTimeout verbs.Timeout = 15
+	requestRetries                     = 6
+	// probeRetries is for an in-band request to a peer that may be a kernel, which ignores it.
+	probeRetries = 2
+	// strangerBackoff is the first wait before such a peer is asked again.
+	strangerBackoff = 30 * time.Second
+)
+
+// dial starts a connection if the peer has none and may be asked for one.
+// Connections carry data one way, from the side that dialled, as Linux's do.
+func (p *peer) dial(now time.Time) {
+	i := p.ifc
+	if p.out != nil || i.srq == nil || !p.resolved() || now.Before(p.dialAt) {
+		return
+	}
+	c := p.newConn()
+	p.out = c
+	c.prepare(nil, func(now time.Time, err error) {
+		d := cm.Dial{
+			Route: p.route(), PeerQPN: p.address.QPN, Interface: i.terms(),
+			AckTimeout: i.config.AckTimeout, Retry: i.config.Retry, RNRRetry: i.config.RNRRetry,
+			ResponseTimeout: max(leastResponseTimeout, i.config.AckTimeout), MaxRetries: requestRetries,
+		}
+		if c.probing = d.Route.Via != verbs.GSIQPN && !p.marked; c.probing {
+			d.MaxRetries = probeRetries
+		}
+		if err == nil {
+			d.QPN = c.qp.QPN()
+			c.cm, err = i.port.cm.Dial(now, d)
+		}
+		if err != nil {
+			c.close(now)
+			p.fallBack(now, err.Error(), leastRefusal)
+			return
+		}
+		i.port.byCM[c.cm] = c
+	})
+}
+
+// agree takes the terms that the peer's REQ or REP gave.
+func (c *conn) agree(e cm.Event) {
+	config := &c.peer.ifc.config
+	c.guid, c.mtu, c.params = e.Peer.GUID, min(e.Peer.ReceiveMTU-headerLen, MaxMTU), e.Params
+	c.params.RNRTimer = config.RNRTimer
+	c.params.RNRRetry = min(c.params.RNRRetry, config.RNRRetry)
+	if !e.Peer.Marked {
+		c.params.RNRRetry = 0 // Linux would have us wait 655 ms each time
+	}
+	c.peer.marked = e.Peer.Marked
+}
+
+func (c *conn) replied(e cm.Event) {
+	p, port := c.peer, c.peer.ifc.port
+	c.agree(e)
+	c.prepare(&c.params, func(now time.Time, err error) {
+		if err != nil {
+			port.cm.Reject(now, c.cm, cm.NoResources)
+			c.close(now)
+			p.fallBack(now, err.Error(), leastRefusal)
+			return
+		}
+		port.cm.Confirm(now, c.cm)
+		c.ready, p.datagramOnly = true, false
+		if p.broken {
+			p.ifc.reconnects++
+		} else {
+			p.log(now, slog.LevelInfo, "connected", slog.Int("mtu", c.mtu), slog.Int("path_mtu", c.params.Path.MTU.Bytes()))
+		}
+		p.broken = false
+		p.heard(now)
+		p.pump(now)
+	})
+}
+
+func (i *Interface) accept(now time.Time, e cm.Event) {
+	address := arp.Address{QPN: e.Peer.QPN, GID: e.Params.Path.DGID}
+	if known, ok := i.peers.address(address.MAC()); ok {
+		address.Flags = known.Flags
+	} else if e.Route.Via == verbs.GSIQPN {
+		address.Flags = arp.FlagRC
+	}
+	p := i.learn(now, address)
+	if p == nil {
+		i.port.cm.Reject(now, e.Conn, cm.NoResources)
+		return
+	}
+	c := p.newConn()
+	c.cm, i.port.byCM[e.Conn] = e.Conn, c
+	c.agree(e)
+	p.in = append(p.in, c)
+
+	// A new GUID means that the peer has restarted, and knows nothing of our connection.
+	if old := p.out; old != nil && old.ready && old.guid != c.guid {
+		old.fail(now, "the peer has restarted")
+	}
+	if p.datagramOnly && p.marked {
+		p.dialAt = now // it takes connections after all
+	}
+	c.prepare(&c.params, func(now time.Time, err error) {
+		if err != nil {
+			i.port.cm.Reject(now, c.cm, cm.NoResources)
+			c.close(now)
+			p.log(now, slog.LevelWarn, "refused a connection", slog.String("reason", err.Error()))
+			return
+		}
+		i.port.cm.Accept(now, c.cm, c.qp.QPN(), i.config.RNRRetry)
+	})
+}
+
+// established retires the peer's earlier connections, whose DREQs may have been lost.
+func (c *conn) established(now time.Time) {
+	for c.peer.in[0] != c && slices.Contains(c.peer.in, c) {
+		c.peer.in[0].close(now)
+	}
+}
+
+// ended acts on the connection manager's word that c is over.
+func (c *conn) ended(now time.Time, cause cm.Cause) {
+	p, wasOut, wasReady := c.peer, c == c.peer.out, c.ready
+	c.close(now)
+	switch {
+	case !wasOut:
+		return
+	case wasReady && (cause.Ending == cm.Idle || cause.Ending == cm.Disconnected):
+		if p.queued() > 0 {
+			p.pump(now)
+		}
+		return
+	case wasReady, cause.Ending == cm.Stale, cause.Ending == cm.Disconnected, cause.Ending == cm.TimedOut && !c.probing:
+		p.broken = p.broken || wasReady
+		p.retryLater(now, cause.String())
+	case c.probing:
+		p.fallBack(now, cause.String(), strangerBackoff)
+		return // a kernel or a host in datagram mode; silence will tell if it has gone
+	default:
+		p.fallBack(now, cause.String(), leastRefusal)
+	}
+	p.solicit(now) // it may have come back with another QPN
+}

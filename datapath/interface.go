@@ -1,0 +1,186 @@
+package datapath
+
+import (
+	"cmp"
+	"fmt"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/fabric/cm"
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/srq"
+	"github.com/ipoibd/ipoibd/tuntap"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+const (
+	// MaxMTU is the largest IP packet of connected mode.
+	MaxMTU = 65520
+
+	// headerLen is the size of the IPoIB header: an EtherType and two reserved bytes (RFC 4391 §6).
+	headerLen = 4
+	// qkey is the Q_Key of every link where no subnet manager gives one. It is OpenSM's default.
+	qkey verbs.QKey = 0x0b1b
+)
+
+// Mode says which transports an interface uses.
+type Mode string
+
+// The modes, named as the kernel's driver names them.
+const (
+	// Connected sends unicast over RC to the peers that take it.
+	Connected Mode = "connected"
+	// Datagram uses UD alone.
+	Datagram Mode = "datagram"
+)
+
+// Config describes an interface.
+type Config struct {
+	Mode Mode
+	PKey verbs.PKey
+	// PathMTU is the largest path MTU for connections, or 0 for the port's.
+	PathMTU verbs.MTU
+
+	// RNRTimer is how long peers wait when this host has no buffer.
+	RNRTimer verbs.RNRTimer
+	// RNRRetry is how often a sender tries again after such a wait. Between two
+	// ipoibd hosts the lower of their counts holds.
+	RNRRetry verbs.Retries
+	// AckTimeout is the least wait for an ACK, or 0 for what suits the port.
+	AckTimeout verbs.Timeout
+	Retry      verbs.Retries
+
+	// SRQ is the sizing of the receive queue. Its ID, PKey and Setup are set here.
+	SRQ srq.Config
+}
+
+// MostMemory returns the most that a port with this one interface allocates from its device.
+func MostMemory(c Config) int64 {
+	most := int64(sendSlots*srq.SlotSize + (udRecvDepth+gsiDepth)*udBuffer)
+	if c.Mode != Datagram {
+		most += cmp.Or(c.SRQ.MemoryLimit, srq.DefaultMemoryLimit)
+	}
+	return most
+}
+
+// TAP is the host's side of an interface: a [tuntap.Device], except in tests.
+type TAP interface {
+	FD() int
+	Read(h *tuntap.Header, payload []byte) (int, error)
+	Write(h *tuntap.Header, payload []byte) error
+	Neighbors(packet.MAC) ([]tuntap.Neighbor, error)
+}
+
+// Interface is one IPoIB link of a port. Once the port runs, its methods belong on the loop.
+type Interface struct {
+	port    *Port
+	config  Config
+	address arp.Address
+	group   verbs.Path
+	ud      *datagrams
+	srq     *srq.Queue // nil in datagram mode
+
+	tap       TAP
+	link      tuntap.Link
+	delivered bool // a frame was written in this turn
+	in, out   tuntap.Header
+
+	peers peers
+	gated []*peer // those whose next packet waits for receive buffers
+
+	rnrRetryExceeded, retryExceeded, reconnects uint64
+	drops                                       drop.Counts
+}
+
+// AddInterface makes an interface's queues, and so its address. It carries
+// nothing until it is given a TAP. Call both before Run.
+func (p *Port) AddInterface(c Config) (*Interface, error) {
+	if c.PathMTU > p.info.MTU {
+		return nil, fmt.Errorf("path MTU %v is above the %v that %s carries: lower it, or raise the MTU of the network", c.PathMTU, p.info.MTU, p.info.Name)
+	}
+	c.AckTimeout = cmp.Or(c.AckTimeout, p.info.AckTimeout)
+	i := &Interface{port: p, config: c, group: p.path(arp.UnderlayGroup(c.PKey, p.info.GID), c.PKey)}
+	i.peers.byMAC = map[packet.MAC]*peer{}
+
+	qp, err := p.device.CreateUD(verbs.UDConfig{PKey: c.PKey, QKey: qkey, SendDepth: udSendDepth, RecvDepth: udRecvDepth})
+	if err != nil {
+		return nil, err
+	}
+	if i.ud, err = p.newDatagrams(qp, udRecvDepth, &i.drops, i.receiveDatagram); err != nil {
+		return nil, err
+	}
+	if err := qp.Attach(i.group.DGID, i.group.DLID); err != nil {
+		return nil, err
+	}
+	i.address = arp.Address{QPN: qp.QPN(), GID: p.info.GID}
+	if c.Mode == Datagram {
+		return i, nil
+	}
+	// Linux never falls back to UD, so promise RC only where its requests can be heard.
+	if p.gsi != nil {
+		i.address.Flags = arp.FlagRC
+	}
+	c.SRQ.ID, c.SRQ.PKey, c.SRQ.Setup = uint64(qp.QPN()), c.PKey, p.setup
+	if i.srq, err = srq.New(p.config.clock(), p.device, c.SRQ); err != nil {
+		return nil, err
+	}
+	return i, nil
+}
+
+// Address returns the interface's link address.
+func (i *Interface) Address() arp.Address { return i.address }
+
+// DefaultMTU returns the MTU that suits the interface's mode. It is never too small for IPv6.
+func (i *Interface) DefaultMTU() int {
+	if i.config.Mode == Datagram {
+		return max(i.datagramMTU(), packet.MinIPv6MTU)
+	}
+	return MaxMTU
+}
+
+func (i *Interface) datagramMTU() int { return i.port.info.MTU.Bytes() - headerLen }
+
+// Serve connects the interface to the host.
+func (i *Interface) Serve(tap TAP, link tuntap.Link) {
+	i.tap = tap
+	i.port.interfaces = append(i.port.interfaces, i)
+	i.port.fds = append(i.port.fds, unix.PollFd{Fd: int32(tap.FD())})
+	i.SetLink(link)
+}
+
+// SetLink tells the interface what has become of its TAP. Connections that exist keep their MTU.
+func (i *Interface) SetLink(link tuntap.Link) {
+	i.link = link
+	if i.srq != nil {
+		i.port.cm.Listen(i.terms())
+	}
+}
+
+func (i *Interface) terms() cm.Interface {
+	return cm.Interface{QPN: i.address.QPN, PKey: i.config.PKey, ReceiveMTU: min(i.link.MTU, MaxMTU) + headerLen, PathMTU: i.config.PathMTU}
+}
+
+// ApplyCensus passes on a census of the host's sockets, of which ours says whether they use this interface.
+func (i *Interface) ApplyCensus(began time.Time, sockets []srq.Socket, ours func(srq.Socket) bool) {
+	i.srq.ApplyCensus(i.port.config.clock(), began, sockets, func(s srq.Socket) (srq.Peer, bool) { return srq.UnknownPeer, ours(s) })
+}
+
+func (i *Interface) tick(now time.Time) {
+	if i.srq == nil {
+		return
+	}
+	if due(i.srq.Deadline(), now) {
+		i.srq.Tick(now)
+	}
+	if len(i.gated) > 0 && !i.srq.Growing() {
+		gated := i.gated
+		i.gated = nil
+		for _, p := range gated {
+			p.gated = false
+			p.pump(now)
+		}
+	}
+}

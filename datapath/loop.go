@@ -1,0 +1,117 @@
+package datapath
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/internal/timer"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+// Run is the loop. It returns nil when ctx ends, or the reason why it cannot go
+// on, which wraps [tuntap.ErrGone] if an interface was deleted.
+func (p *Port) Run(ctx context.Context) error {
+	defer p.jobs.end()
+	stopped := false
+	defer context.AfterFunc(ctx, func() { p.jobs.post(func() { stopped = true }) })()
+	for {
+		p.turn()
+		if stopped || p.fatal != nil {
+			return p.fatal
+		}
+		// With no buffer to read into, frames wait in the TAP's own queue.
+		for i := range p.interfaces {
+			p.fds[1+i].Events = 0
+			if p.hasSpare {
+				p.fds[1+i].Events = unix.POLLIN
+			}
+		}
+		if err := p.device.Wait(p.fds, p.deadline()); err != nil {
+			return err
+		}
+	}
+}
+
+// turn does a bounded amount of each kind of work.
+func (p *Port) turn() {
+	if p.fds[0].Revents != 0 {
+		p.jobs.finish()
+	}
+	now := p.config.clock()
+	for i := range p.device.Poll(now, p.completions[:]) {
+		p.complete(now, &p.completions[i])
+	}
+	for n, i := range p.interfaces {
+		// The host often answers a frame while it is being written, so look without being told.
+		if p.fds[1+n].Revents != 0 || i.delivered {
+			i.delivered = false
+			i.readFrames(now)
+		}
+		i.tick(now)
+	}
+	for peer, ok := p.timers.Expired(now); ok; peer, ok = p.timers.Expired(now) {
+		peer.review(now)
+	}
+	if due(p.pool.Deadline(), now) {
+		p.pool.Tick(now)
+	}
+	if due(p.handles.sweepAt, now) {
+		p.handles.sweep(now)
+	}
+	p.manage(now)
+	p.takeSpare(now)
+	// ACK timers start here, so they get the true time.
+	p.device.Flush(p.config.clock())
+}
+
+func due(deadline, now time.Time) bool { return !deadline.IsZero() && !deadline.After(now) }
+
+func (p *Port) deadline() time.Time {
+	next := timer.Earliest(p.timers.Deadline(), p.cm.Deadline())
+	next = timer.Earliest(next, timer.Earliest(p.pool.Deadline(), p.handles.sweepAt))
+	for _, i := range p.interfaces {
+		if i.srq != nil {
+			next = timer.Earliest(next, i.srq.Deadline())
+		}
+	}
+	return next
+}
+
+func (p *Port) takeSpare(now time.Time) bool {
+	if !p.hasSpare {
+		p.spare, p.hasSpare = p.pool.Get(now)
+	}
+	return p.hasSpare
+}
+
+// complete hands a completion to its owner.
+func (p *Port) complete(now time.Time, c *verbs.Completion) {
+	switch c.Kind {
+	case verbs.DeviceLost:
+		p.fatal = fmt.Errorf("%s is gone: start again when it is back", p.info.Name)
+		return
+	case verbs.PortChanged:
+		return // on RoCE, the network interface beneath tells the same
+	default:
+	}
+	if conn := p.byQPN[c.QPN]; conn != nil {
+		conn.complete(now, c)
+		return
+	}
+	if p.gsi != nil && c.QPN == verbs.GSIQPN {
+		p.gsi.complete(now, c)
+		return
+	}
+	for _, i := range p.interfaces {
+		if c.QPN == i.address.QPN {
+			i.ud.complete(now, c)
+			return
+		}
+		if i.srq != nil && i.srq.Handle(now, *c) {
+			return
+		}
+	}
+}

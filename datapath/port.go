@@ -1,0 +1,166 @@
+// Package datapath turns a host's Ethernet frames into IPoIB messages and back.
+// It chooses RC or UD for each packet, makes connections, and replaces those that fail.
+//
+// A [Port] owns a device and its connection manager, and serves its interfaces
+// from one goroutine, the loop. Nothing here is locked: other goroutines reach the
+// loop through [Port.Do].
+//
+// # Buffers
+//
+// A frame is read from the TAP straight into a slot of the port's send pool,
+// behind room for the IPoIB header. That slot then belongs to exactly one of a
+// peer's queue, an address handle's queue and a QP, until it is sent or dropped.
+// A received message is written to the TAP from its receive buffer, which is
+// given back in the same turn.
+package datapath
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"golang.org/x/time/rate"
+
+	"github.com/ipoibd/ipoibd/fabric/cm"
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/timer"
+	"github.com/ipoibd/ipoibd/srq"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+const (
+	// sendSlots bounds all that waits or is in flight toward the fabric: 128 MiB.
+	sendSlots = 2048
+	// hopLimit is the TTL of RoCE packets.
+	hopLimit = 64
+	// What peers can make the daemon log: a burst of logBurst lines, then one every logEvery.
+	logBurst = 30
+	logEvery = 2 * time.Second
+)
+
+// PortConfig describes a Port. The zero value is a good one.
+type PortConfig struct {
+	// CM says how connection management travels.
+	CM Carrier
+	// Log gets news of connections, at a limited rate.
+	Log *slog.Logger
+
+	// Tests replace the clock, the randomness and the other goroutines.
+	clock  func() time.Time
+	random rand.Source
+	inline bool
+}
+
+// Port is a device with the interfaces that it serves.
+type Port struct {
+	config PortConfig
+	device verbs.Device
+	info   verbs.Port
+	jobs   *jobs
+	pool   *srq.Pool
+
+	cm  *cm.Manager
+	gsi *datagrams // nil if the carrier is in-band
+
+	interfaces []*Interface
+	byQPN      map[verbs.QPN]*conn
+	byCM       map[*cm.Conn]*conn
+	handles    handles
+	timers     timer.Heap[*peer]
+
+	spare    srq.Slot // for the next frame from a TAP
+	hasSpare bool
+
+	fds         []unix.PollFd // the jobs' wake-up, then each interface's TAP
+	completions [64]verbs.Completion
+	drops       drop.Counts // those that belong to no one interface
+	logLimit    *rate.Limiter
+	fatal       error
+	fragmentID  uint32
+}
+
+// NewPort takes charge of a device. If it fails, the device is still the caller's to close.
+func NewPort(device verbs.Device, c PortConfig) (*Port, error) {
+	if c.clock == nil {
+		c.clock, c.random = time.Now, rand.NewPCG(rand.Uint64(), rand.Uint64())
+	}
+	if c.Log == nil {
+		c.Log = slog.New(slog.DiscardHandler)
+	}
+	info := device.Port()
+	if info.LinkLayer != verbs.Ethernet {
+		return nil, fmt.Errorf("%s is on an InfiniBand subnet, and this release cannot ask its administrator for paths and groups: use a RoCE port", info.Name)
+	}
+	jobs, err := newJobs(c.inline)
+	if err != nil {
+		return nil, err
+	}
+	p := &Port{
+		config:     c,
+		device:     device,
+		info:       info,
+		jobs:       jobs,
+		cm:         cm.New(cm.Config{Port: info, Rand: c.random, MaxConns: min(maxPeers, info.MaxQPs/2)}),
+		byQPN:      map[verbs.QPN]*conn{},
+		byCM:       map[*cm.Conn]*conn{},
+		fds:        []unix.PollFd{{Fd: int32(jobs.fd), Events: unix.POLLIN}},
+		logLimit:   rate.NewLimiter(rate.Every(logEvery), logBurst),
+		fragmentID: uint32(c.random.Uint64()),
+	}
+	p.handles = handles{port: p, byPath: map[verbs.Path]*handle{}}
+	if p.pool, err = srq.NewPool(device, sendSlots*srq.SlotSize, p.setup); err == nil {
+		err = p.openCarrier()
+	}
+	if err != nil {
+		jobs.close()
+		return nil, err
+	}
+	return p, nil
+}
+
+// Close tells the peers that their connections are over, and closes the device.
+// Run must have returned. The TAPs stay open.
+func (p *Port) Close() error {
+	p.jobs.close()
+	now := p.config.clock()
+	for _, c := range p.byCM {
+		p.cm.Disconnect(now, c.cm)
+	}
+	p.sendMADs(now)
+	p.device.Flush(now)
+	return p.device.Close()
+}
+
+// ErrClosed is what Do returns once the loop has ended.
+var ErrClosed = errors.New("the port has stopped")
+
+// Do runs f on the loop, and waits for it. It is for any goroutine but the loop's.
+func (p *Port) Do(f func()) error {
+	done := make(chan struct{})
+	p.jobs.post(func() { f(); close(done) })
+	select {
+	case <-done:
+		return nil
+	case <-p.jobs.ended:
+		return ErrClosed
+	}
+}
+
+// setup runs work, which makes set-up calls, where it cannot stall packets, and
+// then done on the loop. Both may have run when it returns.
+func (p *Port) setup(work, done func()) {
+	if p.info.SlowSetup {
+		p.jobs.start(work, done)
+		return
+	}
+	work()
+	done()
+}
+
+// path returns the way to a port or a group. RoCE has no subnet manager to ask.
+func (p *Port) path(gid verbs.GID, pkey verbs.PKey) verbs.Path {
+	return verbs.Path{DGID: gid, PKey: pkey, MTU: p.info.MTU, Global: true, HopLimit: hopLimit}
+}

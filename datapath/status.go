@@ -1,0 +1,164 @@
+package datapath
+
+import (
+	"bytes"
+	"cmp"
+	"slices"
+
+	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/srq"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+// Status is a snapshot of an interface.
+type Status struct {
+	Name     string         `json:"name"`
+	Provider verbs.Provider `json:"provider"`
+	Device   string         `json:"device"`
+	MAC      packet.MAC     `json:"mac"`
+	Address  arp.Address    `json:"address"`
+	GID      verbs.GID      `json:"gid"`
+	QPN      verbs.QPN      `json:"qpn"`
+	PKey     verbs.PKey     `json:"pkey"`
+	Mode     Mode           `json:"mode"`
+	MTU      int            `json:"mtu"`
+	Carrier  bool           `json:"carrier"`
+	// DatagramMTU is the largest IP packet that UD carries in one piece.
+	DatagramMTU int     `json:"datagram_mtu"`
+	CM          Carrier `json:"cm"`
+
+	Retries  Retries   `json:"retries"`
+	SRQ      srq.Stats `json:"srq"`
+	SRQError string    `json:"srq_error,omitempty"`
+	Counters Counters  `json:"counters"`
+	// PortCounters says that the NAKs and retransmits are those of all users of the port.
+	PortCounters bool              `json:"port_counters"`
+	Drops        map[string]uint64 `json:"drops"`
+	Peers        []PeerStatus      `json:"peers"`
+}
+
+// Retries are an interface's own timers, as their codes, and counts.
+type Retries struct {
+	RNRTimer   uint8         `json:"rnr_timer"`
+	RNRRetry   verbs.Retries `json:"rnr_retry"`
+	AckTimeout verbs.Timeout `json:"ack_timeout"`
+	Retry      verbs.Retries `json:"retry"`
+}
+
+// Counters count trouble since the start. One that the provider cannot know is nil.
+type Counters struct {
+	RNRNaksSent      *uint64 `json:"rnr_naks_sent"`
+	RNRNaksReceived  *uint64 `json:"rnr_naks_received"`
+	RNRRetryExceeded uint64  `json:"rnr_retry_exceeded"`
+	RetryExceeded    uint64  `json:"retry_exceeded"`
+	Retransmits      *uint64 `json:"retransmits"`
+	Reconnects       uint64  `json:"reconnects"`
+}
+
+// Transport is how unicast goes to a peer.
+type Transport string
+
+// The transports.
+const (
+	RC Transport = "rc"
+	UD Transport = "ud"
+)
+
+// PeerState is the state of the connection toward a peer.
+type PeerState string
+
+// The states.
+const (
+	PeerIdle       PeerState = "idle"
+	PeerConnecting PeerState = "connecting"
+	PeerConnected  PeerState = "connected"
+	PeerBackoff    PeerState = "backoff"
+	PeerDatagram   PeerState = "datagram"
+)
+
+// PeerStatus is a snapshot of a peer.
+type PeerStatus struct {
+	MAC       packet.MAC `json:"mac"`
+	GID       verbs.GID  `json:"gid"`
+	QPN       verbs.QPN  `json:"qpn"`
+	Transport Transport  `json:"transport"`
+	State     PeerState  `json:"state"`
+	// PathMTU and MTU are those agreed on a connection, or else those of datagrams.
+	PathMTU   int    `json:"path_mtu"`
+	MTU       int    `json:"mtu"`
+	Queued    int    `json:"queued"`
+	LastError string `json:"last_error,omitempty"`
+}
+
+// Status returns a snapshot of the interface. Its drops include the port's.
+func (i *Interface) Status() Status {
+	p, c := i.port, &i.config
+	transport := p.device.Counters()
+	drops := transport.Drops
+	drops.Add(p.drops)
+	drops.Add(i.drops)
+	s := Status{
+		Name: i.link.Name, Provider: p.info.Provider, Device: p.info.Name,
+		MAC: i.link.MAC, Address: i.address, GID: i.address.GID, QPN: i.address.QPN, PKey: c.PKey,
+		Mode: c.Mode, MTU: i.link.MTU, Carrier: i.link.Carrier, DatagramMTU: i.datagramMTU(), CM: QP1,
+		Retries: Retries{c.RNRTimer.Code(), c.RNRRetry, c.AckTimeout, c.Retry},
+		SRQ:     srq.Stats{Policy: c.SRQ.Policy},
+		Counters: Counters{
+			RNRNaksSent: transport.RNRNaksSent, RNRNaksReceived: transport.RNRNaksReceived,
+			Retransmits:      transport.Retransmits,
+			RNRRetryExceeded: i.rnrRetryExceeded, RetryExceeded: i.retryExceeded, Reconnects: i.reconnects,
+		},
+		PortCounters: transport.PortWide,
+		Drops:        drops.ByName(),
+		Peers:        []PeerStatus{},
+	}
+	if p.gsi == nil {
+		s.CM = InBand
+	}
+	if i.srq != nil {
+		s.SRQ = i.srq.Stats()
+		if err := i.srq.Err(); err != nil {
+			s.SRQError = err.Error()
+		}
+	}
+	for _, peer := range i.peers.byMAC {
+		if peer.resolved() {
+			s.Peers = append(s.Peers, peer.status())
+		}
+	}
+	slices.SortFunc(s.Peers, func(a, b PeerStatus) int {
+		return cmp.Or(bytes.Compare(a.GID[:], b.GID[:]), cmp.Compare(a.QPN, b.QPN))
+	})
+	return s
+}
+
+func (p *peer) status() PeerStatus {
+	i := p.ifc
+	s := PeerStatus{
+		MAC: p.mac, GID: p.address.GID, QPN: p.address.QPN, Transport: RC, State: PeerIdle,
+		PathMTU: i.port.info.MTU.Bytes(), MTU: i.datagramMTU(), Queued: p.queued(), LastError: p.lastError,
+	}
+	var agreed *conn
+	if len(p.in) > 0 {
+		agreed = p.in[len(p.in)-1]
+	}
+	switch {
+	case p.out != nil && p.out.ready:
+		s.State, agreed = PeerConnected, p.out
+	case p.datagramOnly:
+		s.Transport, s.State, agreed = UD, PeerDatagram, nil
+	case p.out != nil:
+		s.State = PeerConnecting
+	case p.dialAt.After(i.port.config.clock()):
+		s.State = PeerBackoff
+	}
+	if s.State != PeerConnected && !p.address.RC() && !p.marked {
+		s.Transport = UD // until it shows otherwise
+	}
+	if agreed != nil {
+		s.PathMTU, s.MTU = agreed.params.Path.MTU.Bytes(), agreed.mtu
+	}
+	s.MTU = min(s.MTU, i.link.MTU)
+	return s
+}

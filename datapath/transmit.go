@@ -1,0 +1,153 @@
+package datapath
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/srq"
+	"github.com/ipoibd/ipoibd/tuntap"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+// A turn reads no more than this from one TAP, so that what it read is still in
+// the CPU's cache when it is sent, and so that arrivals do not wait long.
+const (
+	turnFrames = 64
+	turnBytes  = 128 << 10
+)
+
+// message is a slot of the send pool, with an IPoIB header and a packet in it.
+type message struct {
+	slot srq.Slot
+	size int // without the header
+	born time.Time
+
+	control bool // ARP or NDP, which must go over UD (RFC 4755 §7)
+	gated   bool // it announces a window whose buffers were not all posted
+	resent  bool // it was on a QP that failed
+}
+
+// body returns the room in a slot behind the IPoIB header.
+func (p *Port) body(s srq.Slot) []byte { return p.pool.Buffer(s).Data[headerLen:] }
+
+// seal writes the IPoIB header before the size bytes of a slot's body.
+func (p *Port) seal(now time.Time, s srq.Slot, t packet.EtherType, size int) message {
+	binary.BigEndian.PutUint32(p.pool.Buffer(s).Data, uint32(t)<<16)
+	return message{slot: s, size: size, born: now}
+}
+
+func (p *Port) wire(m message) verbs.Buffer { return p.pool.Buffer(m.slot).Slice(0, headerLen+m.size) }
+
+func (i *Interface) discard(m message, why drop.Reason) {
+	i.drops[why]++
+	i.port.pool.Put(m.slot)
+}
+
+func (i *Interface) readFrames(now time.Time) {
+	p := i.port
+	for frames, bytes := 0, 0; frames < turnFrames && bytes < turnBytes && p.takeSpare(now); frames++ {
+		n, err := i.tap.Read(&i.out, p.body(p.spare))
+		switch {
+		case err == nil:
+		case errors.Is(err, tuntap.ErrEmpty), errors.Is(err, tuntap.ErrDown):
+			return
+		default:
+			p.fatal = fmt.Errorf("%s: %w", i.link.Name, err)
+			return
+		}
+		p.hasSpare = false
+		bytes += n
+		i.transmit(now, i.out.Ethernet, p.seal(now, p.spare, i.out.Type, n))
+	}
+}
+
+// transmit sends a frame from the host on its way.
+func (i *Interface) transmit(now time.Time, eth packet.Ethernet, m message) {
+	body := i.port.body(m.slot)
+	var err error
+	switch {
+	case arp.Translates(eth.Type, body[:m.size]):
+		m.control = true
+		m.size, err = arp.ToFabric(eth, body, m.size, i.address, i.peers.address)
+	case eth.Type == packet.IPv4 || eth.Type == packet.IPv6:
+		var ip packet.IP
+		ip, err = packet.ParseIP(eth.Type, body[:m.size])
+		m.size = len(ip)
+	default:
+		i.discard(m, drop.UnsupportedProtocol)
+		return
+	}
+	if err != nil {
+		i.discard(m, drop.BadFrame)
+		return
+	}
+
+	if eth.Dst.IsMulticast() {
+		i.multicast(now, m)
+		return
+	}
+	peer := i.peers.find(eth.Dst)
+	switch {
+	case eth.Type == packet.ARP && (peer == nil || !peer.resolved()):
+		i.multicast(now, m) // the host is checking a neighbour that only it remembers
+		return
+	case peer == nil:
+		if peer = i.addPeer(now, eth.Dst); peer == nil {
+			i.discard(m, drop.PeerLimit)
+			return
+		}
+	}
+	peer.send(now, m)
+}
+
+func (i *Interface) multicast(now time.Time, m message) {
+	send := func(m message) { i.ud.send(now, m, i.group, verbs.MulticastQPN, qkey) }
+	if m.size <= i.datagramMTU() {
+		send(m)
+		return
+	}
+	// Nobody may answer multicast with ICMP, so it is split whatever it says.
+	i.split(now, m, i.datagramMTU(), packet.IP.ForceFragment, send)
+}
+
+// oversize deals with a unicast packet that is longer than its path allows: it
+// passes its fragments to send, or tells the host the limit.
+func (i *Interface) oversize(now time.Time, m message, mtu int, from packet.MAC, send func(message)) {
+	ip := packet.IP(i.port.body(m.slot)[:m.size])
+	if ip.MayFragment() {
+		i.split(now, m, mtu, packet.IP.Fragment, send)
+		return
+	}
+	if s, ok := i.port.pool.Get(now); ok {
+		if answer := ip.TooBig(i.port.body(s), mtu); answer != nil {
+			i.write(packet.Ethernet{Dst: i.link.MAC, Src: from, Type: ip.Type()}, answer)
+		}
+		i.port.pool.Put(s)
+	}
+	i.discard(m, drop.TooBig)
+}
+
+func (i *Interface) split(now time.Time, m message, mtu int, how func(packet.IP, int, uint32) (packet.Fragments, error), send func(message)) {
+	p := i.port
+	ip := packet.IP(p.body(m.slot)[:m.size])
+	p.fragmentID++
+	fragments, err := how(ip, mtu, p.fragmentID)
+	if err != nil {
+		i.discard(m, drop.TooBig)
+		return
+	}
+	for fragments.More() {
+		s, ok := p.pool.Get(now)
+		if !ok {
+			i.discard(m, drop.QueueFull)
+			return
+		}
+		send(p.seal(m.born, s, ip.Type(), fragments.Next(p.body(s))))
+	}
+	p.pool.Put(m.slot)
+}

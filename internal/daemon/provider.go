@@ -1,0 +1,96 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/internal/underlay"
+	"github.com/ipoibd/ipoibd/verbs"
+	"github.com/ipoibd/ipoibd/verbs/ibv"
+	"github.com/ipoibd/ipoibd/verbs/soft"
+)
+
+const lookupTimeout = 5 * time.Second
+
+// openDevice opens the provider that the device's name calls for, and never the other in its place.
+func openDevice(c Config) (verbs.Device, error) {
+	if ibv.IsDevice(c.Device) {
+		if len(c.Peers) > 0 || c.NoOffload {
+			return nil, fmt.Errorf("--peer and --no-udp-offload are for the embedded engine, and %s is an RDMA port: leave them out", c.Device)
+		}
+		return ibv.Open(ibv.Config{Device: c.Device, GIDIndex: c.GIDIndex, Memory: int(datapath.MostMemory(c.Interface))})
+	}
+	endpoint, err := underlay.Find(c.Device)
+	if err != nil {
+		return nil, withRDMAPorts(err)
+	}
+	if c.GIDIndex != nil {
+		return nil, fmt.Errorf("--gid-index is for RDMA ports, and %s is a network interface: to choose an address, give it to --device", endpoint.Name)
+	}
+	peers, err := resolvePeers(c.Peers, endpoint.Addr)
+	if err != nil {
+		return nil, err
+	}
+	device, err := soft.Open(soft.Config{Device: c.Device, Peers: peers, NoOffload: c.NoOffload})
+	if err != nil {
+		return nil, err
+	}
+	return device, nil
+}
+
+// withRDMAPorts adds the host's RDMA ports to the choices for a device that was not found.
+func withRDMAPorts(err error) error {
+	var names []string
+	for _, p := range ibv.Ports() {
+		names = append(names, p.Name())
+	}
+	if len(names) == 0 || !errors.Is(err, underlay.ErrNoDevice) {
+		return err
+	}
+	return fmt.Errorf("%w, or the RDMA port %s", err, strings.Join(names, " or "))
+}
+
+// resolvePeers turns names and addresses into addresses of self's family, less this host's own.
+func resolvePeers(hosts []string, self netip.Addr) ([]netip.Addr, error) {
+	own, err := net.InterfaceAddrs()
+	if err != nil {
+		return nil, fmt.Errorf("list this host's addresses: %w", err)
+	}
+	isOwn := func(a netip.Addr) bool {
+		// Debian's /etc/hosts gives a host's own name a loopback address.
+		return a == self || a.IsLoopback() && !self.IsLoopback() || slices.ContainsFunc(own, func(o net.Addr) bool {
+			n, ok := o.(*net.IPNet)
+			return ok && n.IP.Equal(a.AsSlice())
+		})
+	}
+	var peers []netip.Addr
+	for _, name := range hosts {
+		ctx, cancel := context.WithTimeout(context.Background(), lookupTimeout)
+		addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", name)
+		cancel()
+		if err != nil {
+			return nil, fmt.Errorf("--peer %s has no address (%w): give an IP address, or a name that resolves", name, err)
+		}
+		for i, a := range addrs {
+			addrs[i] = a.Unmap().WithZone("")
+		}
+		at := slices.IndexFunc(addrs, func(a netip.Addr) bool { return a.Is4() == self.Is4() })
+		switch {
+		case slices.ContainsFunc(addrs, isOwn):
+		case at < 0:
+			return nil, fmt.Errorf("--peer %s cannot be reached from %v: give peers in the device's address family", name, self)
+		case addrs[at].IsMulticast() || addrs[at].IsUnspecified():
+			return nil, fmt.Errorf("--peer %s is not one host: give its address on the underlay", name)
+		case !slices.Contains(peers, addrs[at]):
+			peers = append(peers, addrs[at])
+		}
+	}
+	return peers, nil
+}
