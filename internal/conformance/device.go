@@ -124,7 +124,7 @@ func testWaitWork(t *testing.T, a, b *host) {
 }
 
 // Wait wakes for the device's own timers, and for the end of a Close.
-func testWaitTimers(t *testing.T, a, b *host) {
+func testWaitTimers(_ *testing.T, a, b *host) {
 	qp := connectToSilence(a, b)
 	a.send(qp, 10)
 	a.sleepFor(verbs.Sent, 1)

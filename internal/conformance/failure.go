@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -123,13 +124,18 @@ func testCloseSender(_ *testing.T, a, b *host) {
 }
 
 // The receiver closes in the middle of a stream. Each buffer of its SRQ comes
-// back before Closed, or stays for the next connection.
+// back before Closed, or stays for the next connection. The messages are single
+// packets, because Linux's rxe never returns a buffer that it has half filled.
 func testCloseReceiver(t *testing.T, a, b *host) {
 	const buffers, stream = 16, 12
 	c := connect(a, b, buffers, nil)
-	b.offer(c.srq, buffers, maxMessage)
-	messages := a.send(c.from, slices.Repeat([]int{maxMessage}, stream)...)
+	size := a.pathTo(b).MTU.Bytes()
+	half := slices.Repeat([]int{size}, stream/2)
+	b.offer(c.srq, buffers, size)
+	messages := a.send(c.from, half...)
 	b.take(verbs.Received, 1)[0].holds(t, c.to.QPN(), 0, messages[0])
+	messages = append(messages, a.send(c.from, half...)...)
+	a.Flush(time.Now())
 	b.closeQP(c.to)
 	a.closeQP(c.from)
 	a.sent(stream, verbs.Success, verbs.Flushed, verbs.RetryExceeded)

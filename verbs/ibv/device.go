@@ -1,0 +1,236 @@
+// Package ibv is the provider for InfiniBand and RoCE cards. It drives them
+// through libibverbs, which it loads at run time.
+//
+// Posts gather in Go and reach the card in chains at Flush. Everything that can
+// block happens off the owner's goroutine, and reports back through a mailbox
+// that Wait watches. Posting and polling take no lock and allocate nothing.
+package ibv
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/internal/dl"
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+// Config says which port to open.
+type Config struct {
+	// Device is a port (mlx5_0:1, mlx5_0/1), a device with one active port
+	// (mlx5_0) or the kernel's IPoIB interface on a port (ib0). If it is empty,
+	// the host must have one active port.
+	Device string
+	// GIDIndex picks an entry of the port's GID table. If it is nil, that is
+	// entry 0 on InfiniBand, and on Ethernet the RoCEv2 entry of the primary IPv4
+	// address, else of a global IPv6 one, else of the link-local one.
+	GIDIndex *int
+	// Memory is the most that the caller means to Alloc, so that Open can fail
+	// at once if that much may not be locked. It limits nothing.
+	Memory int
+}
+
+const (
+	// maxCompletions is the size of the completion queue, if the card allows it.
+	// Every slot of every work queue has an entry set aside, so it cannot overflow.
+	maxCompletions = 1<<18 - 1
+	// batch is the most work requests or completions that one call carries.
+	batch = 64
+
+	// roundTrip is twice the life of a packet in a congested fabric: 67 ms.
+	roundTrip verbs.Timeout = 14
+	// softwareRoundTrip allows for ACKs that wait for the peer's scheduler: 1.07 s.
+	softwareRoundTrip verbs.Timeout = 18
+)
+
+type device struct {
+	// Fixed by Open.
+	port    verbs.Port
+	info    PortInfo
+	sysfs   dir
+	gid     GIDEntry
+	ops     cContext
+	mailbox mailbox
+	// The library's objects.
+	context, pd, channel, cq uintptr
+
+	// life is read-locked by set-up calls, so that Close waits for them.
+	life       sync.RWMutex
+	closed     chan struct{}
+	background sync.WaitGroup
+	// blocking limits the threads that closing QPs hold in the kernel.
+	blocking chan struct{}
+
+	// Shared with set-up calls.
+	room    budget
+	regions table[uintptr, *region]
+	ahs     table[uintptr, *ah]
+	srqs    table[uintptr, *srq]
+	uds     table[verbs.QPN, *ud]
+	rcs     table[verbs.QPN, *rc] // until the owner has seen Closed
+	gsi     atomic.Pointer[gsi]
+
+	// The owner's alone.
+	loop
+	counters counters
+	drops    drop.Counts
+}
+
+// Open opens one port of an RDMA device. Its errors are one line, with the cure.
+func Open(c Config) (verbs.Device, error) {
+	info, err := thisHost.choosePort(c.Device)
+	if err != nil {
+		return nil, err
+	}
+	d := &device{info: info, sysfs: thisHost.port(info), closed: make(chan struct{}), blocking: make(chan struct{}, 4)}
+	d.info.GIDs = d.sysfs.gids()
+	if d.gid, err = chooseGID(d.info, c.GIDIndex, interfaceAddrs); err != nil {
+		return nil, err
+	}
+	if d.context, err = openContext(info); err != nil {
+		return nil, err
+	}
+	if err := d.start(c.Memory); err != nil {
+		_ = d.Close()
+		return nil, fmt.Errorf("%s: %w", info.Name(), err)
+	}
+	return d, nil
+}
+
+// start learns the limits of an open context, and makes what all QPs share.
+func (d *device) start(memory int) (err error) {
+	d.ops = *dl.Pointer[cContext](d.context)
+	d.counters = findCounters(d.sysfs)
+	var attr cDeviceAttr
+	if err := status(lib.queryDevice.Call(d.context, uintptr(unsafe.Pointer(&attr)))); err != nil {
+		return fmt.Errorf("ibv_query_device: %w", err)
+	}
+	if attr.maxSRQ == 0 {
+		return errors.New("the device has no shared receive queues: name an Ethernet interface to use the embedded engine")
+	}
+	completions := min(int(attr.maxCQE), maxCompletions)
+	if err := d.describe(attr, completions); err != nil {
+		return err
+	}
+	d.room.entries, d.room.qps = completions, d.port.MaxQPs
+
+	if memory > 0 && !exemptFromMemlock() {
+		if err := checkMemlock(memory + completions*entryBytes); err != nil {
+			return err
+		}
+	}
+	if d.pd, err = object(lib.allocPD.Call(d.context)); err != nil {
+		return fmt.Errorf("ibv_alloc_pd: %w", err)
+	}
+	if d.channel, err = object(lib.createChannel.Call(d.context)); err != nil {
+		return fmt.Errorf("ibv_create_comp_channel: %w", err)
+	}
+	if d.cq, err = object(lib.createCQ.Call(d.context, uintptr(completions), 0, d.channel, 0)); err != nil {
+		return pinError("creating the completion queue", completions*entryBytes, err)
+	}
+	return d.startLoop()
+}
+
+func (d *device) describe(attr cDeviceAttr, completions int) error {
+	mtu, err := queryMTU(d.context, d.info.Number)
+	if err != nil {
+		return err
+	}
+	d.port = verbs.Port{
+		Provider:  verbs.IBV,
+		Name:      d.info.Name(),
+		LinkLayer: d.info.LinkLayer,
+		GID:       d.gid.GID,
+		LID:       d.info.LID,
+		GUID:      d.info.GUID,
+		MTU:       mtu,
+
+		MaxQPs:       min(int(attr.maxQP), completions/(1+markerSlots)),
+		MaxSendDepth: min(int(attr.maxQPWR)-markerSlots, completions/4),
+		MaxSRQDepth:  min(int(attr.maxSRQWR), completions/2),
+
+		// The sum of a round trip and the card's delay, to the nearest code.
+		AckTimeout: min(max(roundTrip, attr.ackDelay), verbs.MaxTimeout),
+		SlowSetup:  true,
+	}
+	if thisHost.class("infiniband", d.info.Device).has("parent") { // a driver on top of a network interface
+		d.port.AckTimeout = max(d.port.AckTimeout, softwareRoundTrip)
+	}
+	if link, err := net.InterfaceByName(d.gid.NetDevice); err == nil {
+		d.port.NetDevice = link.Index
+	}
+	return nil
+}
+
+func (d *device) Port() verbs.Port { return d.port }
+
+// Active reports whether the port can carry traffic now, from the address that
+// it was opened with. It is a set-up call.
+func (d *device) Active() bool {
+	if d.sysfs.word("state") != "ACTIVE" {
+		return false
+	}
+	_, err := d.sysfs.findGID(d.gid)
+	return err == nil
+}
+
+func (d *device) Counters() verbs.Counters {
+	c := d.counters.read()
+	c.Drops = d.drops
+	return c
+}
+
+// enter begins a set-up call, which leave ends, unless the device is closed.
+func (d *device) enter() error {
+	d.life.RLock()
+	select {
+	case <-d.closed:
+		d.life.RUnlock()
+		return fmt.Errorf("%s: %w", d.port.Name, os.ErrClosed)
+	default:
+		return nil
+	}
+}
+
+func (d *device) leave() { d.life.RUnlock() }
+
+func (d *device) Close() error {
+	if d.enter() != nil {
+		return nil //nolint:nilerr // it is closed already
+	}
+	d.leave()
+	d.life.Lock()
+	defer d.life.Unlock()
+	close(d.closed)
+	d.background.Wait()
+	d.lose()
+
+	// Each object goes before those that it refers to.
+	var errs []error
+	if g := d.gsi.Load(); g != nil {
+		errs = append(errs, g.release())
+	}
+	errs = append(errs,
+		d.rcs.each((*rc).release),
+		d.uds.each((*ud).release),
+		d.srqs.each((*srq).release),
+		d.ahs.each((*ah).release),
+		d.regions.each((*region).release),
+		destroy(lib.destroyCQ, "the completion queue", d.cq),
+		destroy(lib.destroyChannel, "the completion channel", d.channel),
+		destroy(lib.deallocPD, "the protection domain", d.pd),
+		destroy(lib.closeDevice, "the device", d.context),
+		d.mailbox.close(),
+	)
+	if d.scratchPages != nil {
+		errs = append(errs, unix.Munmap(d.scratchPages))
+	}
+	return errors.Join(errs...)
+}

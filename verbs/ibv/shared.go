@@ -1,0 +1,125 @@
+package ibv
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// This file holds all that the owner shares with other goroutines.
+
+// table lists the live objects of one kind.
+type table[K, V comparable] struct {
+	mu      sync.Mutex
+	objects map[K]V
+}
+
+func (t *table[K, V]) put(key K, v V) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.objects == nil {
+		t.objects = map[K]V{}
+	}
+	t.objects[key] = v
+}
+
+func (t *table[K, V]) get(key K) V {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.objects[key]
+}
+
+// remove takes v out, and reports whether it was there.
+func (t *table[K, V]) remove(key K, v V) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.objects[key] != v {
+		return false
+	}
+	delete(t.objects, key)
+	return true
+}
+
+func (t *table[K, V]) each(do func(V) error) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	var errs []error
+	for _, v := range t.objects {
+		errs = append(errs, do(v))
+	}
+	return errors.Join(errs...)
+}
+
+// budget is what is left of the device's QPs and of the completion queue.
+type budget struct {
+	mu           sync.Mutex
+	qps, entries int
+}
+
+func (b *budget) take(qps, entries int) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	switch {
+	case qps > b.qps:
+		return errors.New("the device has no queue pair left")
+	case entries > b.entries:
+		return fmt.Errorf("the completion queue has room for %d more work requests, not %d", b.entries, entries)
+	}
+	b.qps -= qps
+	b.entries -= entries
+	return nil
+}
+
+func (b *budget) give(qps, entries int) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.qps += qps
+	b.entries += entries
+}
+
+// mailbox lets a background goroutine hand the end of its job to the owner. It
+// holds at most one letter for each closing QP and each MAD being sent.
+type mailbox struct {
+	bell    int // an eventfd, readable while there may be letters
+	open    bool
+	mu      sync.Mutex
+	letters []func()
+}
+
+func (m *mailbox) start() (err error) {
+	m.bell, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	m.open = err == nil
+	return os.NewSyscallError("eventfd", err)
+}
+
+func (m *mailbox) send(letter func()) {
+	m.mu.Lock()
+	m.letters = append(m.letters, letter)
+	m.mu.Unlock()
+	_, _ = unix.Write(m.bell, binary.NativeEndian.AppendUint64(nil, 1))
+}
+
+// deliver runs the letters in order. It silences the bell first, so that one
+// that comes meanwhile rings it again.
+func (m *mailbox) deliver() {
+	var count [8]byte
+	_, _ = unix.Read(m.bell, count[:])
+	m.mu.Lock()
+	letters := m.letters
+	m.letters = nil
+	m.mu.Unlock()
+	for _, letter := range letters {
+		letter()
+	}
+}
+
+func (m *mailbox) close() error {
+	if !m.open {
+		return nil
+	}
+	return os.NewSyscallError("close", unix.Close(m.bell))
+}
