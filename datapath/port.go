@@ -82,6 +82,14 @@ type Port struct {
 	fragmentID  uint32
 }
 
+// CheckPort returns why NewPort refuses a port of this name and link layer, or nil.
+func CheckPort(info verbs.Port) error {
+	if info.LinkLayer != verbs.Ethernet {
+		return fmt.Errorf("%s is on an InfiniBand subnet, and this release cannot ask its administrator for paths and groups: use a RoCE port", info.Name)
+	}
+	return nil
+}
+
 // NewPort takes charge of a device. If it fails, the device is still the caller's to close.
 func NewPort(device verbs.Device, c PortConfig) (*Port, error) {
 	if c.clock == nil {
@@ -91,8 +99,8 @@ func NewPort(device verbs.Device, c PortConfig) (*Port, error) {
 		c.Log = slog.New(slog.DiscardHandler)
 	}
 	info := device.Port()
-	if info.LinkLayer != verbs.Ethernet {
-		return nil, fmt.Errorf("%s is on an InfiniBand subnet, and this release cannot ask its administrator for paths and groups: use a RoCE port", info.Name)
+	if err := CheckPort(info); err != nil {
+		return nil, err
 	}
 	jobs, err := newJobs(c.inline)
 	if err != nil {
