@@ -1,0 +1,123 @@
+package datapath
+
+import (
+	"bytes"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/underlay/sim"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+// Whatever befalls the hosts and the network, only whole packets arrive, and at
+// the right host. Afterwards all pairs talk again, and then everything is given back.
+func TestAnyHistoryHeals(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		r := newRig(rapid.Uint64().Draw(t, "seed"))
+		defer r.close()
+		for range 3 {
+			r.add(rapid.SliceOfN(rapid.SampledFrom([]func(*settings){
+				asIs, inBand, slowSetup, fixedSRQ(2), func(s *settings) { s.PathMTU = verbs.MTU1024 }, func(s *settings) { s.RNRRetry, s.Retry = 0, 0 },
+			}), 0, 2).Draw(t, "settings")...)
+		}
+		for i, n := range r.nodes {
+			r.meet(n, r.nodes[(i+1)%3])
+		}
+		anyNode := rapid.Custom(func(t *rapid.T) int { return rapid.IntRange(0, 2).Draw(t, "host") })
+		chance := rapid.SampledFrom([]float64{0, 0, 0.01, 0.2, 1})
+		var sent []packet.IP
+		t.Repeat(map[string]func(*rapid.T){
+			"send": func(t *rapid.T) {
+				at := anyNode.Draw(t, "from")
+				from, to := r.nodes[at], r.nodes[(at+rapid.IntRange(1, 2).Draw(t, "to"))%3]
+				size := rapid.SampledFrom([]int{24, 4092, 4093, 20000}).Draw(t, "size")
+				for range rapid.IntRange(1, 10).Draw(t, "count") {
+					sent = append(sent, from.datagram(to.ip, uint32(len(sent)), size, dontFragment))
+					from.sendIP(from.neighbors[to.ip], sent[len(sent)-1])
+				}
+			},
+			"wait": func(t *rapid.T) {
+				r.run(rapid.SampledFrom([]time.Duration{0, 30 * time.Microsecond, ms, 50 * ms, time.Second, 3 * time.Minute}).Draw(t, "for"))
+			},
+			"faults": func(t *rapid.T) {
+				r.Faults = sim.Faults{Delay: r.Delay, Jitter: 3 * ms, Loss: chance.Draw(t, "loss"), Duplicate: chance.Draw(t, "duplicate") / 2, Reorder: chance.Draw(t, "reorder")}
+			},
+			"freeze or thaw": func(t *rapid.T) {
+				n := r.nodes[anyNode.Draw(t, "host")]
+				n.frozen = !n.frozen
+			},
+			"run out of QPs, or recover": func(t *rapid.T) {
+				c := r.nodes[anyNode.Draw(t, "host")].card
+				c.noQPs = !c.noQPs
+			},
+			"restart": func(t *rapid.T) {
+				n := r.nodes[anyNode.Draw(t, "host")]
+				n.kill()
+				n.start(rapid.IntRange(0, 1).Draw(t, "earlier QPs"))
+			},
+			"": func(t *rapid.T) {
+				for _, n := range r.nodes {
+					for _, p := range n.inbox {
+						const icmp = 1
+						if p[9] != icmp && (p.Dst() != n.ip || !bytes.Equal(p, sent[serialOf(p)])) {
+							t.Fatalf("%v got a packet that was not sent to it: % x", n.ip, p[:24])
+						}
+					}
+					n.inbox = nil
+				}
+			},
+		})
+
+		r.Faults = sim.Faults{Delay: r.Delay}
+		for _, n := range r.nodes {
+			n.frozen, n.card.noQPs = false, false
+		}
+		r.run(mostRefusal)
+		for i, from := range r.nodes {
+			to := r.nodes[(i+1)%3]
+			for tries := 0; !arrives(r, from, to); tries++ {
+				if tries == 10 {
+					t.Fatalf("%v does not reach %v: %+v", from.ip, to.ip, from.ifc.Status().Peers)
+				}
+			}
+		}
+		if err := r.settle(); err != nil {
+			t.Fatal(err)
+		}
+	})
+}
+
+// arrives reports whether a packet too large for a datagram gets through in half a second.
+func arrives(r *rig, from, to *node) bool {
+	to.take()
+	from.send(to, 0, 1, 9000)
+	r.run(500 * ms)
+	return len(to.inbox) > 0
+}
+
+// FuzzPackets gives a connected host any frame from its TAP, and any datagram from its peer.
+func FuzzPackets(f *testing.F) {
+	s := stack{ip: newRig(0).add().ip}
+	s.sendARP(arpRequest, packet.Broadcast, s.ip)
+	f.Add(uint16(packet.ARP), s.outbox[0].payload, true)
+	f.Add(uint16(packet.IPv4), []byte(s.datagram(s.ip, 0, 5000, 0)), true)
+	f.Add(uint16(packet.IPv6), append([]byte{0x60}, make([]byte, 39)...), false)
+	f.Add(uint16(packet.InBandCM), append([]byte{1, 7, 2, 3, 16: 0, 0x10}, make([]byte, 238)...), false)
+	f.Fuzz(func(t *testing.T, etherType uint16, payload []byte, multicast bool) {
+		r, a, b := pair(t, asIs, asIs)
+		eth := packet.Ethernet{Dst: b.mac, Src: a.mac, Type: packet.EtherType(etherType)}
+		if multicast {
+			eth.Dst = packet.Broadcast
+		}
+		a.outbox = append(a.outbox, frame{eth, payload})
+		message := append([]byte{byte(etherType >> 8), byte(etherType), 0, 0}, payload...)
+		from := verbs.Source{GID: a.ifc.address.GID, QPN: a.ifc.address.QPN, Multicast: multicast}
+		b.ifc.receiveDatagram(r.now, from, message[:min(len(message), 4096)])
+		r.run(ms)
+		r.meet(a, b)
+		r.until(t, a, b)
+	})
+}
