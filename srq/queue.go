@@ -37,15 +37,19 @@ const (
 	Windows Policy = "windows"
 	// Fixed keeps one number of buffers, as the kernel's driver does.
 	Fixed Policy = "fixed"
+	// Clamp is Windows, but holds back the windows that the memory limit cannot cover.
+	Clamp Policy = "clamp"
+	// Flight is Windows, but counts no more of a window than its sender has declared that it will use.
+	Flight Policy = "flight"
 )
 
 // ParsePolicy reads the name of a policy.
 func ParsePolicy(text string) (Policy, error) {
-	p := Policy(strings.ToLower(strings.TrimSpace(text)))
-	if p != Windows && p != Fixed {
-		return "", fmt.Errorf("%q is not an SRQ policy: use %s or %s", text, Windows, Fixed)
+	switch p := Policy(strings.ToLower(strings.TrimSpace(text))); p {
+	case Windows, Fixed, Clamp, Flight:
+		return p, nil
 	}
-	return p, nil
+	return "", fmt.Errorf("%q is not an SRQ policy: use %s, %s, %s or %s", text, Windows, Flight, Clamp, Fixed)
 }
 
 // What the zero fields of a [Config] mean.

@@ -13,7 +13,7 @@ import (
 
 func TestConfig(t *testing.T) {
 	for want, cfg := range map[string]Config{
-		"use windows or fixed":   {Policy: "biggest"},
+		"flight, clamp or fixed": {Policy: "biggest"},
 		"at least 64KiB":         {MemoryLimit: 1000},
 		"use 1 to 4096":          {Size: -1},
 		"raise the memory limit": {Policy: Fixed, Size: 5000},
