@@ -17,6 +17,7 @@ type commands struct {
 
 	Run    runCommand    `cmd:"" help:"Run an interface in the foreground."`
 	Status statusCommand `cmd:"" help:"Show the interfaces of this network namespace."`
+	Doctor doctorCommand `cmd:"" help:"Show what would stop it from running here, and the cure."`
 	Demo   demoCommand   `cmd:"" help:"Run two hosts on this machine, with TCP between them."`
 }
 

@@ -27,9 +27,9 @@ func openDevice(c Config) (verbs.Device, error) {
 		}
 		return ibv.Open(ibv.Config{Device: c.Device, GIDIndex: c.GIDIndex, Memory: int(datapath.MostMemory(c.Interface))})
 	}
-	endpoint, err := underlay.Find(c.Device)
+	endpoint, err := FindEndpoint(c.Device)
 	if err != nil {
-		return nil, withRDMAPorts(err)
+		return nil, err
 	}
 	if c.GIDIndex != nil {
 		return nil, fmt.Errorf("--gid-index is for RDMA ports, and %s is a network interface: to choose an address, give it to --device", endpoint.Name)
@@ -45,16 +45,20 @@ func openDevice(c Config) (verbs.Device, error) {
 	return device, nil
 }
 
-// withRDMAPorts adds the host's RDMA ports to the choices for a device that was not found.
-func withRDMAPorts(err error) error {
+// FindEndpoint is [underlay.Find], with the host's RDMA ports among the choices for a device that was not found.
+func FindEndpoint(device string) (underlay.Endpoint, error) {
+	endpoint, err := underlay.Find(device)
+	if !errors.Is(err, underlay.ErrNoDevice) {
+		return endpoint, err
+	}
 	var names []string
 	for _, p := range ibv.Ports() {
 		names = append(names, p.Name())
 	}
-	if len(names) == 0 || !errors.Is(err, underlay.ErrNoDevice) {
-		return err
+	if len(names) > 0 {
+		err = fmt.Errorf("%w, or the RDMA port %s", err, strings.Join(names, " or "))
 	}
-	return fmt.Errorf("%w, or the RDMA port %s", err, strings.Join(names, " or "))
+	return endpoint, err
 }
 
 // resolvePeers turns names and addresses into addresses of self's family, less this host's own.

@@ -1,0 +1,185 @@
+package doctor
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/docker/go-units"
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/underlay"
+	"github.com/ipoibd/ipoibd/tuntap"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+func (f facts) judge() Report {
+	r := Report{host: f.host.judge()}
+	for _, c := range f.cards {
+		r.devices = append(r.devices, c.judge(f.host))
+	}
+	for _, e := range f.engines {
+		r.devices = append(r.devices, e.judge(f.host))
+	}
+	if len(r.devices) == 0 {
+		r.host.add(fail, "Devices", "no RDMA port, and no interface but loopback: load the network card's driver, or try `ipoibd demo`, which needs none")
+	}
+	return r
+}
+
+func (h hostFacts) judge() section {
+	s := section{name: "This host"}
+	s.require("TAP driver", h.tapDriver, "/dev/net/tun opens")
+	switch {
+	case h.netAdmin:
+		s.add(ok, "Rights", "CAP_NET_ADMIN")
+	case h.needsOwnTAP():
+		s.add(warn, "Rights", "no CAP_NET_ADMIN, so only this user's TAP can be run, with its addresses set already: for any other, run as root")
+	default:
+		s.add(fail, "Rights", "no right to make an interface in this network namespace: run as root, or with CAP_NET_ADMIN")
+	}
+	if h.census == nil {
+		s.add(ok, "eBPF", "the socket census loads")
+	} else {
+		s.add(warn, "eBPF", "TCP connections older than the daemon get a fixed allowance of buffers: %v", h.census)
+	}
+	for _, ib := range h.ipoib {
+		// Only these keep an interface from answering for the addresses of others.
+		if slices.Contains([]int{1, 2, 8}, ib.arpIgnore) {
+			s.add(ok, "Kernel IPoIB", "%s has arp_ignore %d", ib.name, ib.arpIgnore)
+		} else {
+			s.add(warn, "Kernel IPoIB", "%s has arp_ignore %d, so it answers ARP for ipoibd's addresses on its fabric and takes their traffic: %s",
+				ib.name, ib.arpIgnore, arpIgnoreCure(ib))
+		}
+	}
+	for _, d := range h.daemons {
+		s.add(ok, "Running", "%s on %s; another needs a name of its own", d.Name, d.Device)
+	}
+	return s
+}
+
+// needsOwnTAP reports whether the one way to run is on a TAP that was prepared for this user.
+func (h hostFacts) needsOwnTAP() bool { return !h.netAdmin && len(h.ownTAPs) > 0 }
+
+func arpIgnoreCure(ib kernelIPoIB) string {
+	if ib.arpIgnore != 0 { // the higher of the two holds
+		return fmt.Sprintf("set arp_ignore to 1 for both all and %s", ib.name)
+	}
+	// With slashes, sysctl leaves the dot in a name like ib0.8001 alone.
+	return fmt.Sprintf("run `sysctl -w net/ipv4/conf/%s/arp_ignore=1`", ib.name)
+}
+
+func (e engineFacts) judge(h hostFacts) section {
+	s := section{name: e.name, kind: "embedded engine"}
+	link := e.endpoint
+	if !s.require("Address", e.notFound, "%v on %s", link.Addr, link.Name) {
+		return s
+	}
+	if !e.carrier {
+		s.add(warn, "Carrier", "none, so the interface would have none either: check the cable of %s", link.Name)
+	}
+	holder := slices.IndexFunc(h.daemons, func(d datapath.Status) bool { return d.Provider == verbs.Soft && d.GID.Addr() == link.Addr })
+	if e.udp != nil && holder >= 0 {
+		s.add(fail, "UDP port", "4791 is held by the ipoibd that runs %s: stop that one, or give another address", h.daemons[holder].Name)
+		return s
+	}
+	if !s.require("UDP port", e.udp, "4791 is free; firewalls must let it in") {
+		return s
+	}
+	if e.tooThin != nil {
+		s.add(fail, "MTU", "%v", e.tooThin)
+		return s
+	}
+	s.judgeMTU(e.pathMTU, link.Name)
+	if e.burst >= underlay.FullBurst {
+		s.add(ok, "Socket buffers", "allow %s in flight", size(int64(e.burst)))
+	} else {
+		s.add(warn, "Socket buffers", "allow %s in flight, not %s: run `sysctl -w net.core.rmem_max=%d net.core.wmem_max=%[3]d`, outside any container",
+			size(int64(e.burst)), size(underlay.FullBurst), underlay.WantedBuffer)
+	}
+	if h.needsOwnTAP() {
+		s.judgeOwnTAPs(h.ownTAPs, e.mac)
+	}
+	return s
+}
+
+func (s *section) judgeOwnTAPs(taps []tuntap.Link, mac packet.MAC) {
+	if i := slices.IndexFunc(taps, func(t tuntap.Link) bool { return t.MAC == mac && t.MTU == datapath.MaxMTU }); i >= 0 {
+		s.add(ok, "Own TAP", "%s is prepared: give that name to run", taps[i].Name)
+		return
+	}
+	s.add(fail, "Own TAP", "none has the MAC and MTU for this device: as root, run `ip link set %s address %v mtu %d`", taps[0].Name, mac, datapath.MaxMTU)
+}
+
+func (s *section) judgeMTU(path verbs.MTU, netDevice string) {
+	if path == verbs.MTU4096 || netDevice == "" { // on InfiniBand it is the fabric's
+		s.add(ok, "MTU", "path MTU %v", path)
+		return
+	}
+	s.add(warn, "MTU", "path MTU %v, which is slower than 4096: if the whole network takes jumbo frames, run `ip link set %s mtu 9000`", path, netDevice)
+}
+
+func (c cardFacts) judge(h hostFacts) section {
+	s := section{name: c.name, kind: "RDMA port"}
+	p := c.port
+	s.require("Port", c.notFound, "%s is %s, with GID %d (%v)", p.Name(), p.State, c.gid.Index, c.gid.GID.Addr())
+	if p.Device == "" {
+		return s
+	}
+	layer := "InfiniBand"
+	if p.LinkLayer == verbs.Ethernet {
+		layer = strings.TrimSuffix("Ethernet, RoCE on "+p.NetDevice, " on ")
+	}
+	refusal := datapath.CheckPort(verbs.Port{Provider: verbs.IBV, Name: p.Name(), LinkLayer: p.LinkLayer})
+	s.require("Link layer", refusal, "%s", layer)
+
+	explained := c.notFound != nil
+	explained = !s.require("Library", c.library, "libibverbs loads") || explained
+	explained = !s.require("Device file", p.Verbs.Err, "%s", p.Verbs.Path) || explained
+	if c.open == nil {
+		c.memory = nil // this card needs less than the largest
+	}
+	explained = !s.require("Locked memory", c.memory, "%s; the default settings lock up to %s", c.describeMemlock(), size(c.mostUsed)) || explained
+	switch {
+	case c.open == nil:
+		s.judgeMTU(c.pathMTU, p.NetDevice)
+	case !explained:
+		s.add(fail, "Driver", "%v", c.open)
+	}
+	if p.Active() {
+		c.judgeCM(&s, h.daemons)
+	}
+	if h.needsOwnTAP() {
+		s.add(fail, "Own TAP", "on a card the MAC changes at each start, so no TAP can be prepared: run as root, or with CAP_NET_ADMIN")
+	}
+	return s
+}
+
+func (c cardFacts) describeMemlock() string {
+	switch {
+	case c.memlock == unix.RLIM_INFINITY:
+		return "no limit"
+	case c.memlock < uint64(c.mostUsed):
+		return fmt.Sprintf("CAP_IPC_LOCK lifts the limit of %s", size(int64(c.memlock)))
+	}
+	return "the limit is " + size(int64(c.memlock))
+}
+
+func (c cardFacts) judgeCM(s *section, daemons []datapath.Status) {
+	const inBand = "in-band, so ipoibd peers get RC and kernel peers get datagrams"
+	holder := slices.IndexFunc(daemons, func(d datapath.Status) bool { return d.Device == c.port.Name() && d.CM == datapath.QP1 })
+	switch {
+	case c.port.KernelCM:
+		s.add(warn, "CM", "%s, since ib_cm owns QP 1: if they need RC, and nothing here needs rdma_cm or the kernel's IPoIB, unload ib_cm and the modules that use it", inBand)
+	case holder >= 0:
+		s.add(warn, "CM", "%s, since the ipoibd that runs %s owns QP 1: if they need RC, stop that one", inBand, daemons[holder].Name)
+	case c.umad != nil:
+		s.add(warn, "CM", "%s: %v", inBand, c.umad)
+	default:
+		s.add(ok, "CM", "QP 1 through umad, as ib_cm is not loaded: kernel peers can get RC too")
+	}
+}
+
+func size(n int64) string { return units.BytesSize(float64(n)) }

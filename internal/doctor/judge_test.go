@@ -1,0 +1,145 @@
+package doctor
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/underlay"
+	"github.com/ipoibd/ipoibd/tuntap"
+	"github.com/ipoibd/ipoibd/verbs"
+	"github.com/ipoibd/ipoibd/verbs/ibv"
+)
+
+// healthy returns a host with one card and one Ethernet interface, and no fault.
+func healthy() facts {
+	return facts{
+		host: hostFacts{netAdmin: true},
+		cards: []cardFacts{{
+			name: "mlx5_0:1",
+			port: ibv.PortInfo{
+				Device: "mlx5_0", Number: 1, State: "ACTIVE", LinkLayer: verbs.Ethernet, NetDevice: "eth1",
+				Verbs: ibv.Node{Path: "/dev/infiniband/uverbs0"},
+			},
+			gid:     ibv.GIDEntry{Index: 3, GID: verbs.GIDFromAddr(netip.MustParseAddr("203.0.113.1"))},
+			memlock: unix.RLIM_INFINITY, mostUsed: 386 << 20, pathMTU: verbs.MTU4096,
+		}},
+		engines: []engineFacts{{
+			name: "eth0", endpoint: underlay.Endpoint{Name: "eth0", Addr: netip.MustParseAddr("192.0.2.1")},
+			carrier: true, pathMTU: verbs.MTU4096, burst: underlay.FullBurst, mac: packet.MAC{2, 0, 0, 0, 0, 1},
+		}},
+	}
+}
+
+func TestHealthyHost(t *testing.T) {
+	const want = `This host
+    ok    TAP driver:     /dev/net/tun opens
+    ok    Rights:         CAP_NET_ADMIN
+    ok    eBPF:           the socket census loads
+mlx5_0:1 (RDMA port)
+    ok    Port:           mlx5_0:1 is ACTIVE, with GID 3 (203.0.113.1)
+    ok    Link layer:     Ethernet, RoCE on eth1
+    ok    Library:        libibverbs loads
+    ok    Device file:    /dev/infiniband/uverbs0
+    ok    Locked memory:  no limit; the default settings lock up to 386MiB
+    ok    MTU:            path MTU 4096
+    ok    CM:             QP 1 through umad, as ib_cm is not loaded: kernel peers can get RC too
+eth0 (embedded engine)
+    ok    Address:        192.0.2.1 on eth0
+    ok    UDP port:       4791 is free; firewalls must let it in
+    ok    MTU:            path MTU 4096
+    ok    Socket buffers: allow 4MiB in flight
+` + "Ready for `ipoibd run --device` with mlx5_0:1 or eth0.\n"
+	if r := healthy().judge(); r.String() != want || r.Err() != nil {
+		t.Errorf("got %v and\n%vwant\n%s", r.Err(), r, want)
+	}
+}
+
+func TestJudgement(t *testing.T) {
+	type (
+		h = hostFacts
+		c = cardFacts
+		e = engineFacts
+	)
+	const both, card, engine, neither = "mlx5_0:1 eth0", "mlx5_0:1", "eth0", ""
+	fault := errors.New("cause 100%: cure")
+	for _, tc := range []struct {
+		name   string
+		change func(*h, *c, *e)
+		faults string // every finding that is not ok
+		says   string
+		usable string
+	}{
+		{"no TAP driver", func(h *h, _ *c, _ *e) { h.tapDriver = fault }, "FAIL TAP driver", "cause 100%: cure", neither},
+		{"no rights", func(h *h, _ *c, _ *e) { h.netAdmin = false }, "FAIL Rights", "CAP_NET_ADMIN", neither},
+		{"a prepared TAP", func(h *h, _ *c, e *e) {
+			h.netAdmin, h.ownTAPs = false, []tuntap.Link{{Name: "vnet0"}, {Name: "mine", MAC: e.mac, MTU: 65520}}
+		}, "warn Rights, FAIL Own TAP", "mine is prepared", engine},
+		{"a TAP with the wrong MTU", func(h *h, _ *c, e *e) {
+			h.netAdmin, h.ownTAPs = false, []tuntap.Link{{Name: "mine", MAC: e.mac, MTU: 1500}}
+		}, "warn Rights, FAIL Own TAP, FAIL Own TAP", "ip link set mine address 02:00:00:00:00:01 mtu 65520", neither},
+		{"a TAP that is not needed", func(h *h, _ *c, _ *e) { h.ownTAPs = []tuntap.Link{{Name: "vnet0"}} }, "", "CAP_NET_ADMIN", both},
+		{"no eBPF", func(h *h, _ *c, _ *e) { h.census = fault }, "warn eBPF", "cure", both},
+		{"ib0 answers for all", func(h *h, _ *c, _ *e) { h.ipoib = []kernelIPoIB{{"ib0.8001", 0}} }, "warn Kernel IPoIB", "net/ipv4/conf/ib0.8001/arp_ignore=1", both},
+		{"ib0 answers for all but host scope", func(h *h, _ *c, _ *e) { h.ipoib = []kernelIPoIB{{"ib0", 3}} }, "warn Kernel IPoIB", "both all and ib0", both},
+		{"ib0 answers for its own", func(h *h, _ *c, _ *e) { h.ipoib = []kernelIPoIB{{"ib0", 1}, {"ib1", 2}} }, "", "ib1 has arp_ignore 2", both},
+
+		{"no address", func(_ *h, _ *c, e *e) { *e = engineFacts{name: "eth0", notFound: fault} }, "FAIL Address", "cure", card},
+		{"no carrier", func(_ *h, _ *c, e *e) { e.carrier = false }, "warn Carrier", "cable of eth0", both},
+		{"UDP port taken", func(_ *h, _ *c, e *e) { e.udp = fault }, "FAIL UDP port", "cure", card},
+		{"UDP port ours", func(h *h, _ *c, e *e) {
+			e.udp = fault
+			h.daemons = []datapath.Status{{Name: "other", Provider: verbs.Soft}, {Name: "ibcm7", Provider: verbs.Soft, GID: verbs.GIDFromAddr(e.endpoint.Addr)}}
+		}, "FAIL UDP port", "the ipoibd that runs ibcm7", card},
+		{"tiny MTU", func(_ *h, _ *c, e *e) { e.tooThin = fault }, "FAIL MTU", "cure", card},
+		{"small MTU", func(_ *h, _ *c, e *e) { e.pathMTU = verbs.MTU1024 }, "warn MTU", "ip link set eth0 mtu 9000", both},
+		{"small buffers", func(_ *h, _ *c, e *e) { e.burst = 104 << 10 }, "warn Socket buffers", "net.core.rmem_max=8388608 net.core.wmem_max=8388608`", both},
+
+		{"no such port", func(_ *h, c *c, _ *e) { *c = cardFacts{name: "mlx5_9", notFound: fault, open: fault} }, "FAIL Port", "cure", engine},
+		{"port down", func(_ *h, c *c, _ *e) { c.port.State, c.notFound, c.open, c.umad = "DOWN", fault, fault, fault }, "FAIL Port", "cure", engine},
+		{"InfiniBand", func(_ *h, c *c, _ *e) {
+			c.port.LinkLayer, c.port.NetDevice, c.pathMTU = verbs.InfiniBand, "", verbs.MTU2048
+		}, "FAIL Link layer", "use a RoCE port", engine},
+		{"all of a card's faults at once", func(_ *h, c *c, _ *e) { c.library, c.port.Verbs.Err, c.memory, c.open = fault, fault, fault, fault },
+			"FAIL Library, FAIL Device file, FAIL Locked memory", "cure", engine},
+		{"a small card fits the limit", func(_ *h, c *c, _ *e) { c.memory, c.memlock = fault, 390<<20 }, "", "the limit is 390MiB", both},
+		{"exempt from the limit", func(_ *h, c *c, _ *e) { c.memlock = 8 << 20 }, "", "CAP_IPC_LOCK lifts the limit of 8MiB", both},
+		{"only opening tells", func(_ *h, c *c, _ *e) { c.open = fault }, "FAIL Driver", "cure", engine},
+		{"a card's small MTU", func(_ *h, c *c, _ *e) { c.pathMTU = verbs.MTU1024 }, "warn MTU", "ip link set eth1 mtu 9000", both},
+		{"ib_cm", func(_ *h, c *c, _ *e) { c.port.KernelCM = true }, "warn CM", "unload ib_cm", both},
+		{"no umad", func(_ *h, c *c, _ *e) { c.umad = fault }, "warn CM", "kernel peers get datagrams: cause", both},
+		{"QP 1 ours", func(h *h, _ *c, _ *e) {
+			h.daemons = []datapath.Status{{Name: "ibcm7", Device: "mlx5_0:1", CM: datapath.QP1}}
+		}, "warn CM", "ibcm7 owns QP 1", both},
+
+		{"every device has a fault", func(_ *h, c *c, e *e) { c.open, e.udp = fault, fault }, "FAIL Driver, FAIL UDP port", "cure", neither},
+	} {
+		t.Run(tc.name, func(t *testing.T) {
+			f := healthy()
+			tc.change(&f.host, &f.cards[0], &f.engines[0])
+			r := f.judge()
+			var faults []string
+			for _, s := range slices.Concat([]section{r.host}, r.devices) {
+				for _, f := range s.findings {
+					if f.grade != ok {
+						faults = append(faults, string(f.grade)+" "+f.topic)
+					}
+				}
+			}
+			text := r.String()
+			if strings.Join(faults, ", ") != tc.faults || !strings.Contains(text, tc.says) || strings.Contains(text, "%!") {
+				t.Errorf("want the faults %q and the words %q in:\n%s", tc.faults, tc.says, text)
+			}
+			ready := tc.usable != neither
+			if got := strings.Join(r.usable(), " "); got != tc.usable || (r.Err() == nil) != ready || strings.Contains(text, "Ready") != ready {
+				t.Errorf("usable are %q with error %v, want %q:\n%s", got, r.Err(), tc.usable, text)
+			}
+		})
+	}
+}
