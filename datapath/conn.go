@@ -105,7 +105,7 @@ func (c *conn) fail(now time.Time, why string) {
 	wasOut := c == p.out
 	c.close(now)
 	if wasOut {
-		p.broken = true
+		p.broke(now)
 		p.retryLater(now, why)
 	}
 }

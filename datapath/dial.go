@@ -76,12 +76,13 @@ func (c *conn) replied(e cm.Event) {
 		}
 		port.cm.Confirm(now, c.cm)
 		c.ready, p.datagramOnly = true, false
-		if p.broken {
+		if !p.brokenAt.IsZero() {
 			p.ifc.reconnects++
+			p.ifc.reconnecting += now.Sub(p.brokenAt)
 		} else {
 			p.log(now, slog.LevelInfo, "connected", slog.Int("mtu", c.mtu), slog.Int("path_mtu", c.params.Path.MTU.Bytes()))
 		}
-		p.broken = false
+		p.brokenAt = time.Time{}
 		p.heard(now)
 		p.pump(now)
 	})
@@ -142,7 +143,9 @@ func (c *conn) ended(now time.Time, cause cm.Cause) {
 		}
 		return
 	case wasReady, cause.Ending == cm.Stale, cause.Ending == cm.Disconnected, cause.Ending == cm.TimedOut && !c.probing:
-		p.broken = p.broken || wasReady
+		if wasReady {
+			p.broke(now)
+		}
 		p.retryLater(now, cause.String())
 	case c.probing:
 		p.fallBack(now, cause.String(), strangerBackoff)

@@ -92,6 +92,7 @@ type Interface struct {
 	gated []*peer // those whose next packet waits for receive buffers
 
 	rnrRetryExceeded, retryExceeded, reconnects uint64
+	reconnecting                                time.Duration
 	drops                                       drop.Counts
 }
 

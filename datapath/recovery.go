@@ -20,14 +20,20 @@ const (
 type recovery struct {
 	failures     int // since a message last got through
 	dialAt       time.Time
-	datagramOnly bool // it takes no connection, for now
-	marked       bool // it has shown itself to be an ipoibd
-	broken       bool // the last connection failed
+	datagramOnly bool      // it takes no connection, for now
+	marked       bool      // it has shown itself to be an ipoibd
+	brokenAt     time.Time // when the last connection failed, until it is replaced
 	lastError    string
 }
 
 func backoff(failures int, least, most time.Duration) time.Duration {
 	return min(least<<min(failures, 20), most)
+}
+
+func (r *recovery) broke(now time.Time) {
+	if r.brokenAt.IsZero() {
+		r.brokenAt = now
+	}
 }
 
 // retryLater follows a failure that a new connection may well cure.

@@ -54,6 +54,8 @@ type Counters struct {
 	RetryExceeded    uint64  `json:"retry_exceeded"`
 	Retransmits      *uint64 `json:"retransmits"`
 	Reconnects       uint64  `json:"reconnects"`
+	// ReconnectSeconds is the time that all reconnects took, each from the failure until the new QP could send.
+	ReconnectSeconds float64 `json:"reconnect_seconds"`
 }
 
 // Transport is how unicast goes to a peer.
@@ -108,6 +110,7 @@ func (i *Interface) Status() Status {
 			RNRNaksSent: transport.RNRNaksSent, RNRNaksReceived: transport.RNRNaksReceived,
 			Retransmits:      transport.Retransmits,
 			RNRRetryExceeded: i.rnrRetryExceeded, RetryExceeded: i.retryExceeded, Reconnects: i.reconnects,
+			ReconnectSeconds: i.reconnecting.Seconds(),
 		},
 		PortCounters: transport.PortWide,
 		Drops:        drops.ByName(),

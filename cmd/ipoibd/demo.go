@@ -8,10 +8,11 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/internal/demo"
+	"github.com/ipoibd/ipoibd/internal/host"
 )
 
 type demoCommand struct {
-	Flows      int           `default:"8" placeholder:"N" help:"TCP connections at the peak, 1 to 256 (${default})."`
+	Flows      flowCount     `default:"8" placeholder:"N" help:"TCP connections at the peak, 1 to 256 (${default})."`
 	Duration   time.Duration `default:"6s" placeholder:"D" help:"How long they send, 1s to 10m (${default})."`
 	Congestion string        `placeholder:"NAME" help:"Their congestion control, such as cubic (the kernel's default)."`
 	Stall      time.Duration `placeholder:"D" help:"Once a second, keep the receiver from delivering for this long, up to 500ms."`
@@ -30,8 +31,6 @@ Examples:
 
 func (d *demoCommand) Validate() error {
 	switch {
-	case d.Flows < 1 || d.Flows > 256:
-		return errors.New("--flows is out of range: use 1 to 256")
 	case d.Duration < time.Second || d.Duration > 10*time.Minute:
 		return errors.New("--duration is out of range: use 1s to 10m")
 	case d.Stall < 0 || d.Stall > 500*time.Millisecond:
@@ -41,14 +40,10 @@ func (d *demoCommand) Validate() error {
 }
 
 func (d *demoCommand) Run(ctx context.Context) error {
-	if !demo.Privileged() {
-		status, err := demo.RerunInUserNamespace(ctx)
-		if err == nil {
-			os.Exit(status) // it has said why
-		}
-		return err
+	if !host.Privileged() {
+		return host.RerunInUserNamespace(ctx)
 	}
 	return demo.Run(ctx, os.Stdout, demo.Config{
-		Flows: d.Flows, Duration: d.Duration, Congestion: strings.ToLower(d.Congestion), Stall: d.Stall, Interface: d.Tuning.config(),
+		Flows: int(d.Flows), Duration: d.Duration, Congestion: strings.ToLower(d.Congestion), Stall: d.Stall, Interface: d.Tuning.config(),
 	})
 }

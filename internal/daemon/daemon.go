@@ -31,6 +31,8 @@ type Config struct {
 
 	Interface datapath.Config
 	Log       *slog.Logger
+	// NoCensus is for a host that has had no TCP connection yet, and so needs none.
+	NoCensus bool
 	// Wrap, if set, stands between the datapath and the provider, to inject faults.
 	Wrap func(verbs.Device) verbs.Device
 }
@@ -46,6 +48,7 @@ type Daemon struct {
 	control   *control.Server
 	census    chan struct{}
 	teardowns []func() error
+	last      datapath.Status
 }
 
 // Start makes the interface in the calling thread's network namespace. If it
@@ -73,7 +76,9 @@ func Start(c Config) (_ *Daemon, err error) {
 		return nil, errors.Join(err, device.Close())
 	}
 	d.atExit(d.port.Close)
-	c.Interface.SRQ.Census = d.wantCensus
+	if !c.NoCensus {
+		c.Interface.SRQ.Census = d.wantCensus
+	}
 	if d.ifc, err = d.port.AddInterface(c.Interface); err != nil {
 		return nil, err
 	}
@@ -129,6 +134,7 @@ func (d *Daemon) Run(ctx context.Context) error {
 	}
 
 	err := d.port.Run(ctx)
+	d.last = d.ifc.Status()
 	if errors.Is(err, tuntap.ErrGone) {
 		d.log.Info("the interface was deleted")
 		err = nil
@@ -148,6 +154,9 @@ func (d *Daemon) Status() (s datapath.Status, err error) {
 	err = d.port.Do(func() { s = d.ifc.Status() })
 	return s, err
 }
+
+// Last returns the interface as it was at the end. Run must have returned.
+func (d *Daemon) Last() datapath.Status { return d.last }
 
 func (d *Daemon) report() (control.Report, error) {
 	s, err := d.Status()

@@ -6,17 +6,19 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"log/slog"
 	"net/netip"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/docker/go-units"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/daemon"
 	"github.com/ipoibd/ipoibd/internal/host"
-	"github.com/ipoibd/ipoibd/internal/stall"
+	"github.com/ipoibd/ipoibd/internal/station"
+	"github.com/ipoibd/ipoibd/internal/traffic"
 )
 
 const (
@@ -38,38 +40,14 @@ type Config struct {
 	Interface datapath.Config
 }
 
-// station is a host with its daemon.
-type station struct {
-	*daemon.Daemon
-	addr  netip.Addr
-	stall stall.Device
-	stop  func() error
-}
-
-func startStation(h *host.Host, addr string, c datapath.Config) (*station, error) {
-	prefix := netip.MustParsePrefix(addr)
-	s := &station{addr: prefix.Addr()}
-	if err := h.Do(func() (err error) {
-		s.Daemon, err = daemon.Start(daemon.Config{
-			Name: "ibcm0", Device: host.Device, Addrs: []netip.Prefix{prefix},
-			Interface: c, Log: slog.New(slog.DiscardHandler), Wrap: s.stall.Wrap,
-		})
-		return err
-	}); err != nil {
-		return nil, err
-	}
-	ctx, cancel := context.WithCancel(context.Background())
-	ended := make(chan error, 1)
-	go func() { ended <- s.Run(ctx) }()
-	s.stop = func() error { cancel(); return <-ended }
-	return s, nil
-}
-
 type demo struct {
 	Config
 	out              io.Writer
-	sender, receiver *station
-	traffic          *traffic
+	sender, receiver *station.Station
+
+	streams []*traffic.Stream
+	open    atomic.Int32
+	ended   errgroup.Group
 }
 
 // Run runs the demo to its end, or until ctx ends, and removes the hosts.
@@ -81,23 +59,20 @@ func Run(ctx context.Context, out io.Writer, c Config) (err error) {
 	}
 	defer hosts.Close()
 
-	d := &demo{Config: c, out: out}
-	if d.sender, err = startStation(hosts.A, "198.51.100.1/24", c.Interface); err != nil {
+	d, config := &demo{Config: c, out: out}, daemon.Config{Interface: c.Interface}
+	if d.sender, err = station.Start(hosts.A, netip.MustParsePrefix("198.51.100.1/24"), config); err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, d.sender.stop()) }()
-	if d.receiver, err = startStation(hosts.B, "198.51.100.2/24", c.Interface); err != nil {
+	defer func() { err = errors.Join(err, d.sender.Stop()) }()
+	if d.receiver, err = station.Start(hosts.B, netip.MustParsePrefix("198.51.100.2/24"), config); err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, d.receiver.stop()) }()
-	if d.traffic, err = newTraffic(hosts.A, hosts.B, d.receiver.addr, c.Congestion); err != nil {
-		return err
-	}
+	defer func() { err = errors.Join(err, d.receiver.Stop()) }()
 
 	flows, cut := context.WithCancel(ctx)
 	err = d.watch(flows)
 	cut()
-	delivered := d.traffic.finish()
+	delivered := d.ended.Wait()
 	switch {
 	case ctx.Err() != nil:
 		d.print("\nInterrupted. Both hosts are removed.\n")
@@ -105,9 +80,34 @@ func Run(ctx context.Context, out io.Writer, c Config) (err error) {
 	case err != nil:
 		return err
 	case delivered != nil:
-		return delivered
+		return fmt.Errorf("a TCP connection was lost: %w", delivered)
 	}
 	return d.summarise()
+}
+
+// addFlow opens a connection that sends until the given time, or is cut when ctx ends.
+func (d *demo) addFlow(ctx context.Context, until time.Time) error {
+	s, err := traffic.TCP{Congestion: d.Congestion}.Open(ctx, d.sender.Host, d.receiver.Host, d.receiver.Addr)
+	if err != nil {
+		return err
+	}
+	d.streams = append(d.streams, s)
+	d.open.Add(1)
+	d.ended.Go(func() error {
+		defer d.open.Add(-1)
+		sending, cancel := context.WithDeadline(ctx, until)
+		defer cancel()
+		s.Send(sending, traffic.Bulk)
+		return s.Finish(ctx)
+	})
+	return nil
+}
+
+func (d *demo) received() (bytes int64) {
+	for _, s := range d.streams {
+		bytes += s.Received()
+	}
+	return bytes
 }
 
 func (d *demo) print(text string) { _, _ = io.WriteString(d.out, text) } // a closed pipe ends the process anyway
@@ -120,12 +120,12 @@ func (d *demo) watch(ctx context.Context) error {
 	}
 	start := time.Now()
 	end := start.Add(d.Duration)
-	if err := d.traffic.addFlow(ctx, end); err != nil {
+	if err := d.addFlow(ctx, end); err != nil {
 		return err
 	}
 	d.print(fmt.Sprintf("Two hosts on a virtual Ethernet, each with the embedded RoCEv2 engine and an interface of MTU %d.\n"+
 		"TCP runs from %v to %v. The receiver's SRQ (policy %s) is on the right.\n\n"+
-		"  TIME  FLOWS   Gb/s   WINDOWS  RNR NAKS    MEMORY  TARGET  POSTED\n", idle.MTU, d.sender.addr, d.receiver.addr, idle.SRQ.Policy))
+		"  TIME  FLOWS   Gb/s   WINDOWS  RNR NAKS    MEMORY  TARGET  POSTED\n", idle.MTU, d.sender.Addr, d.receiver.Addr, idle.SRQ.Policy))
 
 	ticker := time.NewTicker(interval)
 	defer ticker.Stop()
@@ -140,19 +140,19 @@ func (d *demo) watch(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		now, bytes, open := time.Now(), d.traffic.received.Load(), d.traffic.open.Load()
+		now, bytes, open := time.Now(), d.received(), d.open.Load()
 		d.printRow(now.Sub(start), open, float64(bytes-lastBytes)*8/float64(now.Sub(lastAt)), s)
 		lastAt, lastBytes = now, bytes
 		if open == 0 && (s.SRQ.Posted <= idle.SRQ.Posted && s.SRQ.MemoryBytes <= 2*idle.SRQ.MemoryBytes || now.Sub(end) > settling) {
 			return nil
 		}
 		for ; flows < d.Flows && now.Sub(start) >= d.Duration/3; flows++ {
-			if err := d.traffic.addFlow(ctx, end); err != nil {
+			if err := d.addFlow(ctx, end); err != nil {
 				return err
 			}
 		}
 		if row%int(time.Second/interval) == 1 && now.Before(end) {
-			d.receiver.stall.Hold(d.Stall)
+			d.receiver.Stall.Hold(d.Stall)
 		}
 	}
 }
@@ -174,7 +174,7 @@ func (d *demo) summarise() error {
 	if err != nil {
 		return err
 	}
-	bytes := float64(d.traffic.received.Load())
+	bytes := float64(d.received())
 	d.print(fmt.Sprintf("\n%s delivered, %.2f Gb/s on average, and no TCP connection lost. RNR NAKs: %d. QPs replaced: %d.\n",
 		units.BytesSize(bytes), bytes*8/float64(d.Duration), *rx.Counters.RNRNaksSent, tx.Counters.Reconnects))
 	return nil

@@ -1,4 +1,4 @@
-package demo
+package host
 
 import (
 	"context"
@@ -23,8 +23,9 @@ func Privileged() bool {
 	return err == nil && caps[0].Effective&needed == needed || os.Getenv(rerun) != ""
 }
 
-// RerunInUserNamespace runs this same command as root of a new user namespace, and returns its exit status.
-func RerunInUserNamespace(ctx context.Context) (int, error) {
+// RerunInUserNamespace runs this same command as root of a new user namespace. If that
+// fails, and so has said why, the error is an [exec.ExitError].
+func RerunInUserNamespace(ctx context.Context) error {
 	// The child's death signal comes when the thread that started it ends.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -38,13 +39,14 @@ func RerunInUserNamespace(ctx context.Context) (int, error) {
 		UidMappings: []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}},
 		GidMappings: []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}},
 		Pdeathsig:   syscall.SIGKILL,
+		// In our group it would get Ctrl-C from the terminal as well, and a second signal kills.
+		Setpgid: true,
 	}
 	if err := cmd.Start(); err != nil {
-		return 0, fmt.Errorf("the demo makes network namespaces, and user namespaces are not allowed here (%w): run it with sudo", errors.Unwrap(err))
+		return fmt.Errorf("this command makes network namespaces, and user namespaces are not allowed here (%w): run it with sudo", errors.Unwrap(err))
 	}
-	_ = cmd.Wait() // the status tells
-	if ctx.Err() != nil {
-		return 0, nil
+	if err := cmd.Wait(); !errors.Is(err, ctx.Err()) {
+		return err
 	}
-	return cmd.ProcessState.ExitCode(), nil
+	return nil
 }
