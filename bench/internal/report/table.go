@@ -1,0 +1,75 @@
+package report
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/ipoibd/ipoibd/bench/internal/record"
+)
+
+const terminalWidth = 120
+
+// legend goes with the tables.
+const legend = `Figures are means over the repeats, and counts are for one run on all hosts. "-" is unknown, or did not happen. ` +
+	`Latencies are round trips of probes sent beside the load. SRQ size is the fixed count of buffers, or the policy's floor.`
+
+// Table writes r for a terminal of 120 columns.
+func Table(w io.Writer, r record.Result) error {
+	out := bufio.NewWriter(w)
+	say := func(paragraphs ...string) {
+		for _, p := range paragraphs {
+			for _, line := range wrap(p, func(s string) bool { return utf8.RuneCountInString(s) <= terminalWidth }) {
+				_, _ = fmt.Fprintln(out, line) // Flush has the error
+			}
+		}
+	}
+	section := func(paragraphs ...string) {
+		if len(paragraphs) > 0 {
+			_ = out.WriteByte('\n')
+			say(paragraphs...)
+		}
+	}
+
+	o := originOf(r)
+	say(slices.Concat([]string{o.Title}, o.Machines, []string{o.Run + ": " + o.Command}, o.Warnings)...)
+	for _, g := range groupsOf(r) {
+		if g.Heading == "" {
+			section(g.Shared())
+		} else {
+			section("== "+g.Heading+" ==", g.Shared())
+		}
+		for _, b := range g.blocks(terminalWidth) {
+			_, _ = fmt.Fprintf(out, "\n%s\n", b.text())
+		}
+		section(g.Notes()...)
+	}
+	if len(r.Rows) > 0 {
+		section(legend)
+	}
+	return out.Flush()
+}
+
+// text puts settings to the left of their columns, and figures to the right.
+func (b block) text() string {
+	lines := make([]string, 2+len(b[0].Cells))
+	for _, c := range b {
+		texts, width := []string{c.Head.Top, c.Head.Bottom}, c.width()
+		if c.Setting {
+			width = -width
+		}
+		for _, cell := range c.Cells {
+			texts = append(texts, cell.Text)
+		}
+		for i, text := range texts {
+			lines[i] += fmt.Sprintf("%*s%*s", width, text, gutter, "")
+		}
+	}
+	for i, line := range lines {
+		lines[i] = strings.TrimRight(line, " ")
+	}
+	return strings.Join(lines, "\n")
+}
