@@ -15,3 +15,8 @@ test:
 lint:
 	go vet -tags interop ./...
 	golangci-lint run --build-tags interop
+
+# Needs root, iperf3, sockperf and socat.
+bench:
+	GOBIN=$(CURDIR)/bin go install golang.zx2c4.com/wireguard@v0.0.0-20261024220952-b3bc704ef0ee
+	PATH=$(CURDIR)/bin:$$PATH go test -run '^$$' -bench . -benchtime 5x ./test/speed
