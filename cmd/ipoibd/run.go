@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"net/netip"
 	"os"
+	"slices"
 
 	"github.com/docker/go-units"
 
@@ -77,9 +78,10 @@ Examples:
 }
 
 func (r *runCommand) config() daemon.Config {
+	peers := slices.DeleteFunc(slices.Clone(r.Peer), func(s string) bool { return s == "" }) // as after a last comma
 	return daemon.Config{
 		Name: r.Name, Addrs: r.Addr, MTU: int(r.MTU), Keep: r.Keep,
-		Device: r.Device, GIDIndex: (*int)(r.GIDIndex), Peers: r.Peer, NoOffload: r.NoUDPOffload, CM: r.CM,
+		Device: r.Device, GIDIndex: (*int)(r.GIDIndex), Peers: peers, NoOffload: r.NoUDPOffload, CM: r.CM,
 		Interface: r.Tuning.config(),
 		Log:       slog.New(slog.NewTextHandler(os.Stderr, nil)),
 	}

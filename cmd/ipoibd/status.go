@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 	"text/tabwriter"
+	"unicode"
 
 	"github.com/docker/go-units"
 
@@ -61,7 +63,7 @@ func (c *statusCommand) Run() error {
 
 func printStatus(out io.Writer, s datapath.Status) error {
 	var text strings.Builder
-	line := func(label, value string) { fmt.Fprintf(&text, "    %-14s %s\n", label+":", value) }
+	line := func(label, value string) { fmt.Fprintf(&text, "    %-14s %s\n", label+":", plain(value)) }
 	size := func(n int64) string { return units.BytesSize(float64(n)) }
 
 	state, engine := "Active", "libibverbs"
@@ -71,7 +73,7 @@ func printStatus(out io.Writer, s datapath.Status) error {
 	if s.Provider == verbs.Soft {
 		engine = "embedded RoCEv2 engine"
 	}
-	fmt.Fprintf(&text, "Interface '%s'\n", s.Name)
+	fmt.Fprintf(&text, "Interface '%s'\n", plain(s.Name))
 	line("State", state)
 	line("Device", fmt.Sprintf("%s (%s)", s.Device, engine))
 	line("Mode", fmt.Sprintf("%s, MTU %d (datagrams %d)", s.Mode, s.MTU, s.DatagramMTU))
@@ -104,10 +106,20 @@ func printStatus(out io.Writer, s datapath.Status) error {
 		text.WriteString("        MAC\tGID\tQPN\tTRANSPORT\tSTATE\tPATH MTU\tMTU\tLAST ERROR\n")
 	}
 	for _, p := range s.Peers {
-		fmt.Fprintf(&text, "        %v\t%v\t%v\t%s\t%s\t%d\t%d\t%s\n", p.MAC, p.GID, p.QPN, p.Transport, p.State, p.PathMTU, p.MTU, p.LastError)
+		fmt.Fprintf(&text, "        %v\t%v\t%v\t%s\t%s\t%d\t%d\t%s\n", p.MAC, p.GID, p.QPN, plain(p.Transport), plain(p.State), p.PathMTU, p.MTU, plain(cmp.Or(p.LastError, "-")))
 	}
 	_, err := io.WriteString(table, text.String())
 	return errors.Join(err, table.Flush())
+}
+
+// plain keeps a daemon's text from breaking the layout, or from steering the terminal.
+func plain[T ~string](text T) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) {
+			return ' '
+		}
+		return r
+	}, string(text))
 }
 
 func describeCM(s datapath.Status) string {

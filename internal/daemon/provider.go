@@ -90,7 +90,7 @@ func resolvePeers(hosts []string, self netip.Addr) ([]netip.Addr, error) {
 		case slices.ContainsFunc(addrs, isOwn):
 		case at < 0:
 			return nil, fmt.Errorf("--peer %s cannot be reached from %v: give peers in the device's address family", name, self)
-		case addrs[at].IsMulticast() || addrs[at].IsUnspecified():
+		case !addrs[at].IsGlobalUnicast() && !addrs[at].IsLinkLocalUnicast() && !addrs[at].IsLoopback():
 			return nil, fmt.Errorf("--peer %s is not one host: give its address on the underlay", name)
 		case !slices.Contains(peers, addrs[at]):
 			peers = append(peers, addrs[at])
