@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"reflect"
+	"regexp"
 	"strings"
 
 	"github.com/alecthomas/kong"
@@ -29,7 +30,6 @@ const leastMTU = 68 // RFC 791
 // valueReaders tells kong how each type of flag is written.
 func valueReaders() []kong.Option {
 	return []kong.Option{
-		kong.WithHyphenPrefixedParameters(true), // so that a negative number is told its range
 		reads(func(s string) (string, error) { return s, nil }), reads(arg.Duration), reads(arg.Between[flowCount](1, 256)),
 		reads(verbs.ParsePKey), reads(verbs.ParseMTU), reads(verbs.ParseRNRTimer), reads(verbs.ParseAckTimeout),
 		reads(srq.ParsePolicy), reads(parseRetries), reads(parseMTU), reads(arg.SRQMemory[byteSize]), reads(parsePrefix),
@@ -41,15 +41,16 @@ func valueReaders() []kong.Option {
 	}
 }
 
+var negative = regexp.MustCompile(`^-[0-9]`)
+
 // reads has kong use read for flags of type T, on text without the spaces around it.
 func reads[T any](read func(string) (T, error)) kong.Option {
 	return kong.TypeMapper(reflect.TypeFor[T](), kong.MapperFunc(func(ctx *kong.DecodeContext, target reflect.Value) error {
-		var text string
-		if err := ctx.Scan.PopValueInto("a", &text); err != nil {
+		text := ctx.Scan.Peek().String()
+		if negative.MatchString(text) {
+			ctx.Scan.Pop() // kong would take it for a flag, and read can tell the range
+		} else if err := ctx.Scan.PopValueInto("a", &text); err != nil {
 			return err
-		}
-		if strings.HasPrefix(text, "--") {
-			return fmt.Errorf("its value is missing before %s", text)
 		}
 		v, err := read(strings.TrimSpace(text))
 		target.Set(reflect.ValueOf(v))

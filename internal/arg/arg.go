@@ -2,6 +2,7 @@
 package arg
 
 import (
+	"errors"
 	"fmt"
 	"strconv"
 	"strings"
@@ -19,6 +20,9 @@ const MostSRQMemory = 16 * units.GiB
 func Between[T ~int | ~uint8](least, most int) func(string) (T, error) {
 	return func(text string) (T, error) {
 		n, err := strconv.Atoi(text)
+		if errors.Is(err, strconv.ErrSyntax) {
+			return 0, fmt.Errorf("%q is not a number: use one from %d to %d", text, least, most)
+		}
 		if err != nil || n < least || n > most {
 			return 0, fmt.Errorf("%q is out of range: use a number from %d to %d", text, least, most)
 		}
@@ -39,7 +43,7 @@ func OneOf[T any](values map[string]T, choices string) func(string) (T, error) {
 
 // SRQMemory reads an SRQ's memory limit.
 func SRQMemory[T ~int64](text string) (T, error) {
-	n, err := units.RAMInBytes(text)
+	n, err := units.RAMInBytes(Squeeze(text))
 	if err != nil || n < srq.SlotSize || n > MostSRQMemory {
 		return 0, fmt.Errorf("%q is not a size from 64KiB to 16GiB: write it like 256MiB", text)
 	}
