@@ -61,6 +61,9 @@ func Find(device string) (Endpoint, error) {
 	if notAddr == nil {
 		return Endpoint{}, fmt.Errorf("no interface here has the address %v: give --device one that `ip addr` shows", wanted)
 	}
+	if p, err := netip.ParsePrefix(device); err == nil {
+		return Endpoint{}, fmt.Errorf("%v has a prefix length: give --device an address of this host without /%d", p, p.Bits())
+	}
 	return Endpoint{}, fmt.Errorf("%w %q: give --device one of %s", ErrNoDevice, device, strings.Join(names, ", "))
 }
 
@@ -71,15 +74,19 @@ func addrOf(a netlink.Addr) netip.Addr {
 
 // rank orders addresses by how well they serve as a lasting GID.
 func rank(a netlink.Addr) int {
-	addr, r := addrOf(a), 0
-	if addr.Is6() {
+	var r int
+	switch addr := addrOf(a); {
+	case a.Flags&unix.IFA_F_DADFAILED != 0: // another host has it
+		r = 8
+	case addr.Is6() && addr.IsLinkLocalUnicast():
+		r = 6
+	case addr.Is6():
+		r = 4
+	case a.Scope != unix.RT_SCOPE_UNIVERSE: // such as zeroconf's, which the kernel lists first
 		r = 2
-		if addr.IsLinkLocalUnicast() {
-			r = 4
-		}
 	}
 	// For IPv6 the secondary flag means a temporary address.
-	if a.Flags&(unix.IFA_F_SECONDARY|unix.IFA_F_DEPRECATED|unix.IFA_F_DADFAILED) != 0 {
+	if a.Flags&(unix.IFA_F_SECONDARY|unix.IFA_F_DEPRECATED) != 0 {
 		r++
 	}
 	return r
