@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -73,6 +74,11 @@ func arpIgnoreCure(ib kernelIPoIB) string {
 
 func (e engineFacts) judge(h hostFacts) section {
 	s := section{name: e.name, kind: "embedded engine"}
+	if errors.Is(e.notFound, underlay.ErrNoDevice) {
+		s.kind = "unknown" // it may have been meant as an RDMA port
+		s.add(fail, "Device", "%v", e.notFound)
+		return s
+	}
 	link := e.endpoint
 	if !s.require("Address", e.notFound, "%v on %s", link.Addr, link.Name) {
 		return s
@@ -168,18 +174,25 @@ func (c cardFacts) describeMemlock() string {
 }
 
 func (c cardFacts) judgeCM(s *section, daemons []datapath.Status) {
-	const inBand = "in-band, so ipoibd peers get RC and kernel peers get datagrams"
 	holder := slices.IndexFunc(daemons, func(d datapath.Status) bool { return d.Device == c.port.Name() && d.CM == datapath.QP1 })
+	var why, cure string
 	switch {
 	case c.port.KernelCM:
-		s.add(warn, "CM", "%s, since ib_cm owns QP 1: if they need RC, and nothing here needs rdma_cm or the kernel's IPoIB, unload ib_cm and the modules that use it", inBand)
+		why, cure = "ib_cm owns QP 1", "if nothing here needs rdma_cm or the kernel's IPoIB, unload ib_cm and the modules that use it"
 	case holder >= 0:
-		s.add(warn, "CM", "%s, since the ipoibd that runs %s owns QP 1: if they need RC, stop that one", inBand, daemons[holder].Name)
+		why, cure = "the ipoibd that runs "+daemons[holder].Name+" owns QP 1", "stop that one"
 	case c.umad != nil:
-		s.add(warn, "CM", "%s: %v", inBand, c.umad)
+		why, cure = "umad cannot be used", c.umad.Error()
 	default:
-		s.add(ok, "CM", "QP 1 through umad, as ib_cm is not loaded: kernel peers can get RC too")
+		s.add(ok, "CM", "QP 1 through umad, as ib_cm is not loaded")
+		return
 	}
+	// The kernel's IPoIB does not run on RoCE, so there every peer is an ipoibd.
+	if c.port.LinkLayer == verbs.Ethernet {
+		s.add(ok, "CM", "in-band, as %s; ipoibd peers still get RC", why)
+		return
+	}
+	s.add(warn, "CM", "in-band, as %s, so kernel peers get only datagrams: %s", why, cure)
 }
 
 func size(n int64) string { return units.BytesSize(float64(n)) }

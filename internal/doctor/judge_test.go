@@ -49,7 +49,7 @@ mlx5_0:1 (RDMA port)
     ok    Device file:    /dev/infiniband/uverbs0
     ok    Locked memory:  no limit; the default settings lock up to 386MiB
     ok    MTU:            path MTU 4096
-    ok    CM:             QP 1 through umad, as ib_cm is not loaded: kernel peers can get RC too
+    ok    CM:             QP 1 through umad, as ib_cm is not loaded
 eth0 (embedded engine)
     ok    Address:        192.0.2.1 on eth0
     ok    UDP port:       4791 is free; firewalls must let it in
@@ -91,6 +91,7 @@ func TestJudgement(t *testing.T) {
 		{"ib0 answers for its own", func(h *h, _ *c, _ *e) { h.ipoib = []kernelIPoIB{{"ib0", 1}, {"ib1", 2}} }, "", "ib1 has arp_ignore 2", both},
 
 		{"no address", func(_ *h, _ *c, e *e) { *e = engineFacts{name: "eth0", notFound: fault} }, "FAIL Address", "cure", card},
+		{"no such device", func(_ *h, _ *c, e *e) { *e = engineFacts{name: "mlx5", notFound: underlay.ErrNoDevice} }, "FAIL Device", "mlx5 (unknown)", card},
 		{"no carrier", func(_ *h, _ *c, e *e) { e.carrier = false }, "warn Carrier", "cable of eth0", both},
 		{"UDP port taken", func(_ *h, _ *c, e *e) { e.udp = fault }, "FAIL UDP port", "cure", card},
 		{"UDP port ours", func(h *h, _ *c, e *e) {
@@ -112,11 +113,12 @@ func TestJudgement(t *testing.T) {
 		{"exempt from the limit", func(_ *h, c *c, _ *e) { c.memlock = 8 << 20 }, "", "CAP_IPC_LOCK lifts the limit of 8MiB", both},
 		{"only opening tells", func(_ *h, c *c, _ *e) { c.open = fault }, "FAIL Driver", "cure", engine},
 		{"a card's small MTU", func(_ *h, c *c, _ *e) { c.pathMTU = verbs.MTU1024 }, "warn MTU", "ip link set eth1 mtu 9000", both},
-		{"ib_cm", func(_ *h, c *c, _ *e) { c.port.KernelCM = true }, "warn CM", "unload ib_cm", both},
-		{"no umad", func(_ *h, c *c, _ *e) { c.umad = fault }, "warn CM", "kernel peers get datagrams: cause", both},
+		{"ib_cm", func(_ *h, c *c, _ *e) { c.port.KernelCM = true }, "", "in-band, as ib_cm owns QP 1", both},
+		{"ib_cm where there are kernel peers", func(_ *h, c *c, _ *e) { c.port.KernelCM, c.port.LinkLayer = true, verbs.InfiniBand }, "FAIL Link layer, warn CM", "unload ib_cm", engine},
+		{"no umad", func(_ *h, c *c, _ *e) { c.umad, c.port.LinkLayer = fault, verbs.InfiniBand }, "FAIL Link layer, warn CM", "only datagrams: cause", engine},
 		{"QP 1 ours", func(h *h, _ *c, _ *e) {
 			h.daemons = []datapath.Status{{Name: "ibcm7", Device: "mlx5_0:1", CM: datapath.QP1}}
-		}, "warn CM", "ibcm7 owns QP 1", both},
+		}, "", "ibcm7 owns QP 1", both},
 
 		{"every device has a fault", func(_ *h, c *c, e *e) { c.open, e.udp = fault, fault }, "FAIL Driver, FAIL UDP port", "cure", neither},
 	} {
