@@ -106,7 +106,7 @@ type Port struct {
 	MTU       MTU  // the largest path MTU, and the largest datagram
 	NetDevice int  // index of the network interface under a RoCE port, else 0
 
-	MaxQPs       int
+	MaxQPs       int //nolint:revive // queue pairs, not queries a second
 	MaxSendDepth int
 	MaxSRQDepth  int
 

@@ -24,8 +24,9 @@ func spellings[T fmt.Stringer](t *testing.T, parse func(string) (T, error), case
 
 func TestParsePKey(t *testing.T) {
 	spellings(t, ParsePKey, map[string]string{
-		"0x8001": "0x8001", "8001": "0x8001", "32769": "0x8001", " 0X8001\r\n": "0x8001",
-		"0x7fff": "0x7fff", "7FFF": "0x7fff", "ffff": "0xffff", "65535": "0xffff", "5": "0x0005",
+		"0x8001": "0x8001", "8001": "0x8001", "32769": "0x8001",
+		" 0X8001\r\n": "0x8001", //nolint:gocritic // the spaces are the test
+		"0x7fff":      "0x7fff", "7FFF": "0x7fff", "ffff": "0xffff", "65535": "0xffff", "5": "0x0005",
 		"10": "!0x0010 or 0x000a", "1234": "!0x1234 or 0x04d2",
 		"0": "!no partition", "8000": "!no partition", "32768": "!no partition",
 		"65536": "!not a P_Key", "0x10000": "!not a P_Key", "": "!not a P_Key", "-1": "!not a P_Key",
@@ -34,7 +35,7 @@ func TestParsePKey(t *testing.T) {
 
 func TestParseMTU(t *testing.T) {
 	spellings(t, ParseMTU, map[string]string{
-		"256": "256", "4096": "4096", "4K": "4096", " 1k ": "1024",
+		"256": "256", "4096": "4096", "4K": "4096", " 1k ": "1024", //nolint:gocritic // the spaces are the test
 		"5": "!write the size, 4096", "1500": "!not a path MTU", "0k": "!not a path MTU",
 	})
 }

@@ -25,7 +25,7 @@ func reproduce(t *testing.T, d capture.Datagram) {
 	}
 	end := len(d.Data) - ICRCLen
 	headers, payload := d.Data[:BTHLen], d.Data[BTHLen:end]
-	if _, p, ok := roundTrip(t, d.Data[:end]); ok {
+	if p, ok := roundTrip(t, d.Data[:end]); ok {
 		headers, payload = d.Data[:end-len(p)-Pad(len(p))], p
 	}
 	got := c.Sum(d.ID, headers, payload)
@@ -34,11 +34,12 @@ func reproduce(t *testing.T, d capture.Datagram) {
 	}
 }
 
-func roundTrip(t *testing.T, packet []byte) (h Header, payload []byte, ok bool) {
+func roundTrip(t *testing.T, packet []byte) (payload []byte, ok bool) {
 	t.Helper()
+	var h Header
 	payload, err := h.Parse(packet)
 	if errors.Is(err, ErrOpcode) {
-		return h, nil, false
+		return nil, false
 	}
 	if err != nil {
 		t.Fatalf("%v: %x", err, packet)
@@ -48,7 +49,7 @@ func roundTrip(t *testing.T, packet []byte) (h Header, payload []byte, ok bool) 
 	if got := h.Append(nil, len(payload)); !bytes.Equal(got, want) {
 		t.Fatalf("headers %x came back as %x", want, got)
 	}
-	return h, payload, true
+	return payload, true
 }
 
 func TestLinuxCaptures(t *testing.T) {
@@ -73,7 +74,7 @@ func TestAdapterCapture(t *testing.T) {
 
 func TestInfiniBandCapture(t *testing.T) {
 	for i, p := range capture.InfiniBand(t) {
-		if _, _, ok := roundTrip(t, p.Data[:len(p.Data)-ICRCLen]); !ok {
+		if _, ok := roundTrip(t, p.Data[:len(p.Data)-ICRCLen]); !ok {
 			t.Errorf("frame %d has an opcode that is not understood", i+1)
 		}
 	}

@@ -109,8 +109,10 @@ func (o TCP) Open(ctx context.Context, from, to *host.Host, addr netip.Addr) (*S
 		defer close(s.drained)
 		block := make([]byte, Bulk)
 		var err error
-		for n := 0; err == nil; s.received.Add(int64(n)) {
+		for err == nil {
+			var n int
 			n, err = rx.Read(block)
+			s.received.Add(int64(n))
 		}
 		if !errors.Is(err, io.EOF) {
 			s.fail(err)
@@ -125,8 +127,10 @@ func (s *Stream) fail(err error) { s.failure.CompareAndSwap(nil, &err) }
 func (s *Stream) Send(ctx context.Context, size int) {
 	err := s.tx.SetWriteDeadline(time.Time{})
 	defer context.AfterFunc(ctx, func() { _ = s.tx.SetWriteDeadline(time.Now()) })()
-	for n := 0; err == nil; s.sent += int64(n) {
+	for err == nil {
+		var n int
 		n, err = s.tx.Write(zeros[:size])
+		s.sent += int64(n)
 	}
 	if !errors.Is(err, os.ErrDeadlineExceeded) {
 		s.fail(err)

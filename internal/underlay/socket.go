@@ -25,7 +25,8 @@ type option struct{ level, name, value int }
 
 // openSocket binds a socket to addr, which is e's own address or a group.
 func openSocket(e Endpoint, addr netip.Addr, buffer int) (_ *socket, err error) {
-	family, name := unix.AF_INET, unix.Sockaddr(nil)
+	family := unix.AF_INET
+	var name unix.Sockaddr
 	var options []option
 	if addr.Is4() {
 		name = &unix.SockaddrInet4{Port: roce.UDPPort, Addr: addr.As4()}

@@ -23,7 +23,7 @@ import (
 )
 
 const (
-	maxQPs       = 1 << 16
+	maxQPs       = 1 << 16 //nolint:revive // queue pairs, not queries a second
 	maxSendDepth = 8192
 	maxSRQDepth  = 1 << 18
 
