@@ -21,7 +21,7 @@ func TestDemoWithDeliveryHeld(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()
-			out := jumbo.hosts(t, 1)[0].run(ipoibd("demo --duration 4s --congestion cubic --stall 50ms " + c.flags))
+			out := jumbo.hosts(t, 1)[0].run(ipoibd("demo --congestion cubic --stall 50ms " + c.flags))
 			t.Log(out[strings.LastIndex(out, "\n\n")+2:])
 			contains(t, out, "no TCP connection lost")
 			if naks := numbers(t, `RNR NAKs: (\d+)`, out)[0]; (naks > 0) != c.naks {

@@ -9,17 +9,6 @@ import (
 	"github.com/ipoibd/ipoibd/test/lab"
 )
 
-// awaitOutput runs a command until its output has text.
-func (n *node) awaitOutput(command, text string) {
-	n.t.Helper()
-	lab.Eventually(n.t, patience, func() error {
-		if out, _ := n.try(command); !strings.Contains(out, text) {
-			return fmt.Errorf("%s: no %q in: %s", command, text, out)
-		}
-		return nil
-	})
-}
-
 func TestNeighborsSeeTheHostsOwnMAC(t *testing.T) {
 	t.Parallel()
 	need.Tools(t, "arping", "ndisc6")

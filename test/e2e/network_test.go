@@ -2,6 +2,8 @@ package e2e
 
 import (
 	"fmt"
+	"regexp"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -149,6 +151,26 @@ func (n *node) awaitDrops(reason string, least uint64) {
 	})
 }
 
+// awaitOutput runs a command until its output has text.
+func (n *node) awaitOutput(command, text string) {
+	n.t.Helper()
+	lab.Eventually(n.t, patience, func() error {
+		if out, _ := n.try(command); !strings.Contains(out, text) {
+			return fmt.Errorf("%s: no %q in: %s", command, text, out)
+		}
+		return nil
+	})
+}
+
+// dropArrivals has nftables discard the packets that match as they come from the underlay.
+func (n *node) dropArrivals(match string) {
+	n.t.Helper()
+	need.Tools(n.t, "nft")
+	n.run("nft add table netdev test")
+	n.run("nft add chain netdev test in { type filter hook ingress device eth0 priority 0 ; }")
+	n.run("nft add rule netdev test in " + match + " drop")
+}
+
 // contains requires each of parts in text.
 func contains(t *testing.T, text string, parts ...string) {
 	t.Helper()
@@ -157,4 +179,18 @@ func contains(t *testing.T, text string, parts ...string) {
 			t.Errorf("no %q in:\n%s", part, text)
 		}
 	}
+}
+
+// numbers returns what the one group of pattern matches in text, each time.
+func numbers(t *testing.T, pattern, text string) (all []int64) {
+	t.Helper()
+	for _, match := range regexp.MustCompile(pattern).FindAllStringSubmatch(text, -1) {
+		n, err := strconv.ParseInt(match[1], 10, 64)
+		lab.Check(t, err)
+		all = append(all, n)
+	}
+	if len(all) == 0 {
+		t.Fatalf("nothing matches %s in:\n%s", pattern, text)
+	}
+	return all
 }

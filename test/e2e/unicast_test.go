@@ -86,15 +86,6 @@ func TestTCPOverALossyUnderlay(t *testing.T) {
 	}
 }
 
-// dropArrivals has nftables discard the packets that match as they come from the underlay.
-func (n *node) dropArrivals(match string) {
-	n.t.Helper()
-	need.Tools(n.t, "nft")
-	n.run("nft add table netdev test")
-	n.run("nft add chain netdev test in { type filter hook ingress device eth0 priority 0 ; }")
-	n.run("nft add rule netdev test in " + match + " drop")
-}
-
 func TestPartitions(t *testing.T) {
 	t.Parallel()
 	nodes := jumbo.hosts(t, 5)
