@@ -25,6 +25,7 @@ type conn struct {
 	params  verbs.RCParams
 	guid    verbs.GUID
 	mtu     int // the largest IP packet that the peer takes
+	flight  int // the dialler's declaration, or 0; once ready, only if the peer relies on it
 	sending ring.Ring[message]
 
 	probing bool // dialled in-band, to a peer that may not understand

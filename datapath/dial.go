@@ -36,6 +36,8 @@ func (p *peer) dial(now time.Time) {
 			AckTimeout: i.config.AckTimeout, Retry: i.config.Retry, RNRRetry: i.config.RNRRetry,
 			ResponseTimeout: max(leastResponseTimeout, i.config.AckTimeout), MaxRetries: requestRetries,
 		}
+		c.flight = p.flight()
+		d.Interface.Flight = c.flight
 		if c.probing = d.Route.Via != verbs.GSIQPN && !p.marked; c.probing {
 			d.MaxRetries = probeRetries
 		}
@@ -67,6 +69,9 @@ func (c *conn) agree(e cm.Event) {
 func (c *conn) replied(e cm.Event) {
 	p, port := c.peer, c.peer.ifc.port
 	c.agree(e)
+	if !e.Peer.ReliesOnFlight {
+		c.flight = 0
+	}
 	c.prepare(&c.params, func(now time.Time, err error) {
 		if err != nil {
 			port.cm.Reject(now, c.cm, cm.NoResources)
@@ -103,6 +108,7 @@ func (i *Interface) accept(now time.Time, e cm.Event) {
 	c := p.newConn()
 	c.cm, i.port.byCM[e.Conn] = e.Conn, c
 	c.agree(e)
+	c.flight = e.Peer.Flight
 	p.in = append(p.in, c)
 
 	// A new GUID means that the peer has restarted, and knows nothing of our connection.
@@ -119,8 +125,18 @@ func (i *Interface) accept(now time.Time, e cm.Event) {
 			p.log(now, slog.LevelWarn, "refused a connection", slog.String("reason", err.Error()))
 			return
 		}
-		i.port.cm.Accept(now, c.cm, c.qp.QPN(), i.config.RNRRetry)
+		if p.declare(now) {
+			c.answer(now)
+		} else {
+			i.unanswered = append(i.unanswered, c)
+		}
 	})
+}
+
+// answer sends the REP, unless the connection has ended meanwhile.
+func (c *conn) answer(now time.Time) {
+	i := c.peer.ifc
+	i.port.cm.Accept(now, c.cm, c.qp.QPN(), i.config.RNRRetry)
 }
 
 // established retires the peer's earlier connections, whose DREQs may have been lost.
@@ -128,6 +144,7 @@ func (c *conn) established(now time.Time) {
 	for c.peer.in[0] != c && slices.Contains(c.peer.in, c) {
 		c.peer.in[0].close(now)
 	}
+	c.peer.declare(now)
 }
 
 // ended acts on the connection manager's word that c is over.
@@ -138,6 +155,9 @@ func (c *conn) ended(now time.Time, cause cm.Cause) {
 	case !wasOut:
 		return
 	case wasReady && (cause.Ending == cm.Idle || cause.Ending == cm.Disconnected):
+		if cause.Ending == cm.Idle {
+			p.doublings = 0
+		}
 		if p.queued() > 0 {
 			p.pump(now)
 		}

@@ -55,6 +55,9 @@ type Config struct {
 
 	// SRQ is the sizing of the receive queue. Its ID, PKey and Setup are set here.
 	SRQ srq.Config
+	// Flight is the most bytes that one of the host's TCP flows is expected to have
+	// unacknowledged, or 0 if unknown. Peers are told, and told again if it is passed.
+	Flight int
 }
 
 // MostMemory returns the most that a port with this one interface allocates from its device.
@@ -88,8 +91,9 @@ type Interface struct {
 	delivered bool // a frame was written in this turn
 	in, out   tuntap.Header
 
-	peers peers
-	gated []*peer // those whose next packet waits for receive buffers
+	peers      peers
+	gated      []*peer // those whose next packet waits for receive buffers
+	unanswered []*conn // those whose REP does
 
 	rnrRetryExceeded, retryExceeded, reconnects uint64
 	reconnecting                                time.Duration
@@ -128,6 +132,7 @@ func (p *Port) AddInterface(c Config) (*Interface, error) {
 	if i.srq, err = srq.New(p.config.clock(), p.device, c.SRQ); err != nil {
 		return nil, err
 	}
+	i.config.SRQ.Policy = i.srq.Stats().Policy // as the queue has read it
 	return i, nil
 }
 
@@ -161,7 +166,10 @@ func (i *Interface) SetLink(link tuntap.Link) {
 }
 
 func (i *Interface) terms() cm.Interface {
-	return cm.Interface{QPN: i.address.QPN, PKey: i.config.PKey, ReceiveMTU: min(i.link.MTU, MaxMTU) + headerLen, PathMTU: i.config.PathMTU}
+	return cm.Interface{
+		QPN: i.address.QPN, PKey: i.config.PKey, ReceiveMTU: min(i.link.MTU, MaxMTU) + headerLen, PathMTU: i.config.PathMTU,
+		ReliesOnFlight: i.config.SRQ.Policy == srq.Flight,
+	}
 }
 
 // ApplyCensus passes on a census of the host's sockets, of which ours says whether they use this interface.
@@ -175,6 +183,12 @@ func (i *Interface) tick(now time.Time) {
 	}
 	if due(i.srq.Deadline(), now) {
 		i.srq.Tick(now)
+	}
+	if len(i.unanswered) > 0 && !i.srq.Growing() {
+		for _, c := range i.unanswered {
+			c.answer(now)
+		}
+		i.unanswered = nil
 	}
 	if len(i.gated) > 0 && !i.srq.Growing() {
 		gated := i.gated

@@ -45,6 +45,7 @@ type peer struct {
 	in    []*conn // those that it dialled
 	conns int     // all that hold a QP or a job, closing ones too
 	recovery
+	doublings int // of the flight that we declare to it
 
 	silentSince time.Time // the first packet since it was last heard from
 	asking      bool
@@ -81,7 +82,10 @@ func (p *peer) send(now time.Time, m message) {
 		return
 	}
 	if !m.control && p.mayUseSRQ() {
-		m.gated = !i.srq.Outbound(now, p.id, i.port.body(m.slot)[:m.size])
+		ready, flight := i.srq.Outbound(now, p.id, i.port.body(m.slot)[:m.size])
+		m.gated, m.flight = !ready, flight
+	} else if !m.control && i.srq != nil {
+		i.srq.ForgetPeer(p.id) // a ledger that has missed a window must not clamp the next
 	}
 	p.queue.Push(m)
 	p.pump(now)
@@ -123,6 +127,9 @@ func (p *peer) dispatch(now time.Time, q *ring.Ring[message]) bool {
 		if !p.gated {
 			p.gated, i.gated = true, append(i.gated, p)
 		}
+		return false
+	case c != nil && c.ready && c.flight != 0 && m.flight > c.flight:
+		c.outgrown(now, m.flight)
 		return false
 	case c != nil && c.ready && !m.control:
 		if m.size > c.mtu {

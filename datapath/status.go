@@ -87,10 +87,12 @@ type PeerStatus struct {
 	Transport Transport  `json:"transport"`
 	State     PeerState  `json:"state"`
 	// PathMTU and MTU are those agreed on a connection, or else those of datagrams.
-	PathMTU   int    `json:"path_mtu"`
-	MTU       int    `json:"mtu"`
-	Queued    int    `json:"queued"`
-	LastError string `json:"last_error,omitempty"`
+	PathMTU int `json:"path_mtu"`
+	MTU     int `json:"mtu"`
+	Queued  int `json:"queued"`
+	// FlightBytes is the most that we have promised one TCP flow will have in flight, if the peer relies on that.
+	FlightBytes int    `json:"flight_bytes,omitempty"`
+	LastError   string `json:"last_error,omitempty"`
 }
 
 // Status returns a snapshot of the interface. Its drops include the port's.
@@ -148,7 +150,7 @@ func (p *peer) status() PeerStatus {
 	}
 	switch {
 	case p.out != nil && p.out.ready:
-		s.State, agreed = PeerConnected, p.out
+		s.State, s.FlightBytes, agreed = PeerConnected, p.out.flight, p.out
 	case p.datagramOnly:
 		s.Transport, s.State, agreed = UD, PeerDatagram, nil
 	case p.out != nil:

@@ -26,6 +26,8 @@ type message struct {
 	slot srq.Slot
 	size int // without the header
 	born time.Time
+	// flight is how many bytes its TCP flow had unacknowledged, its own included.
+	flight int
 
 	control bool // ARP or NDP, which must go over UD (RFC 4755 §7)
 	gated   bool // it announces a window whose buffers were not all posted

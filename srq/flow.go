@@ -44,6 +44,9 @@ type flow struct {
 	since  time.Time // when it went to the back of its stage's list
 	share  share     // what it adds to the ledger's totals
 
+	declared int32 // its peer's most bytes in flight, or 0
+	detoured bool  // its data has come by another peer, whom that does not bind
+
 	older, newer       *flow // in its stage's list
 	prevPeer, nextPeer *flow // among its peer's flows
 }
@@ -59,6 +62,11 @@ type connection struct {
 	scale             int8   // the host's, or noScale while unknown
 	mss               uint16 // the smaller of the two ends'; 0 while unknown
 	mean              int32  // of the peer's recent segments
+	largest           uint16 // of all its segments
+
+	// Under Clamp, window and edge are those that the peer was shown.
+	promised seq  // the furthest edge so far
+	clamped  bool // the host's latest window was larger
 
 	// The host's data: una to sent is unacknowledged, in about acksDue segments.
 	una, sent seq
@@ -77,12 +85,24 @@ type share struct {
 	open    int64 // bytes of open window
 	counted int64 // those of them that slots stands for
 	slots   int64
+
+	clamped, clampedSlots int64 // the flows that are clamped, and their part of slots
 }
 
 func (s *share) add(t share, sign int64) {
 	s.open += sign * t.open
 	s.counted += sign * t.counted
 	s.slots += sign * t.slots
+	s.clamped += sign * t.clamped
+	s.clampedSlots += sign * t.clampedSlots
+}
+
+// bytesIn returns the bytes of window that some of the slots stand for, on average.
+func (s *share) bytesIn(slots int64) int64 {
+	if slots <= 0 {
+		return 0
+	}
+	return int64(float64(s.counted) * float64(slots) / float64(s.slots))
 }
 
 // peerDone reports whether all of the peer's data has come. A stray FIN is
@@ -103,26 +123,33 @@ func (c *connection) stageNow() stage {
 // segmentSize is how many bytes of window one slot is taken to cover.
 func (c *connection) segmentSize() int32 { return max(c.mean, int32(c.mss/2), minMSS/2) }
 
-// shareAt returns what the connection adds to the ledger in a stage. Where the
+// shareAt returns what the flow adds to the ledger in a stage. Where the
 // scale is unknown, open is the least that the window can be.
-func (c *connection) shareAt(st stage) share {
+func (f *flow) shareAt(st stage) share {
 	var s share
 	if st == closed {
 		return s
 	}
-	size := c.segmentSize()
-	if !c.peerDone() {
-		open := max(int32(c.edge-c.next), 0)
-		s.open, s.slots = int64(open), int64((uint32(open)+uint32(size)-1)/uint32(size))
-		if c.scale == noScale && c.window != 0 {
+	size := f.segmentSize()
+	if !f.peerDone() {
+		open := max(int32(f.edge-f.next), 0)
+		counted := open
+		if f.declared != 0 && !f.detoured {
+			counted = min(open, f.declared)
+		}
+		s.open, s.counted = int64(open), int64(counted)
+		s.slots = int64((uint32(counted) + uint32(size) - 1) / uint32(size))
+		if f.scale == noScale && f.window != 0 {
 			s.slots = unscaledAllowance
 		}
+		if f.clamped {
+			s.clamped, s.clampedSlots = 1, s.slots+int64(f.acksDue)
+		}
 	}
-	s.counted = s.open
 	if st != idle {
-		s.slots += int64(c.acksDue)
+		s.slots += int64(f.acksDue)
 	} else if s.slots > initialBurst {
-		s.slots, s.counted = initialBurst, min(s.open, initialBurst*int64(size))
+		s.slots, s.counted = initialBurst, min(s.counted, initialBurst*int64(size))
 	}
 	return s
 }
@@ -141,6 +168,7 @@ func opened(s *segment) connection {
 
 func (c *connection) startAt(next seq) {
 	c.acked, c.next, c.edge = next, next, next+seq(c.window)
+	c.promised = c.edge
 }
 
 // hostSent takes in one of the host's segments that has an ACK and neither SYN nor RST.
@@ -224,6 +252,7 @@ func (c *connection) peerSent(s *segment) bool {
 	if s.length > 0 {
 		// A moving mean that reaches a steady size, from below.
 		c.mean += (int32(s.length) - c.mean + 7) >> 3
+		c.largest = max(c.largest, uint16(s.length))
 	}
 	if s.has(flagFIN) {
 		c.fin, c.finSeen = end, true

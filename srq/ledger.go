@@ -70,6 +70,8 @@ type ledger struct {
 	most    int    // the most entries that flows has held
 	refused uint64 // flows left out or pushed out for want of room
 
+	declared map[Peer]int32 // what peers have said of their bytes in flight
+
 	unscaled bool   // a flow of unknown scale has appeared since a census was asked for
 	census   uint32 // counts the censuses applied
 
@@ -80,7 +82,7 @@ type ledger struct {
 }
 
 func newLedger() *ledger {
-	return &ledger{flows: map[flowKey]*flow{}, peers: map[Peer]*flow{}}
+	return &ledger{flows: map[flowKey]*flow{}, peers: map[Peer]*flow{}, declared: map[Peer]int32{}}
 }
 
 // slots returns how many buffers the flows call for.
@@ -99,32 +101,39 @@ func (l *ledger) total() share {
 // open returns how many flows have not closed.
 func (l *ledger) open() int { return len(l.flows) - l.lists[closed].len }
 
-// sent takes in a segment from the host, and reports whether its flow calls for buffers.
-func (l *ledger) sent(now time.Time, peer Peer, s *segment) bool {
+// sent takes in a segment from the host, and returns its flow if it has one.
+// Given a budget, it clamps the segment's window to that.
+func (l *ledger) sent(now time.Time, peer Peer, s *segment, b *budget) *flow {
 	key := flowKey{local: s.src, remote: s.dst}
 	f := l.flows[key]
+	advanced := f == nil || s.ack != f.acked
 	switch {
 	case s.has(flagRST):
 		if f == nil {
-			return false
+			return nil
 		}
 		f.reset = true
 	case s.has(flagSYN):
+		var owed seq
 		if f != nil {
+			if f.una == s.seq+1 {
+				owed = f.promised - f.acked
+			}
 			l.remove(f) // the port is in use again, or the SYN is repeated
 		}
 		if f = l.admit(key, peer, f); f == nil {
-			return false
+			return nil
 		}
 		f.connection = opened(s)
+		f.promised = s.ack + owed
 		if syn := &l.syns[key.synIndex()]; s.has(flagACK) && syn.key == key {
 			f.mss = min(f.mss, syn.mss)
 		}
 	case !s.has(flagACK), f == nil && s.has(flagFIN):
-		return false
+		return nil
 	case f == nil:
 		if f = l.admit(key, peer, nil); f == nil {
-			return false
+			return nil
 		}
 		f.scale, l.unscaled = noScale, true
 		f.startAt(s.ack)
@@ -133,13 +142,16 @@ func (l *ledger) sent(now time.Time, peer Peer, s *segment) bool {
 		l.unscaled = l.unscaled || f.synSent
 		f.hostSent(s)
 	}
+	if b != nil && !s.has(flagRST) {
+		l.clamp(f, s, *b, advanced)
+	}
 	if f.peer != peer {
 		l.leavePeer(f)
 		l.joinPeer(f, peer)
 	}
 	f.heard = now
 	l.move(now, f, f.stageNow())
-	return f.share.slots > 0
+	return f
 }
 
 // received takes in a segment from a peer, and reports whether the target had
@@ -159,6 +171,7 @@ func (l *ledger) received(now time.Time, peer Peer, s *segment) bool {
 		l.leavePeer(f)
 		l.joinPeer(f, peer)
 	}
+	f.detoured = f.detoured || f.peer != peer && s.length > 0
 	f.heard = now
 	l.move(now, f, f.stageNow())
 	return f.scale != noScale && !s.partial && (s.length == 0 || s.length >= int(f.mss/2))
@@ -215,6 +228,14 @@ func (l *ledger) move(now time.Time, f *flow, to stage) {
 	l.lists[to].push(f)
 }
 
+// recount changes what f adds to the totals. That is no activity, so it keeps its place.
+func (l *ledger) recount(f *flow, s share) {
+	total := &l.lists[f.stage].total
+	total.add(f.share, -1)
+	total.add(s, 1)
+	f.share = s
+}
+
 func (l *ledger) remove(f *flow) {
 	l.lists[f.stage].remove(f)
 	l.leavePeer(f)
@@ -223,6 +244,7 @@ func (l *ledger) remove(f *flow) {
 
 func (l *ledger) joinPeer(f *flow, peer Peer) {
 	f.peer, f.prevPeer, f.nextPeer = peer, nil, l.peers[peer]
+	f.declared = l.declared[peer]
 	if f.nextPeer != nil {
 		f.nextPeer.prevPeer = f
 	}
@@ -247,6 +269,7 @@ func (l *ledger) forgetPeer(peer Peer) {
 	for f := l.peers[peer]; f != nil; f = f.nextPeer {
 		l.remove(f)
 	}
+	delete(l.declared, peer)
 }
 
 func (l *ledger) deadline() time.Time {

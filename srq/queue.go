@@ -7,7 +7,8 @@
 //	target = floor + Σ ⌈open window / segment size⌉ + ACKs due for our own sends
 //
 // within a memory limit. The floor serves what no window bounds, such as UDP and
-// small writes, and rises when the queue runs low.
+// small writes, and rises when the queue runs low. A [Policy] may count less
+// of a window, or make the window fit the limit.
 //
 // # Ownership
 //
@@ -162,17 +163,25 @@ func New(now time.Time, dev verbs.Device, cfg Config) (*Queue, error) {
 func (q *Queue) SRQ() verbs.SRQ { return q.srq }
 
 // Outbound takes note of an IP packet that the host is sending to a peer that
-// may answer over RC, and posts buffers for the window that it announces. If it
-// returns false some are still being allocated, and the caller should hold the
+// may answer over RC, and posts buffers for the window that it announces. Unless
+// it is ready some are still being allocated, and the caller should hold the
 // packet while [Queue.Growing] is true, without presenting it again.
-func (q *Queue) Outbound(now time.Time, peer Peer, packet []byte) (ready bool) {
+// flight is how many bytes the packet's flow has unacknowledged, up to its end.
+//
+// Under [Clamp] it may rewrite the packet, whose TCP checksum must be complete.
+func (q *Queue) Outbound(now time.Time, peer Peer, packet []byte) (ready bool, flight int) {
 	var s segment
 	if !s.parse(packet) {
-		return true
+		return true, 0
 	}
-	needs := q.ledger.sent(now, peer, &s)
+	var limit *budget
+	if q.cfg.Policy == Clamp {
+		b := q.budget()
+		limit = &b
+	}
+	f := q.ledger.sent(now, peer, &s, limit)
 	q.fill(now)
-	return !needs || !q.Growing()
+	return f == nil || f.share.slots == 0 || !q.Growing(), f.flight(&s)
 }
 
 // Growing reports whether the queue is short of its target and waiting for a
@@ -191,7 +200,7 @@ func (q *Queue) Inbound(now time.Time, peer Peer, packet []byte) {
 	}
 }
 
-// ForgetPeer drops the flows of a peer that is gone, or reached only by UD.
+// ForgetPeer drops the flows and the declaration of a peer that is gone, or reached only by UD.
 func (q *Queue) ForgetPeer(peer Peer) {
 	q.ledger.forgetPeer(peer)
 	q.retarget()
@@ -345,8 +354,8 @@ type Stats struct {
 	Target int    `json:"target"`
 	// OpenWindowBytes is what all peers may still send, on idle flows too.
 	OpenWindowBytes int64 `json:"open_window_bytes"`
-	// UncoveredBytes is the part of the windows, an idle flow's counted as one
-	// burst, for which no buffer is posted.
+	// UncoveredBytes is the part of the windows for which no buffer is posted. An
+	// idle flow's counts as one burst, and none as more than [Flight] was told.
 	UncoveredBytes   int64 `json:"uncovered_bytes"`
 	MemoryBytes      int64 `json:"memory_bytes"`
 	MemoryLimitBytes int64 `json:"memory_limit_bytes"`
@@ -354,25 +363,32 @@ type Stats struct {
 	Flows            int   `json:"flows"`
 	// FlowsRefused counts the flows left out of the ledger, or pushed out, for want of room.
 	FlowsRefused uint64 `json:"flows_refused"`
+	// ClampedFlows is how many active flows [Clamp] is holding back.
+	ClampedFlows int `json:"clamped_flows"`
+	// ExcessBytes is the part of the windows that Clamp had no room for, and could
+	// not refuse. The floor covers it for as long as UncoveredBytes is 0.
+	ExcessBytes int64 `json:"excess_bytes"`
 }
 
 // Stats returns the state of the queue, in constant time.
 func (q *Queue) Stats() Stats {
 	total := q.ledger.total()
-	var uncovered int64
-	if missing := total.slots - int64(q.posted); missing > 0 {
-		uncovered = int64(float64(total.counted) * float64(missing) / float64(total.slots))
+	var excess int64
+	if q.cfg.Policy == Clamp {
+		excess = q.ledger.excess(q.budget())
 	}
 	return Stats{
 		Policy:           q.cfg.Policy,
 		Posted:           q.posted,
 		Target:           q.target,
 		OpenWindowBytes:  total.open,
-		UncoveredBytes:   uncovered,
+		UncoveredBytes:   total.bytesIn(total.slots - int64(q.posted)),
 		MemoryBytes:      q.pool.MemoryBytes(),
 		MemoryLimitBytes: q.cfg.MemoryLimit,
 		Floor:            q.floor,
 		Flows:            q.ledger.open(),
 		FlowsRefused:     q.ledger.refused,
+		ClampedFlows:     int(q.ledger.lists[active].total.clamped),
+		ExcessBytes:      total.bytesIn(excess),
 	}
 }

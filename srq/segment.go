@@ -44,6 +44,8 @@ type segment struct {
 	window   uint16
 	length   int  // bytes of data in this packet
 	partial  bool // a first fragment: the segment has more data than length
+	underAH  bool
+	header   []byte // the TCP header, in the packet
 
 	// From a SYN's options.
 	mss   uint16
@@ -110,6 +112,7 @@ func (s *segment) parseIPv6(p []byte) []byte {
 			size += int(rest[1]) * 8
 		case protoAH:
 			size += int(rest[1]) * 4
+			s.underAH = true
 		case protoFragment:
 			fragment := binary.BigEndian.Uint16(rest[2:])
 			if fragment&offsetMask != 0 {
@@ -138,32 +141,37 @@ func (s *segment) parseTCP(p []byte, defaultMSS uint16) bool {
 	s.src.port, s.dst.port = binary.BigEndian.Uint16(p), binary.BigEndian.Uint16(p[2:])
 	s.seq, s.ack = seq(binary.BigEndian.Uint32(p[4:])), seq(binary.BigEndian.Uint32(p[8:]))
 	s.flags, s.window = tcpFlags(p[13]), binary.BigEndian.Uint16(p[14:])
-	s.length = len(p) - header
+	s.header, s.length = p[:header], len(p)-header
 	if s.has(flagSYN) {
 		s.mss, s.scale = defaultMSS, noScale
-		s.parseOptions(p[20:header])
+		s.parseOffers()
 	}
 	return true
 }
 
-// parseOptions stops at the first malformed option and keeps those before it, as Linux does.
-func (s *segment) parseOptions(p []byte) {
-	const end, nop, mss, windowScale = 0, 1, 2, 3
-	for len(p) >= 2 && p[0] != end {
-		if p[0] == nop {
-			p = p[1:]
-			continue
-		}
-		size := int(p[1])
+func (s *segment) parseOffers() {
+	const mss, windowScale = 2, 3
+	for kind, data := range s.options {
 		switch {
-		case size < 2 || size > len(p):
-			return
-		case p[0] == mss && size == 4:
-			if v := binary.BigEndian.Uint16(p[2:]); v != 0 {
+		case kind == mss && len(data) == 2:
+			if v := binary.BigEndian.Uint16(data); v != 0 {
 				s.mss = max(v, minMSS)
 			}
-		case p[0] == windowScale && size == 3:
-			s.scale = int8(min(p[2], maxScale))
+		case kind == windowScale && len(data) == 1:
+			s.scale = int8(min(data[0], maxScale))
+		}
+	}
+}
+
+// options yields the TCP options. It stops at the first malformed one, as Linux does.
+func (s *segment) options(yield func(kind byte, data []byte) bool) {
+	const end, nop = 0, 1
+	for p := s.header[20:]; len(p) >= 2 && p[0] != end; {
+		size := 1
+		if p[0] != nop {
+			if size = int(p[1]); size < 2 || size > len(p) || !yield(p[0], p[2:size]) {
+				return
+			}
 		}
 		p = p[size:]
 	}

@@ -108,13 +108,17 @@ func (l *ledger) correct(now time.Time, f *flow, s Socket, fresh bool) {
 		return
 	case fresh:
 		f.synSent, f.scale, f.mss = false, scale, s.MSS
-		f.acked, f.next, f.edge = seq(s.Next), seq(s.Next), seq(s.Edge)
+		f.acked, f.next = seq(s.Next), seq(s.Next)
+		if !f.clamped { // or else the socket's edge is one that the peer never saw
+			f.edge, f.promised = seq(s.Edge), seq(s.Edge)
+		}
 		if s.PeerClosed {
 			f.fin, f.finSeen = f.next-1, true
 		}
 	case f.scale == noScale:
 		f.scale, f.mss = scale, s.MSS
 		f.placeEdge()
+		f.promised = f.edge
 	case f.stage == tentative:
 		return // the socket may be an earlier user of the port
 	}
@@ -126,10 +130,6 @@ func (l *ledger) correct(now time.Time, f *flow, s Socket, fresh bool) {
 	case to != f.stage:
 		l.move(now, f, to)
 	default:
-		// Being counted is no activity, so the flow keeps its place.
-		total := &l.lists[to].total
-		total.add(f.share, -1)
-		f.share = f.shareAt(to)
-		total.add(f.share, 1)
+		l.recount(f, f.shareAt(to))
 	}
 }

@@ -22,7 +22,7 @@ type tuning struct {
 	PKey    verbs.PKey    `name:"pkey" default:"0xffff" placeholder:"KEY" help:"Partition, like 0x8001 (${default})."`
 	PathMTU verbs.MTU     `placeholder:"N" help:"Largest packet on a connection, 256 to 4096 (what the device carries)."`
 
-	SRQPolicy srq.Policy  `group:"Receive buffers" default:"windows" placeholder:"POLICY" help:"windows (the default) follows the open TCP windows; fixed keeps --srq-size."`
+	SRQPolicy srq.Policy  `group:"Receive buffers" default:"windows" placeholder:"POLICY" help:"windows (the default) follows the open TCP windows; flight counts only what ipoibd senders say they will use of them; clamp shrinks them to fit --srq-memory; fixed keeps --srq-size."`
 	SRQSize   bufferCount `group:"Receive buffers" placeholder:"N" help:"The fixed count, or the floor, in buffers of 64KiB (256, or all that --srq-memory holds if less)."`
 	SRQMemory byteSize    `group:"Receive buffers" default:"256MiB" placeholder:"SIZE" help:"Most memory for them (${default})."`
 

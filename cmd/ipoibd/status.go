@@ -18,6 +18,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/control"
+	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -88,6 +89,9 @@ func printStatus(out io.Writer, s datapath.Status) error {
 			line("SRQ error", s.SRQError)
 		}
 		line("TCP windows", fmt.Sprintf("%s open, %s uncovered; flows %d", size(q.OpenWindowBytes), size(q.UncoveredBytes), q.Flows))
+		if q.Policy == srq.Clamp {
+			line("Clamp", fmt.Sprintf("%d flows held back, %s in excess", q.ClampedFlows, size(q.ExcessBytes)))
+		}
 		line("RNR", fmt.Sprintf("timer %v, retry %d", verbs.RNRTimerFromCode(r.RNRTimer), r.RNRRetry))
 		line("ACK", fmt.Sprintf("timeout %v, retry %d", r.AckTimeout, r.Retry))
 		scope := ""

@@ -67,6 +67,11 @@ type Interface struct {
 	// PathMTU is the largest that it likes, or 0 for the port's. Only another
 	// ipoibd is held to it, because Linux does not try again after a veto.
 	PathMTU verbs.MTU
+	// Flight, in a request, is the most bytes that any one TCP flow will have
+	// unacknowledged on the connection, or 0 to say nothing.
+	Flight int
+	// ReliesOnFlight, in a reply, holds the peer to its Flight.
+	ReliesOnFlight bool
 }
 
 // Dial describes a connection to ask for.

@@ -170,6 +170,17 @@ func TestConnectOnBothCarriers(t *testing.T) {
 	}
 }
 
+func TestFlightIsDeclaredAndReliedOn(t *testing.T) {
+	l := newLink(t, verbs.MTU4096, 0)
+	l.a.ifc.Flight, l.b.ifc.ReliesOnFlight = 0x410000, true
+	l.b.Listen(l.b.ifc)
+	requested, replied := l.connect(l.a, l.b)
+	equal(t, "dialler", requested.Peer, Peer{QPN: 0x121, ReceiveMTU: 65524, Marked: true, GUID: 1, Flight: 0x410000})
+	equal(t, "listener", replied.Peer, Peer{QPN: 0x122, ReceiveMTU: 65524, Marked: true, GUID: 2, ReliesOnFlight: true})
+	equal(t, "the REQ's flight", string(l.sent(attrREQ)[0][reqPrivate+20:][:4]), "\x00\x41\x00\x00")
+	equal(t, "the REP's version and features", string(l.sent(attrREP)[0][repPrivate+12:][:4]), "\x01\x00\x00\x01")
+}
+
 // RFC 4755 wants the private data in all four messages of the set-up.
 func TestPrivateData(t *testing.T) {
 	l := newLink(t, verbs.MTU1024, 0)
@@ -280,15 +291,17 @@ func TestReplyWithNoRoom(t *testing.T) {
 func FuzzPrivateData(f *testing.F) {
 	f.Add(privateData(Interface{QPN: 0x404, ReceiveMTU: 65524}, 1<<20))
 	f.Add([]byte("\xff\xff\xff\xff\xff\xff\xff\xffipbd\xff\xff\xff\xff\xff\xff\xff\xff"))
-	f.Add([]byte("\x00\x00\x04\x04\x00\x00\xff\xf4none\x01\x00\x00\x00\x00\x10\x00\x00"))
+	f.Add([]byte("\x00\x00\x04\x04\x00\x00\xff\xf4none\x01\x00\x00\x01\x00\x10\x00\x00\x00\x40\x00\x00"))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		var area [92]byte
 		copy(area[:], b)
 		peer, burst := parsePrivate(area[:])
-		if peer.QPN > qpnMask || peer.ReceiveMTU < 0 || burst < 0 || !peer.Marked && burst != 0 {
+		if peer.QPN > qpnMask || peer.ReceiveMTU < 0 || burst < 0 || peer.Flight < 0 || !peer.Marked && (burst != 0 || peer.Flight != 0 || peer.ReliesOnFlight) {
 			t.Fatalf("read %+v, burst %d", peer, burst)
 		}
-		again, burstAgain := parsePrivate(privateData(Interface{QPN: peer.QPN, ReceiveMTU: peer.ReceiveMTU}, burst))
+		again, burstAgain := parsePrivate(privateData(Interface{
+			QPN: peer.QPN, ReceiveMTU: peer.ReceiveMTU, Flight: peer.Flight, ReliesOnFlight: peer.ReliesOnFlight,
+		}, burst))
 		peer.Marked = true
 		equal(t, "peer", again, peer)
 		equal(t, "burst", burstAgain, burst)

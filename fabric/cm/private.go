@@ -30,12 +30,14 @@ func interfaceOf(service ibcm.ServiceID) (qpn verbs.QPN, ok bool) {
 //	 8  magic, "ipbd"
 //	12  version:8, feature bits:24
 //	16  burst in bytes:32
+//	20  flight in bytes:32
 //
-// No feature is defined. Unknown bits are ignored, and a later version may only
-// add fields.
+// Unknown feature bits are ignored, and a later version may only add fields.
 const (
 	magic   = "ipbd"
 	version = 1
+
+	featureReliesOnFlight = 0x01 // in byte 15
 )
 
 // encapLen is the size of the IPoIB header, which a receive MTU counts.
@@ -45,8 +47,13 @@ func privateData(ifc Interface, burst int) []byte {
 	b := binary.BigEndian.AppendUint32(nil, uint32(ifc.QPN)&qpnMask)
 	b = binary.BigEndian.AppendUint32(b, uint32(ifc.ReceiveMTU))
 	b = append(b, magic...)
-	b = append(b, version, 0, 0, 0)
-	return binary.BigEndian.AppendUint32(b, uint32(burst))
+	var features byte
+	if ifc.ReliesOnFlight {
+		features |= featureReliesOnFlight
+	}
+	b = append(b, version, 0, 0, features)
+	b = binary.BigEndian.AppendUint32(b, uint32(burst))
+	return binary.BigEndian.AppendUint32(b, uint32(ifc.Flight))
 }
 
 // parsePrivate reads the private area of a CM message, which is always long enough.
@@ -58,7 +65,8 @@ func parsePrivate(b []byte) (p Peer, burst int) {
 		Marked:     string(b[8:12]) == magic && b[12] >= version,
 	}
 	if p.Marked {
-		burst = size(16)
+		burst, p.Flight = size(16), size(20)
+		p.ReliesOnFlight = b[15]&featureReliesOnFlight != 0
 	}
 	return p, burst
 }

@@ -77,7 +77,7 @@ func Start(c Config) (_ *Daemon, err error) {
 	}
 	d.atExit(d.port.Close)
 	if !c.NoCensus {
-		c.Interface.SRQ.Census = d.wantCensus
+		c.Interface.SRQ.Census, c.Interface.Flight = d.wantCensus, hostFlight()
 	}
 	if d.ifc, err = d.port.AddInterface(c.Interface); err != nil {
 		return nil, err
