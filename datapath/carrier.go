@@ -33,7 +33,7 @@ func (p *Port) openCarrier() error {
 	qp, err := p.device.OpenGSI(gsiDepth, gsiDepth)
 	switch {
 	case err != nil && p.config.CM == QP1:
-		return fmt.Errorf("connection management on QP 1 of %s: %w", p.info.Name, err)
+		return fmt.Errorf("%w: make QP 1 available, or use --cm in-band", err)
 	case err != nil:
 		p.config.Log.Info("connections are managed in-band, so kernel peers get datagrams", "reason", err)
 		return nil

@@ -240,6 +240,9 @@ func TestRestart(t *testing.T) {
 			if took := r.until(t, a, b); took > c.within {
 				t.Errorf("traffic is back after %v", took)
 			}
+			if n := a.dropped(drop.TooBig); n > 0 {
+				t.Errorf("the host was told %d times to lower its path MTU", n)
+			}
 		})
 	}
 }

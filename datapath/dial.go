@@ -167,6 +167,10 @@ func (c *conn) ended(now time.Time, cause cm.Cause) {
 			p.broke(now)
 		}
 		p.retryLater(now, cause.String())
+	case cause.Ending == cm.NoService && p.address.RC():
+		// The address promised a listener, so it is out of date. Falling back would
+		// tell the host "too big", which it would still believe of the new one.
+		p.retryLater(now, cause.String())
 	case c.probing:
 		p.fallBack(now, cause.String(), strangerBackoff)
 		return // a kernel or a host in datagram mode; silence will tell if it has gone
