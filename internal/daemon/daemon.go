@@ -76,13 +76,17 @@ func Start(c Config) (_ *Daemon, err error) {
 		return nil, errors.Join(err, device.Close())
 	}
 	d.atExit(d.port.Close)
+	c.Interface.Flight = hostFlight()
 	if !c.NoCensus {
-		c.Interface.SRQ.Census, c.Interface.Flight = d.wantCensus, hostFlight()
+		c.Interface.SRQ.Census = d.wantCensus
 	}
 	if d.ifc, err = d.port.AddInterface(c.Interface); err != nil {
 		return nil, err
 	}
 	if index := device.Port().NetDevice; index != 0 {
+		if err := checkOverlap(c.Addrs, device.Port()); err != nil {
+			return nil, err
+		}
 		if d.underlay, err = tuntap.Watch(index); err != nil {
 			return nil, err
 		}
@@ -130,7 +134,7 @@ func (d *Daemon) Run(ctx context.Context) error {
 	running.Go(d.followTAP)
 	running.Go(func() { d.takeCensuses(helpers) })
 	if d.underlay != nil {
-		running.Go(d.followUnderlay)
+		running.Go(func() { d.followUnderlay(s.DatagramMTU) })
 	}
 
 	err := d.port.Run(ctx)

@@ -34,9 +34,14 @@ func (d *Daemon) followTAP() {
 }
 
 // followUnderlay gives the TAP the carrier of the network beneath it.
-func (d *Daemon) followUnderlay() {
-	carrier := true
+func (d *Daemon) followUnderlay(datagramMTU int) {
+	carrier, fits := true, true
 	d.follow(d.underlay, func(link tuntap.Link) error {
+		const headers = 4 + 80 // IPoIB's, and what Linux reserves for RoCE's
+		fitted := fits
+		if fits = link.Deleted || link.MTU >= datagramMTU+headers; fitted && !fits {
+			d.log.Error("the device's MTU has fallen, so large packets are lost: raise it, or start again", "device", link.Name, "mtu", link.MTU, "needs", datagramMTU+headers)
+		}
 		switch {
 		case link.Deleted:
 			d.log.Error("the device is gone: start again when it is back")

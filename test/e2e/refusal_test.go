@@ -95,6 +95,7 @@ func TestBadValues(t *testing.T) {
 		{"--retry 8", "--retry", "0 to 6"},
 		{"--ack-timeout 0", "turns the timer off", "1 to 31"},
 		{"--addr 198.51.100.2", "prefix length", "198.51.100.1/24"},
+		{"--addr 192.0.2.200/25", "within 192.0.2.0/24", "subnet of its own"},
 		{"--addr 127.0.0.2/8", "cannot be an interface's address", "unicast"},
 		{"--peer 239.0.0.1", "not one host", "its address"},
 		{"--peer 192.0.2.2/24", "has no address", "give an IP address"},
