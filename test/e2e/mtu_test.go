@@ -68,9 +68,9 @@ func TestPeerChangesItsMode(t *testing.T) {
 	a.ping("-M dont -s 30000 " + b.v4)
 	b.kill()
 	b.start("")
-	// Its ARP reply has the new flags. A large packet sent before that would be
-	// answered with "too big", which the host believes for ten minutes.
-	a.ping(b.v4)
+	a.ping(b.v4) // its ARP has the new flags
+	// A packet in flight at the first kill may have drawn "too big", which the host believes for ten minutes.
+	a.run("ip route flush cache")
 	a.ping("-M do -s 65492 " + b.v4)
 }
 
