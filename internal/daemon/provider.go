@@ -79,8 +79,11 @@ func resolvePeers(hosts []string, self netip.Addr) ([]netip.Addr, error) {
 		ctx, cancel := context.WithTimeout(context.Background(), lookupTimeout)
 		addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", name)
 		cancel()
+		if lookup, ok := errors.AsType[*net.DNSError](err); ok {
+			err = errors.New(lookup.Err) // without the name, which it does not quote
+		}
 		if err != nil {
-			return nil, fmt.Errorf("--peer %s has no address (%w): give an IP address, or a name that resolves", name, err)
+			return nil, fmt.Errorf("--peer %q has no address (%w): give an IP address, or a name that resolves", name, err)
 		}
 		for i, a := range addrs {
 			addrs[i] = a.Unmap().WithZone("")
