@@ -12,6 +12,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/control"
 	"github.com/ipoibd/ipoibd/internal/namespace"
+	"github.com/ipoibd/ipoibd/internal/provider"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -65,7 +66,9 @@ func Start(c Config) (_ *Daemon, err error) {
 	}
 	d.atExit(func() error { d.home.Close(); return nil })
 
-	device, err := openDevice(c)
+	device, err := provider.Open(provider.Config{
+		Device: c.Device, GIDIndex: c.GIDIndex, Memory: int(datapath.MostMemory(c.Interface)), Peers: c.Peers, NoOffload: c.NoOffload,
+	})
 	if err != nil {
 		return nil, err
 	}

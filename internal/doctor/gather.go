@@ -18,8 +18,8 @@ import (
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/fabric/umad"
 	"github.com/ipoibd/ipoibd/internal/control"
-	"github.com/ipoibd/ipoibd/internal/daemon"
 	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/provider"
 	"github.com/ipoibd/ipoibd/internal/underlay"
 	"github.com/ipoibd/ipoibd/srq/census"
 	"github.com/ipoibd/ipoibd/tuntap"
@@ -107,7 +107,7 @@ func arpIgnore(name string) int {
 
 func gatherEngine(name string) engineFacts {
 	e := engineFacts{name: name}
-	if e.endpoint, e.notFound = daemon.FindEndpoint(name); e.notFound != nil {
+	if e.endpoint, e.notFound = provider.FindEndpoint(name); e.notFound != nil {
 		return e
 	}
 	if w, err := tuntap.Watch(e.endpoint.Index); err == nil {

@@ -1,4 +1,5 @@
-package daemon
+// Package provider opens the device that an operator names, on a card or on the embedded engine.
+package provider
 
 import (
 	"context"
@@ -6,11 +7,12 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/underlay"
 	"github.com/ipoibd/ipoibd/verbs"
 	"github.com/ipoibd/ipoibd/verbs/ibv"
@@ -19,13 +21,27 @@ import (
 
 const lookupTimeout = 5 * time.Second
 
-// openDevice opens the provider that the device's name calls for, and never the other in its place.
-func openDevice(c Config) (verbs.Device, error) {
+// Config says what to open.
+type Config struct {
+	// Device is a network interface or a local address, for the embedded engine, or an RDMA port.
+	Device string
+
+	// These are for RDMA ports: see [ibv.Config].
+	GIDIndex *int
+	Memory   int
+
+	// These are for the embedded engine: see [soft.Config]. Peers are names or addresses.
+	Peers     []string
+	NoOffload bool
+}
+
+// Open opens the provider that the device's name calls for, and never the other in its place.
+func Open(c Config) (verbs.Device, error) {
 	if ibv.IsDevice(c.Device) {
 		if len(c.Peers) > 0 || c.NoOffload {
 			return nil, fmt.Errorf("--peer and --no-udp-offload are for the embedded engine, and %s is an RDMA port: leave them out", c.Device)
 		}
-		return ibv.Open(ibv.Config{Device: c.Device, GIDIndex: c.GIDIndex, Memory: int(datapath.MostMemory(c.Interface))})
+		return ibv.Open(ibv.Config{Device: c.Device, GIDIndex: c.GIDIndex, Memory: c.Memory})
 	}
 	endpoint, err := FindEndpoint(c.Device)
 	if err != nil {
@@ -43,6 +59,17 @@ func openDevice(c Config) (verbs.Device, error) {
 		return nil, err
 	}
 	return device, nil
+}
+
+// Emulated reports whether software does a card's work at p: the embedded engine,
+// or a kernel driver on top of a network interface, as rxe and siw are.
+func Emulated(p verbs.Port) bool {
+	if p.Provider == verbs.Soft {
+		return true
+	}
+	device, _, _ := strings.Cut(p.Name, ":")
+	_, err := os.Stat(filepath.Join("/sys/class/infiniband", device, "parent"))
+	return err == nil
 }
 
 // FindEndpoint is [underlay.Find], with the host's RDMA ports among the choices for a device that was not found.
