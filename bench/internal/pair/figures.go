@@ -1,0 +1,76 @@
+package pair
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+// sumUp makes a trial of the two ends' accounts. The sends stand for the probes.
+func sumUp(t terms, sent tally, got *report) record.Trial {
+	f := map[record.Figure]float64{
+		record.RNRErrors:        float64(sent.rnrErrors),
+		record.RetryErrors:      float64(sent.retryErrors),
+		record.Drops:            float64(sent.failed),
+		record.MeanMemory:       float64(t.memory()),
+		record.PeakMemory:       float64(t.memory()),
+		record.PeakTarget:       float64(t.SRQSize),
+		record.PeakBacklog:      float64(got.PeakBacklog),
+		record.PeakBacklogBytes: float64(got.PeakBacklog) * float64(t.Message),
+	}
+	if ended := sent.acked + sent.failed; ended > 0 {
+		f[record.ProbesLost] = float64(sent.failed) / float64(ended)
+	}
+	if sent.reconnects > 0 {
+		f[record.Reconnect] = sent.reconnecting.Seconds() / float64(sent.reconnects)
+	}
+
+	// Given a number of iterations, flows differ in how long they take.
+	var bytes float64
+	var longest time.Duration
+	rates := make([]float64, len(got.Flows))
+	for i, s := range got.Flows {
+		if took := cmp.Or(t.Duration.Duration(), s.Time); took > 0 {
+			bytes, longest, rates[i] = bytes+float64(s.Bytes), max(longest, took), float64(s.Bytes)/took.Seconds()
+		}
+	}
+	if longest > 0 { // else all came at once
+		f[record.Goodput] = 8 * bytes / longest.Seconds()
+	}
+	if index, ok := record.Jain(rates); ok {
+		f[record.Fairness] = index
+	}
+
+	add := func(figure record.Figure, count *uint64) {
+		if count != nil {
+			f[figure] += float64(*count)
+		}
+	}
+	add(record.RNRNaks, cmp.Or(got.Counts.RNRNaksSent, sent.counts.RNRNaksReceived))
+	add(record.Retransmits, sent.counts.Retransmits)
+	add(record.SocketDrops, sent.counts.SocketDrops)
+	add(record.SocketDrops, got.Counts.SocketDrops)
+	if naks := cmp.Or(sent.counts.RNRNaksReceived, got.Counts.RNRNaksSent); naks != nil {
+		// Nobody waits for the NAK that ends a QP.
+		f[record.RNRWait] = max(0, float64(*naks)-float64(sent.rnrErrors)) * t.rnrTimer().Duration().Seconds()
+	}
+	return record.Trial{Figures: f, Latencies: sent.latencies, Timeline: got.Timeline, Note: note(sent, got)}
+}
+
+func note(sent tally, got *report) string {
+	var notes []string
+	if sent.otherError != verbs.Success {
+		notes = append(notes, fmt.Sprintf("a QP was lost to %v", sent.otherError))
+	}
+	if got.Counts.PortWide && got.Counts.RNRNaksSent != nil {
+		notes = append(notes, "RNR NAKs are those of the receiver's whole port")
+	}
+	if c := sent.counts; c.PortWide && cmp.Or(c.RNRNaksReceived, c.Retransmits) != nil {
+		notes = append(notes, "the sender's RNR NAKs and retransmits are those of its whole port, which counts timeouts, not packets")
+	}
+	return strings.Join(notes, "; ")
+}

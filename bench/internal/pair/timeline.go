@@ -1,0 +1,35 @@
+package pair
+
+import (
+	"time"
+
+	"github.com/ipoibd/ipoibd/bench/internal/record"
+)
+
+const (
+	firstPeriod = 10 * time.Millisecond
+	maxSamples  = 1024 // even
+)
+
+// timeline samples a run of any length in bounded room: when it is full, it
+// merges neighbours and goes on at half the rate.
+type timeline struct {
+	samples  []record.Sample
+	halvings int
+	due      time.Time
+	backlog  int // the most since the last sample
+}
+
+func (t *timeline) add(now time.Time, s record.Sample) {
+	if len(t.samples) == maxSamples {
+		for i := range maxSamples / 2 {
+			first, second := t.samples[2*i], t.samples[2*i+1]
+			second.Backlog = max(first.Backlog, second.Backlog)
+			t.samples[i] = second
+		}
+		t.samples = t.samples[:maxSamples/2]
+		t.halvings++
+	}
+	s.Backlog, t.backlog = t.backlog, 0
+	t.samples, t.due = append(t.samples, s), now.Add(firstPeriod<<t.halvings)
+}
