@@ -70,8 +70,7 @@ func (l *ledger) clamp(f *flow, s *segment, b budget, advanced bool) {
 	owed := max(int64(int32(f.promised-s.ack)), leastSegments*int64(max(f.mss, f.largest, minMSS)))
 	window := (owed + 1<<scale - 1) >> scale
 	if !duplicate {
-		arrived := max(int64(int32(f.next-s.ack)), 0)
-		window = max(window, (arrived+l.room(f, b)*int64(f.segmentSize()))>>scale)
+		window = max(window, l.room(f, b)*int64(f.segmentSize())>>scale)
 	}
 	if window < int64(s.window) && !s.signed() {
 		s.setWindow(uint16(window))

@@ -116,7 +116,7 @@ func (l *ledger) sent(now time.Time, peer Peer, s *segment, b *budget) *flow {
 	case s.has(flagSYN):
 		var owed seq
 		if f != nil {
-			if f.una == s.seq+1 {
+			if f.una == s.seq+1 && f.stage != closed {
 				owed = f.promised - f.acked
 			}
 			l.remove(f) // the port is in use again, or the SYN is repeated

@@ -7,10 +7,10 @@ import (
 	"pgregory.net/rapid"
 )
 
-func drawRig(t *rapid.T) *rig {
+func drawRig(t *rapid.T, policies ...Policy) *rig {
 	slots := rapid.SampledFrom([]int{1, 33, 300, 1000, 4096}).Draw(t, "limit")
 	return newRig(t, rapid.SampledFrom(orders).Draw(t, "order"), rapid.Bool().Draw(t, "slow"), Config{
-		Policy:      rapid.SampledFrom([]Policy{Windows, Windows, Windows, Fixed}).Draw(t, "policy"),
+		Policy:      rapid.SampledFrom(policies).Draw(t, "policy"),
 		Size:        min(rapid.SampledFrom([]int{1, 2, 16, 100, 256}).Draw(t, "size"), slots),
 		MemoryLimit: int64(slots) * SlotSize,
 	})
@@ -22,6 +22,7 @@ func (r *rig) audit() {
 	var open int64
 	var slots [stages]int64
 	var lengths [stages]int
+	var totals [stages]share
 	for key, f := range r.ledger.flows {
 		s := f.shareAt(f.stage)
 		if f.key != key || s.open < 0 || s.slots < 0 {
@@ -30,8 +31,12 @@ func (r *rig) audit() {
 		open += s.open
 		slots[f.stage] += s.slots
 		lengths[f.stage]++
+		totals[f.stage].add(s, 1)
 	}
 	for st, list := range r.ledger.lists {
+		if list.total != totals[st] {
+			r.t.Fatalf("list %d has a total of %+v, and its flows %+v", st, list.total, totals[st])
+		}
 		for f := list.oldest; f != nil; f = f.newer {
 			lengths[st]--
 			if f.newer != nil && f.newer.since.Before(f.since) {
@@ -80,7 +85,7 @@ var pauses = rapid.SampledFrom([]time.Duration{time.Millisecond, 700 * time.Mill
 // Well-behaved connections: the ledger agrees with their ends, and covers each window before it is announced.
 func TestWindowsAreCovered(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		r := drawRig(t)
+		r := drawRig(t, Windows, Windows, Flight, Fixed)
 		var conns [6]*conn
 		with := func(f func(*rapid.T, *conn) (over bool)) func(*rapid.T) {
 			return func(t *rapid.T) {
@@ -164,7 +169,7 @@ func TestWindowsAreCovered(t *testing.T) {
 func TestAnythingGoes(t *testing.T) {
 	numbers := rapid.OneOf(rapid.Uint32Range(0, 3), rapid.Just[uint32](minusOne), rapid.Uint32())
 	rapid.Check(t, func(t *rapid.T) {
-		r := drawRig(t)
+		r := drawRig(t, Windows, Clamp, Flight, Fixed)
 		d := r.dev
 		faults := []*bool{&d.failAlloc, &d.failCreate, &d.failConnect, &d.failSend, &d.failPost}
 		someConn := func(t *rapid.T) *conn { return r.conn(rapid.IntRange(0, 2).Draw(t, "conn")) }
@@ -195,12 +200,13 @@ func TestAnythingGoes(t *testing.T) {
 					d.finishJob(d.rand.IntN(len(d.jobs)))
 				}
 			},
-			"forget": func(t *rapid.T) { r.ForgetPeer(somePeer(t)) },
-			"turn":   func(*rapid.T) { d.Flush(r.now); r.poll() },
-			"tick":   func(t *rapid.T) { r.now = r.now.Add(pauses.Draw(t, "pause")); r.Tick(r.now) },
-			"wait":   func(t *rapid.T) { r.wait(pauses.Draw(t, "pause")) },
-			"fault":  func(t *rapid.T) { f := faults[rapid.IntRange(0, len(faults)-1).Draw(t, "fault")]; *f = !*f },
-			"":       func(*rapid.T) { r.audit() },
+			"declare": func(t *rapid.T) { r.Declare(r.now, somePeer(t), int(numbers.Draw(t, "flight")>>1)) },
+			"forget":  func(t *rapid.T) { r.ForgetPeer(somePeer(t)) },
+			"turn":    func(*rapid.T) { d.Flush(r.now); r.poll() },
+			"tick":    func(t *rapid.T) { r.now = r.now.Add(pauses.Draw(t, "pause")); r.Tick(r.now) },
+			"wait":    func(t *rapid.T) { r.wait(pauses.Draw(t, "pause")) },
+			"fault":   func(t *rapid.T) { f := faults[rapid.IntRange(0, len(faults)-1).Draw(t, "fault")]; *f = !*f },
+			"":        func(*rapid.T) { r.audit() },
 		})
 		for _, f := range faults {
 			*f = false
