@@ -12,6 +12,8 @@ import (
 	"syscall"
 
 	"github.com/alecthomas/kong"
+
+	"github.com/ipoibd/ipoibd/bench"
 )
 
 type commands struct {
@@ -21,6 +23,7 @@ type commands struct {
 	Status statusCommand `cmd:"" help:"Show the interfaces of this network namespace."`
 	Doctor doctorCommand `cmd:"" help:"Show what would stop it from running here, and the cure."`
 	Demo   demoCommand   `cmd:"" help:"Run two hosts on this machine, with TCP between them."`
+	Bench  bench.Command `cmd:"" help:"Measure."`
 }
 
 const description = `IP over InfiniBand in connected mode, on RDMA cards or on any Ethernet.

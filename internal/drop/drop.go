@@ -67,6 +67,16 @@ var names = [count]string{
 
 func (r Reason) String() string { return names[r] }
 
+// OfIP yields the reasons that cost an IP packet for good. What the transport
+// drops, RC sends again.
+func OfIP(yield func(Reason) bool) {
+	for r := BadFrame; r < count; r++ {
+		if !yield(r) {
+			return
+		}
+	}
+}
+
 // Counts holds a count for each reason.
 type Counts [count]uint64
 

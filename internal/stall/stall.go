@@ -25,11 +25,11 @@ type Device struct {
 	peak Backlog
 }
 
-// Backlog is messages that have arrived and wait for the owner.
+// Backlog is RC messages that have arrived and wait for the owner.
 type Backlog struct{ Messages, Bytes int }
 
 func (b *Backlog) add(c verbs.Completion, sign int) {
-	if c.Kind == verbs.Received {
+	if c.Kind == verbs.Received && c.From.QPN == 0 { // a datagram has a source
 		b.Messages, b.Bytes = b.Messages+sign, b.Bytes+sign*c.Len
 	}
 }

@@ -1,0 +1,31 @@
+package plan
+
+import (
+	"strings"
+
+	"github.com/ipoibd/ipoibd/bench/internal/record"
+)
+
+// defaultSet is what runs when no axis is given. It must end within 90 s.
+func defaultSet(level record.Level) []group {
+	of := func(values ...string) list { return list{strings.Join(values, ",")} }
+	timers := group{"RNR timer by retry count, when the SRQ is too small", Flags{
+		SRQSize: of("64"), RNRTimer: of("0.64ms", "5.12ms", "40.96ms", "0"), RNRRetry: of("0", "6", "forever"), Duration: of("1.4s"),
+	}, 1}
+	if level == record.Verbs {
+		return []group{{"The usual settings", Flags{Profile: of("kernel", "infinite"), Stall: of("0", "50ms")}, 3}, timers}
+	}
+	timers.flags.SRQPolicy = of("fixed")
+	return []group{
+		{"Profiles, under a receiver that stalls", Flags{
+			Profile: of("kernel", "infinite", "windows", "flight", "smallest"), Stall: of("100ms"), Duration: of("1.6s"),
+		}, 2},
+		{"More window than memory", Flags{
+			Profile: of("windows", "clamp"), Flows: of("8"), SRQMemory: of("32MiB"), Stall: of("150ms"), Duration: of("1.7s"),
+		}, 2},
+		{"Loads that windows do not bound", Flags{
+			Profile: of("windows"), Traffic: of("small", "udp"), Senders: of("2"), Duration: of("1.4s"),
+		}, 2},
+		timers,
+	}
+}

@@ -1,0 +1,132 @@
+package rig
+
+import (
+	"fmt"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+	"gonum.org/v1/gonum/floats"
+
+	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/station"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+// collect works out the figures, while the daemons still run.
+func (u *run) collect() error {
+	f := u.trial.Figures
+	f[record.Goodput] = 8 * floats.Sum(u.received) / u.loaded.Seconds()
+	if fairness, ok := record.Jain(u.received); ok {
+		f[record.Fairness] = fairness
+	}
+	sent, latencies := u.prober.Result()
+	u.trial.Latencies = latencies
+	// RC can deliver a probe twice, when a QP is replaced.
+	f[record.ProbesLost] = float64(max(0, sent-len(latencies))) / float64(max(1, sent))
+	if u.load != nil {
+		f[record.TCPLost] += float64(u.load.lost())
+	}
+	u.collectSRQ()
+	overflows, err := u.tapOverflows()
+	if err != nil {
+		return err
+	}
+	f[record.Drops] = float64(overflows - u.earlyOverflows)
+
+	var reconnects, reconnecting float64
+	for _, s := range u.all {
+		status, err := s.Status()
+		if err != nil {
+			return err
+		}
+		c := status.Counters
+		reconnects, reconnecting = reconnects+float64(c.Reconnects), reconnecting+c.ReconnectSeconds
+		f[record.RNRErrors] += float64(c.RNRRetryExceeded)
+		f[record.RetryErrors] += float64(c.RetryExceeded)
+		f[record.Retransmits] += float64(*c.Retransmits)
+		f[record.SocketDrops] += float64(status.Drops[drop.SocketOverflow.String()])
+		for why := range drop.OfIP {
+			f[record.Drops] += float64(status.Drops[why.String()])
+		}
+		if err := u.collectTCP(s); err != nil {
+			return err
+		}
+	}
+	if reconnects > 0 {
+		f[record.Reconnect] = reconnecting / reconnects
+	}
+	if u.Traffic == record.UDP {
+		delete(f, record.TCPLost)
+		delete(f, record.TCPRetransmits)
+		delete(f, record.TCPTimeouts)
+	}
+	return nil
+}
+
+func (u *run) collectSRQ() {
+	w, f := u.watch, u.trial.Figures
+	u.trial.Timeline = w.timeline
+	var elapsed, byteSeconds float64
+	for _, s := range w.timeline {
+		byteSeconds += float64(s.MemoryBytes) * (s.Seconds - elapsed)
+		elapsed = s.Seconds
+		u.raise(record.PeakMemory, float64(s.MemoryBytes))
+		if u.Stall > 0 {
+			u.raise(record.PeakBacklog, float64(s.Backlog))
+			f[record.PeakBacklogBytes] = float64(w.peakWaiting)
+		}
+	}
+	if elapsed > 0 {
+		f[record.MeanMemory], f[record.PeakTarget] = byteSeconds/elapsed, float64(w.peakTarget)
+	}
+}
+
+// tapOverflows returns how many frames the hosts sent that their daemons did not read in time.
+func (n *network) tapOverflows() (sum uint64, _ error) {
+	for _, s := range n.all {
+		tap, err := s.Host.Netlink().LinkByName(station.Interface)
+		if err != nil {
+			return 0, err
+		}
+		sum += tap.Attrs().Statistics.TxDropped
+	}
+	return sum, nil
+}
+
+// collectTCP adds what a host's kernel has counted.
+func (u *run) collectTCP(s *station.Station) error {
+	f := u.trial.Figures
+	return s.Host.Do(func() error {
+		threads, err := procfs.NewFS("/proc/self/task")
+		if err != nil {
+			return err
+		}
+		thread, err := threads.Proc(unix.Gettid())
+		if err != nil {
+			return err
+		}
+		snmp, err := thread.Snmp()
+		if err != nil {
+			return err
+		}
+		netstat, err := thread.Netstat()
+		if err != nil {
+			return fmt.Errorf("read TCP's counters: %w", err)
+		}
+		f[record.TCPRetransmits] += *snmp.RetransSegs
+		f[record.TCPTimeouts] += *netstat.TCPTimeouts
+		return nil
+	})
+}
+
+// countRNR follows the end of the daemons.
+func (u *run) countRNR() {
+	timer := verbs.RNRTimerFromCode(u.RNRTimer).Duration().Seconds()
+	for _, s := range u.all {
+		c := s.Last().Counters
+		u.trial.Figures[record.RNRNaks] += float64(*c.RNRNaksSent)
+		// The NAK that uses up a QP's retries is not waited for.
+		u.trial.Figures[record.RNRWait] += timer * float64(*c.RNRNaksReceived-c.RNRRetryExceeded)
+	}
+}

@@ -1,0 +1,104 @@
+// Package rig runs one case at the IP level: it makes hosts, loads them, and measures.
+//
+// The hosts are network namespaces on one bridge, each with the product's daemon
+// running in this process. Besides the receiver and the senders there is a
+// bystander, which only probes the receiver.
+package rig
+
+import (
+	"fmt"
+	"math/bits"
+	"net/netip"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/internal/daemon"
+	"github.com/ipoibd/ipoibd/internal/host"
+	"github.com/ipoibd/ipoibd/internal/station"
+	"github.com/ipoibd/ipoibd/srq"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+const (
+	underlayMTU = 9000
+	// linkQueue is how much of a limited link's time its queue holds.
+	linkQueue = 20 * time.Millisecond
+	// linkBurst lets the largest segmented send through whole.
+	linkBurst = 80 << 10
+)
+
+// network is the hosts of one run.
+type network struct {
+	ethernet            *host.Network
+	all                 []*station.Station
+	receiver, bystander *station.Station
+	senders             []*station.Station
+}
+
+// newNetwork starts the daemons. If offload is false, each packet crosses the bridge by itself.
+func newNetwork(c record.Case, offload bool) (_ *network, err error) {
+	n := &network{}
+	if n.ethernet, err = host.NewNetwork(underlayMTU); err != nil {
+		return nil, fmt.Errorf("%w: the harness needs root, or user namespaces that may make networks", err)
+	}
+	defer func() {
+		if err != nil {
+			_ = n.close() // the first error is the one that helps
+		}
+	}()
+	config := daemon.Config{NoCensus: true, NoOffload: !offload, Interface: datapath.Config{
+		Mode: datapath.Connected, PKey: verbs.DefaultPKey, PathMTU: verbs.MTU(bits.Len(uint(c.PathMTU / 256))),
+		RNRTimer: verbs.RNRTimerFromCode(c.RNRTimer), RNRRetry: c.RNRRetry, AckTimeout: c.AckTimeout, Retry: c.Retry,
+		SRQ: srq.Config{Policy: c.Policy, Size: c.SRQSize, MemoryLimit: c.SRQMemory},
+	}}
+	for id := range byte(c.Senders + 2) {
+		h, err := n.ethernet.AddHost(netip.PrefixFrom(netip.AddrFrom4([4]byte{192, 0, 2, id + 1}), 24))
+		if err != nil {
+			return nil, err
+		}
+		s, err := station.Start(h, netip.PrefixFrom(netip.AddrFrom4([4]byte{198, 51, 100, id + 1}), 24), config)
+		if err != nil {
+			return nil, err
+		}
+		n.all = append(n.all, s)
+	}
+	n.receiver, n.bystander, n.senders = n.all[0], n.all[1], n.all[2:]
+	return n, n.limit(c.Rate)
+}
+
+// limit slows the switch's port toward the receiver.
+func (n *network) limit(bitsPerSecond int64) error {
+	if bitsPerSecond == 0 {
+		return nil
+	}
+	rate, sw := uint64(bitsPerSecond/8), n.ethernet.Switch.Netlink()
+	port, err := sw.LinkByName(n.ethernet.Port(n.receiver.Host))
+	if err == nil {
+		err = sw.QdiscAdd(&netlink.Tbf{
+			QdiscAttrs: netlink.QdiscAttrs{LinkIndex: port.Attrs().Index, Handle: netlink.MakeHandle(1, 0), Parent: netlink.HANDLE_ROOT},
+			Rate:       rate, Buffer: netlink.Xmittime(rate, linkBurst), Limit: uint32(float64(rate)*linkQueue.Seconds()) + 4*linkBurst,
+		})
+	}
+	if err != nil {
+		return fmt.Errorf("limit the link's rate (%w): the kernel needs sch_tbf", err)
+	}
+	return nil
+}
+
+// stop ends the daemons, all at once: each waits for the kernel to remove its TAP.
+func (n *network) stop() error {
+	var stopping errgroup.Group
+	for _, s := range n.all {
+		stopping.Go(s.Stop)
+	}
+	return stopping.Wait()
+}
+
+func (n *network) close() error {
+	defer n.ethernet.Close()
+	return n.stop()
+}

@@ -1,0 +1,70 @@
+package sweep
+
+import (
+	"context"
+	"errors"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/srq"
+)
+
+// receiver draws RNR NAKs with any fixed SRQ below needed, and reports a backlog that may be well off.
+func receiver(needed, backlog int, runs map[record.Profile]int) Runner {
+	return func(_ context.Context, c record.Case) (record.Trial, error) {
+		runs[c.Profile]++
+		naks := 0
+		if c.Policy == srq.Fixed {
+			naks = max(0, needed-c.SRQSize)
+		}
+		return record.Trial{Figures: map[record.Figure]float64{record.RNRNaks: float64(naks), record.PeakBacklog: float64(backlog)}}, nil
+	}
+}
+
+var (
+	windows  = record.Case{Profile: record.Windows, Policy: srq.Windows, SRQSize: 256, Repeats: 3}
+	smallest = record.Case{Profile: record.Smallest, Policy: srq.Fixed, SRQSize: 256, Repeats: 3}
+)
+
+func TestSearchFindsTheSizeWithinAStep(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		needed := rapid.IntRange(1, 20000).Draw(t, "needed")
+		backlog := rapid.IntRange(needed/3, needed*3).Draw(t, "backlog")
+		runs := map[record.Profile]int{}
+		rows, err := Run(context.Background(), []record.Case{smallest, windows}, receiver(needed, backlog, runs))
+		if err != nil {
+			t.Fatal(err)
+		}
+		row := rows[0]
+		if size := row.Case.SRQSize; size < needed || float64(size) > searchStep*float64(needed)+1 || row.Note != "" {
+			t.Fatalf("found %d (%s), by %v", size, row.Note, row.Search)
+		}
+		if n := len(row.Figures[record.RNRNaks].Runs); n != 3 || runs[record.Windows] != 3 {
+			t.Fatalf("the row has %d repeats, and windows ran %d times", n, runs[record.Windows])
+		}
+	})
+}
+
+func TestSearchSaysWhenItGivesUp(t *testing.T) {
+	for _, needed := range []int{1, 100000} {
+		rows, err := Run(context.Background(), []record.Case{smallest}, receiver(needed, 1000, map[record.Profile]int{}))
+		if err != nil || rows[0].Note == "" || len(rows[0].Search) != searchSteps {
+			t.Errorf("needing %d: %v, %+v", needed, err, rows)
+		}
+	}
+}
+
+func TestErrorKeepsFinishedRows(t *testing.T) {
+	left := 4
+	rows, err := Run(context.Background(), []record.Case{windows, smallest}, func(ctx context.Context, c record.Case) (record.Trial, error) {
+		if left--; left < 0 {
+			return record.Trial{}, context.Canceled
+		}
+		return receiver(10, 10, map[record.Profile]int{})(ctx, c)
+	})
+	if !errors.Is(err, context.Canceled) || len(rows) != 1 || rows[0].Case != windows {
+		t.Errorf("%v, with rows %+v", err, rows)
+	}
+}

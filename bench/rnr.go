@@ -1,0 +1,171 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/alecthomas/kong"
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/bench/internal/pair"
+	"github.com/ipoibd/ipoibd/bench/internal/plan"
+	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/bench/internal/report"
+	"github.com/ipoibd/ipoibd/bench/internal/rig"
+	"github.com/ipoibd/ipoibd/bench/internal/sweep"
+	"github.com/ipoibd/ipoibd/internal/host"
+)
+
+type rnrCommand struct {
+	Host      string        `arg:"" optional:"" help:"With --device: the host that waits there, and will receive."`
+	Sweep     plan.Flags    `embed:""`
+	TimeLimit time.Duration `default:"1h" placeholder:"D" help:"Refuse a sweep that would take longer (${default})."`
+	Port      portFlags     `embed:"" group:"Two hosts"`
+	Output    outputFlags   `embed:"" group:"Output"`
+	Pcap      string        `group:"Output" placeholder:"FILE" help:"Capture all but RC's data on the receiver's link. This turns UDP offloads off."`
+	From      string        `group:"Output" placeholder:"FILE" help:"Measure nothing, and show a result that --json saved."`
+}
+
+func (*rnrCommand) Help() string {
+	return `It runs the kernel's TCP and UDP through ipoibd, between hosts that it makes in network namespaces, and so needs root or user namespaces. With --device it sends bare messages between two real hosts instead, and is started on both, as perftest is.
+
+A LIST is values between commas, and the sweep is every combination. With no list it runs a telling set in under 90 s. Ctrl-C keeps the rows that are finished.
+
+Examples:
+
+	ipoibd bench rnr --html rnr.html
+	ipoibd bench rnr --senders 4,32 --stall 20ms,200ms --profile kernel,windows,smallest
+	ipoibd bench rnr --srq-policy fixed --srq-size 64 --rnr-timer 1ms,20ms --rnr-retry 0,6,forever
+	ipoibd bench rnr -d mlx5_0                      # on the receiver, node2
+	ipoibd bench rnr -d mlx5_0 node2 -r 256,4096    # on the sender`
+}
+
+// hosts is where a sweep runs: the rig, or a pair of real hosts.
+type hosts interface {
+	Machines() (sender, receiver record.Machine)
+	Check(record.Case) error
+	Run(context.Context, record.Case) (record.Trial, error)
+}
+
+func (c *rnrCommand) level() record.Level {
+	if c.Port.Device != "" {
+		return record.Verbs
+	}
+	return record.IP
+}
+
+func (c *rnrCommand) Validate() error {
+	switch real := c.level() == record.Verbs; {
+	case c.From != "" && (real || c.Pcap != "" || c.Sweep.Given()):
+		return errors.New("--from measures nothing: give it only --json, --csv, --html or --plots")
+	case !real && c.Host != "":
+		return fmt.Errorf("%q is taken for a host to send to, which needs --device; the values of a list go between commas", c.Host)
+	case real && c.Pcap != "":
+		return errors.New("--pcap is for the hosts that the harness makes: between real ones, use tcpdump or ibdump")
+	}
+	_, err := c.Sweep.Cases(c.level())
+	return errors.Join(err, c.Port.check())
+}
+
+func (c *rnrCommand) Run(ctx context.Context, parsed *kong.Context) error {
+	switch {
+	case c.From != "":
+		return c.redraw()
+	case c.level() == record.Verbs && c.Host == "":
+		if c.Sweep.Given() || c.Output != (outputFlags{}) {
+			// perftest wants the same flags on both hosts, so people will give them.
+			fmt.Fprintln(os.Stderr, "This host receives. The sender's flags decide the sweep, and it writes the results.")
+		}
+		return pair.Serve(ctx, c.Port.config(), os.Stdout)
+	case c.level() == record.IP && !host.Privileged():
+		return host.RerunInUserNamespace(ctx)
+	}
+
+	cases, _ := c.Sweep.Cases(c.level()) // Validate has seen the error
+	room, err := c.room()
+	if err != nil {
+		return err
+	}
+	estimate, err := plan.Fit(cases, c.level(), room)
+	if err != nil {
+		return err
+	}
+	result := record.Result{
+		Version: record.Version, Level: c.level(), Started: time.Now().UTC().Truncate(time.Second),
+		Program: parsed.Model.Vars()["version"], Args: parsed.Args, Planned: len(cases),
+	}
+	return c.withHosts(ctx, func(h hosts) error {
+		for _, each := range cases {
+			if err := h.Check(each); err != nil {
+				return err
+			}
+		}
+		if err := c.Output.check(); err != nil {
+			return err
+		}
+		result.Sender, result.Receiver = h.Machines()
+		bar := newProgress(cases, estimate)
+		result.Rows, err = sweep.Run(ctx, cases, bar.around(h.Run))
+		bar.close()
+		if ctx.Err() != nil {
+			err = fmt.Errorf("interrupted after %d of %d cases", len(result.Rows), len(cases))
+		}
+		if len(result.Rows) == 0 {
+			return err
+		}
+		return errors.Join(err, c.Output.write(result))
+	})
+}
+
+func (c *rnrCommand) withHosts(ctx context.Context, f func(hosts) error) error {
+	switch {
+	case c.level() == record.Verbs:
+		client, err := pair.Dial(ctx, c.Port.config(), c.Host)
+		if err != nil {
+			return err
+		}
+		return errors.Join(f(client), client.Close())
+	case c.Pcap != "":
+		return create(c.Pcap, func(file *os.File) error {
+			capture, err := rig.NewCapture(file)
+			if err != nil {
+				return err
+			}
+			return f(rig.Rig{Capture: capture})
+		})
+	}
+	return f(rig.Rig{})
+}
+
+func (c *rnrCommand) room() (plan.Room, error) {
+	var files unix.Rlimit
+	var memory procfs.Meminfo
+	proc, err := procfs.NewDefaultFS()
+	if err == nil {
+		memory, err = proc.Meminfo()
+	}
+	if err = errors.Join(err, unix.Getrlimit(unix.RLIMIT_NOFILE, &files)); err != nil {
+		return plan.Room{}, err
+	}
+	return plan.Room{Time: c.TimeLimit, Memory: int64(*memory.MemAvailableBytes), Files: files.Cur}, nil
+}
+
+func (c *rnrCommand) redraw() error {
+	file, err := os.Open(c.From)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = file.Close() }()
+	result, err := report.Read(file)
+	if err != nil {
+		return fmt.Errorf("%s: %w", c.From, err)
+	}
+	if err := c.Output.check(); err != nil {
+		return err
+	}
+	return c.Output.write(result)
+}
