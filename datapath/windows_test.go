@@ -81,16 +81,16 @@ func (e *tcpEnd) received(t *testing.T, segments int) {
 	e.inbox = nil
 }
 
-// postedWhen records how many buffers n has posted when a packet with mark in it first leaves n.
-func (r *rig) postedWhen(n *node, mark []byte) *int {
-	posted := new(int)
+// postedWhen records how many buffers n has posted whenever a packet with mark in it leaves n.
+func (r *rig) postedWhen(n *node, mark []byte) *[]int {
+	var posted []int
 	r.Filter = func(p underlay.Packet) bool {
-		if *posted == 0 && p.Src == n.underlay && bytes.Contains(p.Data, mark) {
-			*posted = n.ifc.srq.Stats().Posted
+		if p.Src == n.underlay && bytes.Contains(p.Data, mark) {
+			posted = append(posted, n.ifc.srq.Stats().Posted)
 		}
 		return true
 	}
-	return posted
+	return &posted
 }
 
 func TestWindowWaitsForItsBuffers(t *testing.T) {
@@ -101,7 +101,7 @@ func TestWindowWaitsForItsBuffers(t *testing.T) {
 	posted := r.postedWhen(b, update)
 	b.send(a, 7, 1, 100)
 	r.run(10 * ms)
-	if want := srq.DefaultSize + window/(segmentSize/2); *posted < want {
+	if want := srq.DefaultSize + window/(segmentSize/2); len(*posted) != 1 || (*posted)[0] < want {
 		t.Errorf("the window left with %d buffers posted, want %d", *posted, want)
 	}
 	if len(a.inbox) != 2 || !bytes.Equal(a.inbox[0], update) {
@@ -159,8 +159,8 @@ func TestOutgrownFlightIsDeclaredAnew(t *testing.T) {
 	tx.write(1)
 	r.run(10 * ms)
 	rx.received(t, 1)
-	if got := a.peer(b).FlightBytes; got != 128*segmentSize || *posted < srq.DefaultSize+128 {
-		t.Errorf("%d bytes declared, and answered with %d buffers posted", got, *posted)
+	if got := a.peer(b).FlightBytes; got != 128*segmentSize {
+		t.Errorf("%d bytes declared", got)
 	}
 
 	// With packets in flight and more behind them, twice over.
@@ -169,6 +169,9 @@ func TestOutgrownFlightIsDeclaredAnew(t *testing.T) {
 	rx.received(t, 400)
 	if got := a.peer(b).FlightBytes; got != 512*segmentSize {
 		t.Errorf("%d bytes declared", got)
+	}
+	if p := *posted; len(p) != 3 || p[0] < srq.DefaultSize+128 || p[1] < srq.DefaultSize+256 || p[2] < srq.DefaultSize+512 {
+		t.Errorf("the REPs left with %d buffers posted", p)
 	}
 	unharmed(t, a, b)
 
