@@ -8,8 +8,11 @@ import (
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 )
 
-// gutter is the space between columns, in characters.
-const gutter = 2
+// In characters, the width of a terminal or of the page, and the space between columns.
+const (
+	tableWidth = 120
+	gutter     = 2
+)
 
 // block is one table of a group. A group takes as many as its columns need.
 type block []column
@@ -29,9 +32,9 @@ type cell struct {
 	Trouble bool
 }
 
-// blocks lays out the group in tables of at most width characters, and keeps
+// blocks lays out the group in tables that fit, and keeps
 // each topic whole if it can. Every table starts with what names the rows.
-func (g group) blocks(width int) []block {
+func (g group) blocks() []block {
 	names := block{
 		g.column(head{"", "#"}, func(r row) string { return strconv.Itoa(r.number) }),
 		g.column(head{"", "profile"}, func(r row) string { return name(r.Case.Profile) }),
@@ -45,7 +48,7 @@ func (g group) blocks(width int) []block {
 			others = append(others, c)
 		}
 	}
-	if slices.Concat(names, keys).width() <= width*2/5 {
+	if slices.Concat(names, keys).width() <= tableWidth*2/5 {
 		names = append(names, keys...)
 	} else {
 		others = append(keys, others...)
@@ -63,7 +66,7 @@ func (g group) blocks(width int) []block {
 			if c.First {
 				next = part
 			}
-			if last := blocks[len(blocks)-1]; len(last) > len(names) && slices.Concat(last, next).width() > width {
+			if last := blocks[len(blocks)-1]; len(last) > len(names) && slices.Concat(last, next).width() > tableWidth {
 				blocks = append(blocks, slices.Clone(names))
 			}
 			blocks[len(blocks)-1] = append(blocks[len(blocks)-1], c)

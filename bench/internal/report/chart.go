@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"html"
 	"image/color"
+	"iter"
 	"math"
 	"slices"
 	"strings"
@@ -147,6 +148,12 @@ func rowName(r row, width vg.Length, n int) []string {
 		lines[i] = clip(line, nameLength)
 	}
 	return lines
+}
+
+// evenly shares rows out among as few charts as can hold them.
+func evenly(rows []row, most int) iter.Seq[[]row] {
+	charts := (len(rows)-1)/most + 1
+	return slices.Chunk(rows, max(1, (len(rows)+charts-1)/charts))
 }
 
 // drawable returns v within what an axis can show.

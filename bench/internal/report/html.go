@@ -12,9 +12,6 @@ import (
 //go:embed page.html page.css
 var pageFiles embed.FS
 
-// pageWidth is about how many characters of a table fit across the page.
-const pageWidth = 140
-
 type page struct {
 	origin
 	Legend   string
@@ -44,7 +41,7 @@ func HTML(w io.Writer, r record.Result) error {
 	}
 	p := page{origin: originOf(r), Legend: legend}
 	for _, g := range groupsOf(r) {
-		s := section{group: g, Blocks: g.blocks(pageWidth)}
+		s := section{group: g, Blocks: g.blocks()}
 		for _, kind := range g.charts(r.Level) {
 			var pictures []picture
 			for _, c := range kind {

@@ -14,7 +14,7 @@ import (
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 )
 
-// The limits of [Read]. A row with a full timeline takes about 130 KiB.
+// The limits of [Read]. A row with a full timeline takes about 120 KiB.
 const (
 	maxBytes = 256 << 20
 	maxRows  = 10000

@@ -42,17 +42,17 @@ func latencies(g group) []chart {
 	nines, low, high := 1.0, math.Inf(1), math.Inf(-1)
 	for _, r := range rows {
 		for _, p := range tail(r.Row) {
-			nines, low, high = max(nines, p.X), min(low, p.Y), max(high, p.Y)
+			nines, low, high = max(nines, p.X+0.05), min(low, p.Y), max(high, p.Y)
 		}
 	}
 	var charts []chart
-	for rows := range slices.Chunk(rows, len(curveStyles)) {
+	for rows := range evenly(rows, len(curveStyles)) {
 		charts = append(charts, chart{
-			kind: "latency", title: "Latency under load",
+			kind: "latency", title: "latency",
 			caption: "Each curve gives the round trip within which that share of the answered probes came back, over all repeats. " +
 				"Lower is better, and the tail is to the right. A curve ends where there are too few probes to tell more.",
 			height: 250,
-			draw:   func(c draw.Canvas) { drawLatency(c, rows, nineTicks(nines), decadeTicks(low, high)) },
+			draw:   func(c draw.Canvas) { drawLatency(c, rows, nines, decadeTicks(low, high)) },
 		})
 	}
 	return charts
@@ -60,7 +60,7 @@ func latencies(g group) []chart {
 
 func nineTicks(nines float64) plot.ConstantTicks {
 	ticks := plot.ConstantTicks{{Value: 0, Label: "0%"}, {Value: math.Log10(2), Label: "50%"}}
-	for n := 1; float64(n-1) < nines-1e-6; n++ {
+	for n := 1; float64(n) <= nines; n++ {
 		share := 100 - math.Pow10(2-n)
 		ticks = append(ticks, plot.Tick{Value: float64(n), Label: strconv.FormatFloat(share, 'f', max(0, n-2), 64) + "%"})
 	}
@@ -79,9 +79,10 @@ func decadeTicks(low, high float64) plot.ConstantTicks {
 	return ticks
 }
 
-func drawLatency(c draw.Canvas, rows []row, x, y plot.ConstantTicks) {
+func drawLatency(c draw.Canvas, rows []row, nines float64, y plot.ConstantTicks) {
 	const keyWidth, sample, pitch = 220, 26, 30
-	p := newPlot(x, y)
+	p := newPlot(nineTicks(nines), y)
+	p.X.Max = nines
 	p.X.Label.Text, p.Y.Label.Text = "share of answered probes", "round trip"
 	grid := draw.LineStyle{Color: faint, Width: 0.5}
 	p.Add(&plotter.Grid{Vertical: grid, Horizontal: grid})

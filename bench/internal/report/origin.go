@@ -20,7 +20,7 @@ type origin struct {
 
 func originOf(r record.Result) origin {
 	o := origin{
-		Title:    "RNR sweep: kernel TCP and UDP through ipoibd, between network namespaces",
+		Title:    "RNR sweep: kernel TCP and UDP through ipoibd, on one machine",
 		Machines: []string{describeMachine(r.Receiver)},
 		Run:      fmt.Sprintf("Started %s, by %s", r.Started.UTC().Format("2006-01-02 15:04 MST"), clip(r.Program, headingLength)),
 		Command:  clip(command(r), noteLength),
@@ -57,5 +57,5 @@ func describeMachine(m record.Machine) string {
 	if m.Device != "" {
 		s += " on " + clip(m.Device, nameLength)
 	}
-	return fmt.Sprintf("%s; Linux %s; %d × %s", s, clip(m.Kernel, headingLength), m.Cores, clip(m.CPU, headingLength))
+	return fmt.Sprintf("%s; Linux %s; %s, %d-core", s, clip(m.Kernel, headingLength), clip(m.CPU, headingLength), m.Cores)
 }

@@ -49,11 +49,9 @@ func (g group) charts(level record.Level) [][]chart {
 		for i := range kind {
 			c := &kind[i]
 			c.settings = cmp.Or(c.settings, common)
+			c.title = cmp.Or(g.Heading, "RNR sweep") + ": " + c.title
 			if len(kind) > 1 {
 				c.title += fmt.Sprintf(" (%d of %d)", i+1, len(kind))
-			}
-			if g.Heading != "" {
-				c.title += ": " + g.Heading
 			}
 		}
 		if len(kind) > 0 {

@@ -58,8 +58,8 @@ func retryMaps(g group) []chart {
 			continue
 		}
 		charts = append(charts, chart{
-			kind: "timer-by-retry", title: "RNR timer by RNR retry", settings: shared(m.cases),
-			caption: "The deeper the blue, the more goodput. An orange edge marks settings that lost QPs. " +
+			kind: "timer-by-retry", title: "goodput and QP errors", settings: shared(m.cases),
+			caption: "The deeper the blue, the more goodput. A bar at a cell's left edge marks settings that lost QPs. " +
 				"A QP outlasts a stall if timer times retries is longer than the stall; a long timer pays for that by waiting after buffers are back.",
 			height: mapHead + mapPitch*vg.Length(len(m.timers)),
 			draw:   func(c draw.Canvas) { m.draw(c, best) },

@@ -100,10 +100,10 @@ func summaries(g group) []chart {
 	}
 
 	var charts []chart
-	for rows := range slices.Chunk(g.rows, barsPerChart) {
+	for rows := range evenly(g.rows, barsPerChart) {
 		charts = append(charts, chart{
-			kind: "profiles", title: "Profiles compared",
-			caption: "Bars are means, and thin lines run from the least to the most of the repeats. Short bars are better, but for goodput. " +
+			kind: "summary", title: "RNR, goodput and memory",
+			caption: "Bars are means, and thin lines run from the least to the most of the repeats. Shorter is better, except for goodput. " +
 				"Memory is dark up to its mean and pale up to its peak.",
 			height: barPitch * vg.Length(len(rows)+1),
 			draw:   func(c draw.Canvas) { drawSummary(c, rows, nameWidth, panels, scales) },

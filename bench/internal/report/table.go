@@ -11,8 +11,6 @@ import (
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 )
 
-const terminalWidth = 120
-
 // legend goes with the tables.
 const legend = `Figures are means over the repeats, and counts are for one run on all hosts. "-" is unknown, or did not happen. ` +
 	`Latencies are round trips of probes sent beside the load. SRQ size is the fixed count of buffers, or the policy's floor.`
@@ -22,7 +20,7 @@ func Table(w io.Writer, r record.Result) error {
 	out := bufio.NewWriter(w)
 	say := func(paragraphs ...string) {
 		for _, p := range paragraphs {
-			for _, line := range wrap(p, func(s string) bool { return utf8.RuneCountInString(s) <= terminalWidth }) {
+			for _, line := range wrap(p, func(s string) bool { return utf8.RuneCountInString(s) <= tableWidth }) {
 				_, _ = fmt.Fprintln(out, line) // Flush has the error
 			}
 		}
@@ -42,7 +40,7 @@ func Table(w io.Writer, r record.Result) error {
 		} else {
 			section("== "+g.Heading+" ==", g.Shared())
 		}
-		for _, b := range g.blocks(terminalWidth) {
+		for _, b := range g.blocks() {
 			_, _ = fmt.Fprintf(out, "\n%s\n", b.text())
 		}
 		section(g.Notes()...)

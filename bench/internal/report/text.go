@@ -29,21 +29,28 @@ func plain(s string) string {
 
 // clip is [plain], cut to n characters.
 func clip(s string, n int) string {
-	runes := []rune(plain(s))
+	runes := []rune(plain(s[:min(len(s), 16*n)])) // a huge text may be asked for once in every row
 	if len(runes) > n {
 		runes = append(runes[:n-1], '…')
 	}
 	return string(runes)
 }
 
-// wrap breaks s between words into lines that fit.
+// wrap breaks s into lines that fit: after commas if it can, or else between words.
 func wrap(s string, fits func(line string) bool) []string {
-	var lines []string
-	for word := range strings.FieldsSeq(s) {
-		if last := len(lines) - 1; last >= 0 && fits(lines[last]+" "+word) {
-			lines[last] += " " + word
+	var pieces, lines []string
+	for phrase := range strings.SplitAfterSeq(s, ", ") {
+		if phrase = strings.TrimSpace(phrase); phrase != "" && fits(phrase) {
+			pieces = append(pieces, phrase)
 		} else {
-			lines = append(lines, word)
+			pieces = append(pieces, strings.Fields(phrase)...)
+		}
+	}
+	for _, piece := range pieces {
+		if last := len(lines) - 1; last >= 0 && fits(lines[last]+" "+piece) {
+			lines[last] += " " + piece
+		} else {
+			lines = append(lines, piece)
 		}
 	}
 	return lines

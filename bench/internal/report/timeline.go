@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"image/color"
 	"slices"
+	"strings"
 
 	"gonum.org/v1/plot"
 	"gonum.org/v1/plot/plotter"
@@ -34,7 +35,7 @@ type timePanel struct {
 }
 
 var timePanels = []timePanel{
-	{"MiB", []series{
+	{"Memory, MiB", []series{
 		{"SRQ memory", blue, func(s record.Sample) (float64, bool) { return float64(s.MemoryBytes) / mebibyte, true }},
 		{"open windows", orange, func(s record.Sample) (float64, bool) { return float64(s.OpenWindowBytes) / mebibyte, true }},
 	}},
@@ -93,11 +94,11 @@ func timelines(g group, level record.Level) []chart {
 		}
 	}
 	var charts []chart
-	for rows := range slices.Chunk(rows, timelinesPerChart) {
+	for rows := range evenly(rows, timelinesPerChart) {
 		charts = append(charts, chart{
-			kind: "timeline", title: "The receiver over time",
-			caption: "The first repeat of each row, with one scale down each column. The backlog is messages that hold a buffer and wait for delivery: " +
-				"when it takes all that were posted, RNR NAKs rise. Grey bands are gaps between samples as long as a stall, since a stalled receiver cannot be asked.",
+			kind: "timeline", title: "the receiver over time",
+			caption: "The first repeat of each row, with one scale down each column. The backlog is messages that wait for delivery: " +
+				"when it reaches the posted buffers, RNR NAKs rise. Grey bands are stalls, as told by gaps between samples; the lines cross them straight, since a stalled receiver cannot be asked.",
 			height: timelineHead + timelinePitch*vg.Length(len(rows)) + lineHeight,
 			draw:   func(c draw.Canvas) { drawTimelines(c, rows, panels, end, tops) },
 		})
@@ -106,7 +107,7 @@ func timelines(g group, level record.Level) []chart {
 }
 
 func drawTimelines(c draw.Canvas, rows []row, panels []timePanel, end float64, tops []float64) {
-	const nameWidth vg.Length = 84
+	const nameWidth vg.Length = 112
 	width := (innerWidth - nameWidth) / vg.Length(len(panels))
 	bottom := func(i int) vg.Length { return c.Max.Y - timelineHead - timelinePitch*vg.Length(i+1) }
 	for i, r := range rows {
@@ -120,20 +121,20 @@ func drawTimelines(c draw.Canvas, rows []row, panels []timePanel, end float64, t
 				p.X.Max = end
 			}
 			p.Add(stallsOf(r.Row), &plotter.Grid{Horizontal: draw.LineStyle{Color: faint, Width: 0.5}})
-			peaks := ""
+			var peaks []string
 			for _, s := range panel.series {
 				points := s.points(r.Timeline)
 				if len(points) == 0 {
-					peaks += " / unknown"
+					peaks = append(peaks, "unknown")
 					continue
 				}
 				p.Add(&plotter.Line{XYs: points, LineStyle: draw.LineStyle{Color: s.colour, Width: 1.1}})
-				peaks += " / " + count(slices.MaxFunc(points, byHeight).Y)
+				peaks = append(peaks, count(slices.MaxFunc(points, byHeight).Y))
 			}
 			area := part(c, c.Min.X+nameWidth+width*vg.Length(j)+6, bottom(i), width-6, timelinePitch-lineHeight)
 			p.Draw(area)
 			data = p.DataCanvas(area)
-			write(c, smallText, data.Max.X, data.Max.Y+7, draw.XRight, "peak"+peaks[2:])
+			write(c, smallText, data.Max.X, data.Max.Y+7, draw.XRight, "peak "+strings.Join(peaks, " / "))
 		}
 		write(c, strongText, data.Min.X, c.Max.Y-6, draw.XLeft, panel.title)
 		write(c, smallText, data.Center().X, c.Min.Y+lineHeight/2, draw.XCenter, "seconds")
@@ -149,7 +150,7 @@ func drawTimelines(c draw.Canvas, rows []row, panels []timePanel, end float64, t
 // stalls shades stretches of time.
 type stalls []struct{ from, to float64 }
 
-// stallsOf returns the gaps in a timeline that are as long as a stall, if those stand out from the rest.
+// stallsOf returns the gaps in a timeline that are about as long as a stall, if those stand out from the rest.
 func stallsOf(r record.Row) stalls {
 	var gaps []float64
 	for i, s := range r.Timeline[1:] {
@@ -161,7 +162,7 @@ func stallsOf(r record.Row) stalls {
 	}
 	var found stalls
 	for i, gap := range gaps {
-		if gap >= float64(r.Case.Stall) {
+		if gap >= 0.75*float64(r.Case.Stall) { // a sample's time is not exact
 			found = append(found, struct{ from, to float64 }{drawable(r.Timeline[i].Seconds), drawable(r.Timeline[i+1].Seconds)})
 		}
 	}
