@@ -18,12 +18,16 @@ func (q *rc) complete(now time.Time, h *roce.Header) {
 		return
 	}
 	if h.Syndrome.IsAck() {
+		if q.beforeTimeout.size > 0 && h.PSN.Sub(q.next) >= 0 {
+			q.resume()
+		}
 		q.acknowledge(now, h.PSN.Add(1))
 		q.schedule()
 		return
 	}
 
 	// A NAK acknowledges all before the packet that it names.
+	q.beforeTimeout = window{}
 	q.acknowledge(now, h.PSN)
 	wait, isRNR := h.Syndrome.RNRTimer()
 	switch {
@@ -47,6 +51,16 @@ func (q *rc) complete(now time.Time, h *roce.Header) {
 	}
 }
 
+// resume undoes a timeout, when an ACK has covered packets that were not sent
+// again: the peer was only slow, and the rest is most likely in its socket. If
+// not, the next packet draws a NAK. TCP does the same (RFC 5682).
+func (q *rc) resume() {
+	q.window, q.beforeTimeout = q.beforeTimeout, window{}
+	for q.next = q.high; q.cursor < q.sends.Len() && q.sends.At(q.cursor).end().Sub(q.next) <= 0; {
+		q.cursor++
+	}
+}
+
 // acknowledge retires all packets before psn.
 func (q *rc) acknowledge(now time.Time, psn verbs.PSN) {
 	n := psn.Sub(q.unacked)
@@ -56,6 +70,9 @@ func (q *rc) acknowledge(now time.Time, psn verbs.PSN) {
 	q.window.acknowledged(n, q.high.Sub(q.unacked), psn)
 	q.clock.acknowledged(now, psn)
 	q.unacked = psn
+	if !q.window.recovering {
+		q.beforeTimeout = window{}
+	}
 	q.retries, q.rnrRetries, q.rnr = q.params.Retry, q.params.RNRRetry, flowing
 
 	for q.sends.Len() > 0 && q.sends.At(0).end().Sub(psn) <= 0 {
@@ -96,6 +113,9 @@ func (q *rc) expire() {
 		return
 	}
 	q.clock.expired()
+	if q.beforeTimeout.size == 0 {
+		q.beforeTimeout = q.window
+	}
 	q.window.timedOut(q.high)
 	q.retry()
 }

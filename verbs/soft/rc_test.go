@@ -253,3 +253,27 @@ func FuzzReceive(f *testing.F) {
 		}
 	})
 }
+
+// A receiver that loses its CPU for a while has lost no packet.
+func TestFalseTimeoutIsUndone(t *testing.T) {
+	r := newRig(1)
+	r.Delay = 50 * time.Microsecond
+	a, b := r.add(addrA), r.add(addrB)
+	qa, _ := connect(a, b, func(*verbs.RCParams) {})
+	for id := range uint64(100) {
+		check(b.srq.PostRecv(id, buffer(8192)))
+		check(qa.PostSend(id, buffer(8192)))
+	}
+	before := qa.(*rc).window.size
+	for end := r.now.Add(10 * time.Millisecond); r.now.Before(end); r.now = r.now.Add(time.Millisecond) {
+		a.Poll(r.now, make([]verbs.Completion, 1))
+		a.Flush(r.now)
+	}
+	if a.retransmits != leastWindow {
+		t.Fatalf("%d packets were sent again at the timeout", a.retransmits)
+	}
+	r.run(10 * time.Millisecond)
+	if got, now := len(b.completed(verbs.Received)), qa.(*rc).window.size; got != 100 || a.retransmits != leastWindow || now < before {
+		t.Errorf("%d messages arrived, after %d retransmits; the window went from %d to %d", got, a.retransmits, before, now)
+	}
+}

@@ -46,7 +46,9 @@ type requester struct {
 	rnr                 rnrPhase
 	timer               timer.Timer[*rc]
 	window              window
-	clock               ackClock
+	// beforeTimeout is the window as it was, while a timeout may yet prove false. Otherwise it is zero.
+	beforeTimeout window
+	clock         ackClock
 }
 
 func (q *rc) PostSend(id uint64, b verbs.Buffer) error {
