@@ -60,7 +60,8 @@ func expect(t *testing.T, row record.Row, f record.Figure, least, most float64) 
 const many, mib = 1e18, 1 << 20
 
 func TestProfilesUnderAStall(t *testing.T) {
-	rows := sweep(t, "--profile kernel,infinite,windows,flight --srq-size 64 --srq-memory 2GiB --senders 4 --stall 300ms --stall-gap 1s -D 1.5")
+	const load = " --srq-memory 2GiB --senders 4 --stall 300ms --stall-gap 1s -D 1.5"
+	rows := append(sweep(t, "--profile kernel,infinite --srq-size 64"+load), sweep(t, "--profile windows,flight"+load)...)
 	kernel, infinite, windows, flight := rows[0], rows[1], rows[2], rows[3]
 	expect(t, kernel, record.RNRErrors, 1, many)
 	expect(t, kernel, record.Reconnect, 1e-6, many)
@@ -124,7 +125,7 @@ func TestInterruptKeepsFinishedRows(t *testing.T) {
 	saved, again := filepath.Join(dir, "saved.json"), filepath.Join(dir, "again.json")
 	h := emptyHost(t)
 	p := lab.Start(t, h, lab.Binary, strings.Fields("bench rnr --profile windows --senders 2 --repeats 1 -D 0.5,600 --json "+saved)...)
-	p.Await(t, time.Minute, "10m")
+	p.Await(t, time.Minute, "load 10m")
 	if err := p.Stop(syscall.SIGINT); err == nil || !strings.Contains(p.Output(), "interrupted after 1 of 2") {
 		t.Fatalf("it ended with %v", err)
 	}
