@@ -59,12 +59,12 @@ func (c *rnrCommand) level() record.Level {
 }
 
 func (c *rnrCommand) Validate() error {
-	switch real := c.level() == record.Verbs; {
-	case c.From != "" && (real || c.Pcap != "" || c.Sweep.Given()):
+	switch twoHosts := c.level() == record.Verbs; {
+	case c.From != "" && (twoHosts || c.Pcap != "" || c.Sweep.Given()):
 		return errors.New("--from measures nothing: give it only --json, --csv, --html or --plots")
-	case !real && c.Host != "":
+	case !twoHosts && c.Host != "":
 		return fmt.Errorf("%q is taken for a host to send to, which needs --device; the values of a list go between commas", c.Host)
-	case real && c.Pcap != "":
+	case twoHosts && c.Pcap != "":
 		return errors.New("--pcap is for the hosts that the harness makes: between real ones, use tcpdump or ibdump")
 	}
 	_, err := c.Sweep.Cases(c.level())

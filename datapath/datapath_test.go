@@ -46,7 +46,7 @@ func pair(t *testing.T, adjustA, adjustB func(*settings)) (r *rig, a, b *node) {
 func (r *rig) settle() error {
 	r.Filter = nil
 	for _, n := range r.nodes {
-		n.frozen, n.card.noQPs = false, false
+		n.frozen, n.card.exhausted = false, false
 	}
 	r.run(2 * peerLife)
 	for _, n := range r.nodes {
@@ -217,9 +217,9 @@ func (r *rig) until(t *testing.T, from, to *node) time.Duration {
 
 func TestRestart(t *testing.T) {
 	for name, c := range map[string]struct {
-		adjust     func(*settings)
-		earlierQPs int
-		within     time.Duration
+		adjust  func(*settings)
+		earlier int
+		within  time.Duration
 	}{
 		"same address":           {asIs, 0, 700 * ms},
 		"new QPN":                {asIs, 1, time.Second},
@@ -232,9 +232,9 @@ func TestRestart(t *testing.T) {
 			r.until(t, b, a)
 			oldMAC, heard := b.mac, a.arpsHeard
 			b.kill()
-			b.start(c.earlierQPs)
+			b.start(c.earlier)
 			r.run(ms)
-			if a.arpsHeard != heard || (b.mac == oldMAC) != (c.earlierQPs == 0) {
+			if a.arpsHeard != heard || (b.mac == oldMAC) != (c.earlier == 0) {
 				t.Fatalf("%d ARP packets at the start; MAC %v became %v", a.arpsHeard-heard, oldMAC, b.mac)
 			}
 			if took := r.until(t, a, b); took > c.within {
@@ -263,14 +263,14 @@ func TestPeerWithoutAQPGetsDatagrams(t *testing.T) {
 	c := r.add()
 	r.meet(a, c)
 	r.until(t, a, c)
-	a.card.noQPs = true
+	a.card.exhausted = true
 	a.send(b, 0, 2, 1000)
 	r.run(ms)
 	expect(t, b, series(0, 2))
 	if p := a.peer(b); p.State != PeerDatagram || !strings.Contains(p.LastError, "out of QPs") || a.peer(c).State != PeerConnected {
 		t.Errorf("peers are %+v", a.ifc.Status().Peers)
 	}
-	a.card.noQPs = false
+	a.card.exhausted = false
 	if took := r.until(t, a, b); took < leastRefusal-10*ms || a.peer(b).State != PeerConnected {
 		t.Errorf("after %v the peer is %+v", took, a.peer(b))
 	}

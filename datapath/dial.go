@@ -13,8 +13,8 @@ import (
 const (
 	// A request is repeated every 134 ms, or every ACK timeout if that is longer,
 	// so a peer that comes back is found at once.
-	leastResponseTimeout verbs.Timeout = 15
-	requestRetries                     = 6
+	leastResponseTimeout = verbs.Timeout(15)
+	requestRetries       = 6
 	// probeRetries is for an in-band request to a peer that may be a kernel, which ignores it.
 	probeRetries = 2
 	// strangerBackoff is the first wait before such a peer is asked again.

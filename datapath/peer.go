@@ -115,7 +115,7 @@ func (p *peer) front() *ring.Ring[message] {
 // dispatch disposes of the first packet of q, or reports that it has to wait.
 func (p *peer) dispatch(now time.Time, q *ring.Ring[message]) bool {
 	i, m, c := p.ifc, q.At(0), p.out
-	stale := now.Sub(m.born) >= freshFor
+	stale, connected := now.Sub(m.born) >= freshFor, c != nil && c.ready && !m.control
 	switch {
 	case stale && !p.resolved():
 		i.discard(q.Pop(), drop.UnknownNeighbor)
@@ -128,17 +128,16 @@ func (p *peer) dispatch(now time.Time, q *ring.Ring[message]) bool {
 			p.gated, i.gated = true, append(i.gated, p)
 		}
 		return false
-	case c != nil && c.ready && c.flight != 0 && m.flight > c.flight:
+	case connected && c.flight != 0 && m.flight > c.flight:
 		c.outgrown(now, m.flight)
 		return false
-	case c != nil && c.ready && !m.control:
-		if m.size > c.mtu {
-			i.oversize(now, q.Pop(), c.mtu, p.mac, p.urgent.Push)
-		} else if c.post(*m) {
-			q.Pop()
-		} else {
+	case connected && m.size > c.mtu:
+		i.oversize(now, q.Pop(), c.mtu, p.mac, p.urgent.Push)
+	case connected:
+		if !c.post(*m) {
 			return false
 		}
+		q.Pop()
 	case p.datagramOnly || m.control || m.size <= i.datagramMTU():
 		p.sendDatagram(now, q.Pop())
 	default:

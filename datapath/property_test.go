@@ -51,7 +51,7 @@ func TestAnyHistoryHeals(t *testing.T) {
 			},
 			"run out of QPs, or recover": func(t *rapid.T) {
 				c := r.nodes[anyNode.Draw(t, "host")].card
-				c.noQPs = !c.noQPs
+				c.exhausted = !c.exhausted
 			},
 			"restart": func(t *rapid.T) {
 				n := r.nodes[anyNode.Draw(t, "host")]
@@ -73,7 +73,7 @@ func TestAnyHistoryHeals(t *testing.T) {
 
 		r.Faults = sim.Faults{Delay: r.Delay}
 		for _, n := range r.nodes {
-			n.frozen, n.card.noQPs = false, false
+			n.frozen, n.card.exhausted = false, false
 		}
 		r.run(mostRefusal)
 		for i, from := range r.nodes {

@@ -75,10 +75,10 @@ func (r *rig) add(adjust ...func(*settings)) *node {
 }
 
 // start runs a daemon. As on a card, its QPN depends on how many QPs came before.
-func (n *node) start(earlierQPs int) {
+func (n *node) start(earlier int) {
 	r := n.rig
 	n.card = &card{Device: must(soft.New(r.Attach(n.underlay, 9000), nil, r.random.Uint64())), slow: n.slow}
-	for range earlierQPs {
+	for range earlier {
 		must(n.card.CreateUD(verbs.UDConfig{PKey: n.PKey, QKey: qkey, SendDepth: 1, RecvDepth: 1}))
 	}
 	n.port = must(NewPort(n.card, PortConfig{
@@ -161,10 +161,10 @@ func (n *node) slotsOut() int {
 // card is the embedded engine with a card's habits and faults.
 type card struct {
 	*soft.Device
-	slow  bool
-	noQPs bool
-	qps   int // RC QPs that have not closed
-	held  []verbs.Completion
+	slow      bool
+	exhausted bool
+	qps       int // RC QPs that have not closed
+	held      []verbs.Completion
 }
 
 func (c *card) Port() verbs.Port {
@@ -174,7 +174,7 @@ func (c *card) Port() verbs.Port {
 }
 
 func (c *card) CreateRC(config verbs.RCConfig) (verbs.RC, error) {
-	if c.noQPs {
+	if c.exhausted {
 		return nil, errors.New("out of QPs")
 	}
 	c.qps++
