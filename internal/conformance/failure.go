@@ -124,12 +124,11 @@ func testCloseSender(_ *testing.T, a, b *host) {
 }
 
 // The receiver closes in the middle of a stream. Each buffer of its SRQ comes
-// back before Closed, or stays for the next connection. The messages are single
-// packets, because Linux's rxe never returns a buffer that it has half filled.
+// back before Closed, or stays for the next connection.
 func testCloseReceiver(t *testing.T, a, b *host) {
 	const buffers, stream = 16, 12
 	c := connect(a, b, buffers, nil)
-	size := a.pathTo(b).MTU.Bytes()
+	const size = maxMessage
 	half := slices.Repeat([]int{size}, stream/2)
 	b.offer(c.srq, buffers, size)
 	messages := a.send(c.from, half...)

@@ -19,7 +19,7 @@ type Func uintptr
 // Load opens a library for good, and points each of funcs at the function of its name.
 func Load(soname string, funcs map[string]*Func) error {
 	if bits.UintSize != 64 {
-		return errors.New("C libraries can be used on 64-bit machines only")
+		return errors.New("only 64-bit machines can load C libraries")
 	}
 	lib, err := purego.Dlopen(soname, purego.RTLD_NOW|purego.RTLD_GLOBAL)
 	if err != nil {

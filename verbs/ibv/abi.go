@@ -173,6 +173,7 @@ type cAsyncEvent struct {
 const (
 	accessLocalWrite = 1
 	srqAttrLimit     = 2
+	opcodeWrite      = 0
 	opcodeSend       = 2
 	sendSignaled     = 2
 	sendInline       = 8
@@ -181,6 +182,7 @@ const (
 	qpTypeRC = 2
 	qpTypeUD = 4
 
+	stateReset = 0
 	stateInit  = 1
 	stateRTR   = 2
 	stateRTS   = 3

@@ -56,6 +56,7 @@ type device struct {
 	info    PortInfo
 	sysfs   dir
 	gid     GIDEntry
+	rxe     bool // Linux's Soft-RoCE
 	ops     cContext
 	mailbox mailbox
 	// The library's objects.
@@ -160,7 +161,7 @@ func (d *device) describe(attr cDeviceAttr, completions int) error {
 		AckTimeout: min(max(roundTrip, attr.ackDelay), verbs.MaxTimeout),
 		SlowSetup:  true,
 	}
-	if thisHost.class("infiniband", d.info.Device).has("parent") { // a driver on top of a network interface
+	if d.rxe = thisHost.class("infiniband", d.info.Device).has("parent"); d.rxe { // no other driver names its interface so
 		d.port.AckTimeout = max(d.port.AckTimeout, softwareRoundTrip)
 	}
 	if link, err := net.InterfaceByName(d.gid.NetDevice); err == nil {
@@ -203,7 +204,7 @@ func (d *device) leave() { d.life.RUnlock() }
 
 func (d *device) Close() error {
 	if d.enter() != nil {
-		return nil //nolint:nilerr // it is closed already
+		return nil // it is closed already
 	}
 	d.leave()
 	d.life.Lock()

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/umad"
 	"github.com/ipoibd/ipoibd/internal/drop"
@@ -16,6 +17,9 @@ const (
 	cmVersion  = 2
 	methodSend = 0x03
 )
+
+// farewellLimit is how long Close goes on sending the MADs that were flushed before it.
+const farewellLimit = time.Second
 
 var errGSIMulticast = errors.New("QP 1 cannot join a multicast group")
 
@@ -152,6 +156,11 @@ func (g *gsi) sendAll() {
 	for {
 		select {
 		case <-d.closed:
+			// The owner's last MADs tell peers that their connections are over.
+			for end := time.Now().Add(farewellLimit); len(g.outbox) > 0 && time.Now().Before(end); {
+				m := <-g.outbox
+				_ = g.sender.Send(m.data, m.to)
+			}
 			return
 		case m := <-g.outbox:
 			c := verbs.Completion{Kind: verbs.Sent, QPN: verbs.GSIQPN, ID: m.id}

@@ -1,8 +1,8 @@
 //go:build interop
 
-// The tests behind this tag run in the Soft-RoCE guest, and reconfigure it:
+// With this tag the package's tests move into a Soft-RoCE guest, which they reconfigure:
 //
-//	go test -tags interop -exec "$PWD/test/rigs/rxe-vm --" ./verbs/ibv
+//	go test -tags interop ./verbs/ibv
 
 package ibv
 
@@ -15,6 +15,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -27,7 +28,9 @@ const patience = 60 * time.Second
 
 func TestMain(m *testing.M) {
 	if os.Getenv("RXE_VM_SHARE") == "" {
-		fmt.Fprintln(os.Stderr, "these tests unload modules and take links down: run them with -exec 'test/rigs/rxe-vm --'")
+		const rig = "../../test/rigs/rxe-vm"
+		err := syscall.Exec(rig, append([]string{rig, "--timeout", "900", "--", "env", "CI=" + os.Getenv("CI")}, os.Args...), os.Environ())
+		fmt.Fprintln(os.Stderr, rig+":", err)
 		os.Exit(1)
 	}
 	if job, ok := childJobs[os.Getenv(childVariable)]; ok {
@@ -249,6 +252,33 @@ func TestChurnLeaksNothing(t *testing.T) {
 	check(t, o.Close())
 	if after := resources(); after != beforeOpen {
 		t.Errorf("before Open: %s\nafter Close: %s", beforeOpen, after)
+	}
+}
+
+// A card may give a closed QP's number to the next one at once. rxe counts upward
+// instead, so the closed QP is entered under the number that comes next.
+func TestNumberIsNotReusedBeforeClosed(t *testing.T) {
+	o := open(t)
+	srq := o.srq(1)
+	old, err := o.loopback(srq, 1)
+	check(t, err)
+	old.Close()
+	if o.until(verbs.Closed, 1); o.rcs.get(old.QPN()) == nil {
+		t.Fatal("the number was free while the owner was still reading its Closed event")
+	}
+	if o.turn(poll.Now); o.rcs.get(old.QPN()) != nil {
+		t.Fatal("the number stays taken")
+	}
+
+	taken := old.QPN() + 1
+	o.rcs.put(taken, old.(*rc))
+	qp, err := o.loopback(srq, 1)
+	check(t, err)
+	if qp.QPN() != taken+1 {
+		t.Errorf("got %v while %v was taken", qp.QPN(), taken)
+	}
+	if qps := run(t, "rdma resource show qp"); strings.Count(qps, "type RC") != 1 {
+		t.Errorf("the kernel has:\n%s", qps)
 	}
 }
 

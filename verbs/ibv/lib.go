@@ -26,7 +26,7 @@ var lib struct {
 	createChannel, destroyChannel                dl.Func
 	createCQ, destroyCQ, getCQEvent, ackCQEvents dl.Func
 	createSRQ, modifySRQ, destroySRQ             dl.Func
-	createQP, modifyQP, destroyQP                dl.Func
+	createQP, queryQP, modifyQP, destroyQP       dl.Func
 	createAH, destroyAH                          dl.Func
 	attachMcast, detachMcast                     dl.Func
 }
@@ -56,6 +56,7 @@ var load = sync.OnceValue(func() error {
 		"ibv_modify_srq":           &lib.modifySRQ,
 		"ibv_destroy_srq":          &lib.destroySRQ,
 		"ibv_create_qp":            &lib.createQP,
+		"ibv_query_qp":             &lib.queryQP,
 		"ibv_modify_qp":            &lib.modifyQP,
 		"ibv_destroy_qp":           &lib.destroyQP,
 		"ibv_create_ah":            &lib.createAH,

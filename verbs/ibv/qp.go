@@ -79,7 +79,7 @@ func (q *queuePair) create(init cQPInitAttr) (err error) {
 // modify moves the QP to attr.state, and sets the fields in mask.
 func (q *queuePair) modify(attr cQPAttr, mask uintptr) error {
 	if err := status(lib.modifyQP.Call(q.qp, uintptr(unsafe.Pointer(&attr)), attrState|mask)); err != nil {
-		name := map[uint32]string{stateInit: "INIT", stateRTR: "RTR", stateRTS: "RTS", stateError: "ERR"}[attr.state]
+		name := map[uint32]string{stateReset: "RESET", stateInit: "INIT", stateRTR: "RTR", stateRTS: "RTS", stateError: "ERR"}[attr.state]
 		return fmt.Errorf("moving QP %v to %s: %w", q.qpn, name, err)
 	}
 	return nil

@@ -13,7 +13,7 @@ import (
 const (
 	// markerSlots is the room that a send queue keeps for draining.
 	markerSlots = 1
-	// drainLimit is how long a closing QP waits for each of the card's two answers.
+	// drainLimit is how long a closing QP waits for each of the card's answers.
 	drainLimit = 2 * time.Second
 )
 
@@ -23,6 +23,7 @@ type rc struct {
 	connected bool
 	failed    bool
 	closing   bool
+	arrivals  arrivals // on rxe only
 
 	lastWQE, drained signal
 }
@@ -73,11 +74,18 @@ func (q *rc) Connect(p verbs.RCParams) error {
 		return err
 	}
 	defer d.leave()
-	path, err := d.addressVector(p.Path)
+	q.arrivals = arrivals{mtu: p.Path.MTU.Bytes(), next: p.RecvPSN}
+	err := q.connect(p)
+	q.connected = err == nil
+	return err
+}
+
+// connect moves the QP from Init to RTS.
+func (q *rc) connect(p verbs.RCParams) error {
+	path, err := q.dev.addressVector(p.Path)
 	if err != nil {
 		return err
 	}
-
 	attr := cQPAttr{
 		state:     stateRTR,
 		ah:        path,
@@ -91,11 +99,7 @@ func (q *rc) Connect(p verbs.RCParams) error {
 	}
 	q.receiving = true
 	attr = cQPAttr{state: stateRTS, sendPSN: p.SendPSN, timeout: p.AckTimeout, retry: p.Retry, rnrRetry: p.RNRRetry}
-	if err := q.modify(attr, attrSendPSN|attrTimeout|attrRetry|attrRNRRetry|attrMaxRdAtomic); err != nil {
-		return err
-	}
-	q.connected = true
-	return nil
+	return q.modify(attr, attrSendPSN|attrTimeout|attrRetry|attrRNRRetry|attrMaxRdAtomic)
 }
 
 func (q *rc) PostSend(id uint64, b verbs.Buffer) error {
@@ -142,20 +146,24 @@ func (q *rc) Close() {
 // them. This is the procedure of the InfiniBand specification's section 10.3.1.
 // After the last WQE event nothing more enters the completion queue, so a marker
 // that is posted then, and flushed, comes out behind everything else.
-//
-// Linux's rxe never completes a buffer that the QP had only half filled.
 func (q *rc) drain() {
 	d := q.dev
 	if d.inKernel(func() error { return q.modify(cQPAttr{state: stateError}, 0) }) != nil {
 		return
 	}
 	d.await(q.lastWQE)
-	marker, bad := cSendWR{id: markerWork, opcode: opcodeSend, flags: sendSignaled}, uintptr(0)
-	if d.inKernel(func() error {
-		return status(d.ops.postSend.Call(q.qp, uintptr(unsafe.Pointer(&marker)), uintptr(unsafe.Pointer(&bad))))
-	}) == nil {
+	if d.inKernel(func() error { return q.postMarker(opcodeSend) }) != nil || !d.await(q.drained) {
+		return
+	}
+	if d.rxe && q.midMessage() && d.inKernel(q.recoverBuffer) == nil {
 		d.await(q.drained)
 	}
+}
+
+// postMarker posts an empty request, whose completion fires drained.
+func (q *rc) postMarker(opcode uint32) error {
+	marker, bad := cSendWR{id: markerWork, opcode: opcode, flags: sendSignaled}, uintptr(0)
+	return status(q.dev.ops.postSend.Call(q.qp, uintptr(unsafe.Pointer(&marker)), uintptr(unsafe.Pointer(&bad))))
 }
 
 func (d *device) inKernel(call func() error) error {
@@ -164,12 +172,15 @@ func (d *device) inKernel(call func() error) error {
 	return call()
 }
 
-func (d *device) await(s signal) {
+// await reports whether s was fired in time.
+func (d *device) await(s signal) bool {
 	select {
 	case <-s:
+		return true
 	case <-d.closed:
 	case <-time.After(drainLimit):
 	}
+	return false
 }
 
 // closed is the owner's part of Close, once the card's QP is gone.

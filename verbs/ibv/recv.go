@@ -91,6 +91,9 @@ func (q *recvQueue) complete(wc *cWC) {
 			c.From = source(q.dev.port.LinkLayer, wc, (*[verbs.GRHLen]byte)(r.buffer.Data))
 		}
 	}
+	if q.dev.rxe && q.qpn == 0 {
+		q.dev.noteArrival(&c)
+	}
 	*r = recv{}
 	q.free = append(q.free, slot)
 	q.dev.report(c)
