@@ -3,6 +3,7 @@
 package interop
 
 import (
+	"errors"
 	"fmt"
 	"syscall"
 	"testing"
@@ -38,16 +39,16 @@ func hasCarrier(t *testing.T, card *node, want datapath.Carrier) {
 
 func TestCardWithEngine(t *testing.T) {
 	for _, test := range []struct {
-		name        string
-		kernelCM    bool
-		flags       string
-		want        datapath.Carrier
-		engineFirst bool
+		name               string
+		kernelCM           bool
+		flags, engineFlags string
+		want               datapath.Carrier
+		engineFirst        bool
 	}{
-		{"ib_cm", true, "", datapath.InBand, true},
-		{"no ib_cm", false, "", datapath.QP1, true},
-		{"in-band by choice", false, "--cm in-band", datapath.InBand, false},
-		{"QP 1 by choice", false, "--cm qp1", datapath.QP1, false},
+		{"ib_cm", true, "", patient, datapath.InBand, true},
+		{"no ib_cm", false, "", "", datapath.QP1, true},
+		{"in-band by choice", false, "--cm in-band", patient, datapath.InBand, false},
+		{"QP 1 by choice", false, "--cm qp1", "", datapath.QP1, false},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			guest := rig.Guest(t)
@@ -55,7 +56,7 @@ func TestCardWithEngine(t *testing.T) {
 				unloadKernelCM(t, guest)
 			}
 			before := resources(t, guest)
-			card, engine := onCard(t, guest, test.flags), onEngine(t, "")
+			card, engine := onCard(t, guest, test.flags), onEngine(t, test.engineFlags)
 			if test.engineFirst {
 				exchange(engine, card)
 			} else {
@@ -104,7 +105,7 @@ func TestTwoCards(t *testing.T) {
 // With one buffer, a burst draws RNR NAKs.
 func TestRNRCountersAreThePorts(t *testing.T) {
 	const starved = "--srq-policy fixed --srq-size 1"
-	card, engine := onCard(t, rig.Guest(t), starved), onEngine(t, "")
+	card, engine := onCard(t, rig.Guest(t), starved), onEngine(t, patient)
 	read := func(name string) float64 {
 		return number(t, `(\d+)`, card.Run(t, "cat /sys/class/infiniband/rxe0/ports/1/hw_counters/%s", name))
 	}
@@ -113,7 +114,7 @@ func TestRNRCountersAreThePorts(t *testing.T) {
 	lab.Eventually(t, rig.Patience, func() error {
 		_, _ = engine.Try(t, "ping -q -l 32 -c 32 -w 1 %v", card.ip) // it may lose some
 		if *engine.status().Counters.RNRNaksReceived == 0 {
-			return fmt.Errorf("the engine has heard no RNR NAK")
+			return errors.New("the engine has heard no RNR NAK")
 		}
 		return nil
 	})

@@ -22,6 +22,10 @@ import (
 // pingHeaders is what ping adds to the size that it is given.
 const pingHeaders = 28
 
+// patient is for an engine whose peer is in-band. By default it gives such a
+// stranger 0.4 s to answer, and a guest on a busy machine can pause for longer.
+const patient = "--ack-timeout 18"
+
 // node is a daemon on a machine.
 type node struct {
 	*rig.Machine

@@ -73,7 +73,7 @@ func TestMemlock(t *testing.T) {
 
 	card := &node{Machine: guest, t: t, ip: overlayAddr(guest), flags: flags}
 	card.start(limit(number(t, `ulimit -l (\d+)`, message) * 1024))
-	engine := onEngine(t, "")
+	engine := onEngine(t, patient)
 	card.ping(engine, datapath.MaxMTU)
 	if s := card.status(); s.SRQError != "" || s.SRQ.Posted != 1024 {
 		t.Errorf("%d buffers are posted: %s", s.SRQ.Posted, s.SRQError)
@@ -90,7 +90,7 @@ func TestNoQueuePair(t *testing.T) {
 	card := &node{Machine: guest, t: t, ip: overlayAddr(guest), flags: "--device rxe0"}
 	card.start(fmt.Sprintf(`sh -c 'echo $$ >%s/cgroup.procs; exec "$@"' sh`, group))
 
-	early, late := onEngine(t, ""), onEngine(t, "")
+	early, late := onEngine(t, patient), onEngine(t, patient)
 	early.ping(card, datapath.MaxMTU)
 	late.Run(t, "arping -f -w %v -I ibcm0 %v", rig.Patience.Seconds(), card.ip) // the answer needs an address handle
 	guest.Run(t, "echo rxe0 hca_object=0 >%s/rdma.max", group)

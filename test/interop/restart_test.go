@@ -25,7 +25,7 @@ func TestRestart(t *testing.T) {
 	t.Run("in-band", func(t *testing.T) {
 		guest := rig.Guest(t)
 		undisturbed := startRPing(t, guest)
-		restart(t, onCard(t, guest, ""), onEngine(t, ""), datapath.MaxMTU)
+		restart(t, onCard(t, guest, ""), onEngine(t, patient), datapath.MaxMTU)
 		undisturbed()
 	})
 	t.Run("QP 1", func(t *testing.T) {

@@ -24,10 +24,9 @@ func BenchmarkEmulatedTCP(b *testing.B) {
 	var polling, sleeping, tcp float64
 	for b.Loop() {
 		polling += sendBW(b, from, to, "")
-		report := from.Run(b, "iperf3 --client %v --omit 1 --time 5 --interval 0 --format m", receiver.ip)
+		report := from.Run(b, "iperf3 --client %v --omit 2 --time 6 --interval 0 --format m", receiver.ip)
 		tcp += number(b, `([\d.]+) Mbits/sec +receiver`, report)
 		sleeping += sendBW(b, from, to, "--events")
-		b.Log(polling, sleeping, tcp)
 	}
 	// Polling takes the guest's one CPU from the driver, so the better way counts.
 	bare := max(polling, sleeping)

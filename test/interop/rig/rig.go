@@ -63,8 +63,11 @@ type Machine struct {
 	guest bool
 }
 
-func newMachine() *Machine {
-	shared.machines++
+func newMachine(t testing.TB) *Machine {
+	t.Helper()
+	if shared.machines++; shared.machines > 254 {
+		t.Fatal("the network has no address left: repeat the command, rather than use -count")
+	}
 	return &Machine{
 		IPv4: netip.AddrFrom4([4]byte{192, 0, 2, byte(shared.machines)}),
 		IPv6: netip.MustParseAddr(fmt.Sprintf("2001:db8::%d", shared.machines)),
@@ -90,7 +93,7 @@ func Switch(t testing.TB) *Machine {
 
 func addHost(t testing.TB) (m *Machine) {
 	t.Helper()
-	m = newMachine()
+	m = newMachine(t)
 	h, err := shared.network.AddHost(m.prefixes()...)
 	lab.Check(t, err)
 	m.Host = h
@@ -131,7 +134,7 @@ func guests(t testing.TB, n int) []*Machine {
 
 func boot(t testing.TB) *Machine {
 	t.Helper()
-	m, sw := newMachine(), &Machine{Host: shared.network.Switch}
+	m, sw := newMachine(t), &Machine{Host: shared.network.Switch}
 	m.Host, m.guest = shared.console.Host, true
 	tap := fmt.Sprintf("tap%d", shared.machines)
 	sw.Run(t, "ip tuntap add %s mode tap && ip link set %[1]s mtu %d master %s up", tap, linkMTU, host.Bridge)
