@@ -25,8 +25,9 @@ type Station struct {
 	Stop func() error
 }
 
-// Start runs a daemon on the host's device, with one address.
-func Start(h *host.Host, addr netip.Prefix, c daemon.Config) (*Station, error) {
+// Start runs a daemon on the host's device, with one address. If settle is
+// not nil, the goroutine of the daemon's loop calls it first.
+func Start(h *host.Host, addr netip.Prefix, c daemon.Config, settle func()) (*Station, error) {
 	s := &Station{Host: h, Addr: addr.Addr()}
 	c.Name, c.Device, c.Addrs = Interface, host.Device, []netip.Prefix{addr}
 	c.Log, c.Wrap = slog.New(slog.DiscardHandler), s.Stall.Wrap
@@ -38,7 +39,12 @@ func Start(h *host.Host, addr netip.Prefix, c daemon.Config) (*Station, error) {
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	ended := make(chan error, 1)
-	go func() { ended <- s.Run(ctx) }()
+	go func() {
+		if settle != nil {
+			settle()
+		}
+		ended <- s.Run(ctx)
+	}()
 	s.Stop = sync.OnceValue(func() error { cancel(); return <-ended })
 	return s, nil
 }

@@ -87,7 +87,9 @@ func NewRow(c Case, trials []Trial) Row {
 	var pooled []float64
 	for _, t := range trials {
 		for f, value := range t.Figures {
-			runs[f] = append(runs[f], value)
+			if !math.IsNaN(value) && !math.IsInf(value, 0) { // which JSON cannot hold
+				runs[f] = append(runs[f], value)
+			}
 		}
 		var seconds []float64
 		for _, d := range slices.Sorted(slices.Values(t.Latencies)) {

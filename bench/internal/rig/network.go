@@ -40,7 +40,7 @@ type network struct {
 }
 
 // newNetwork starts the daemons. If offload is false, each packet crosses the bridge by itself.
-func newNetwork(c record.Case, offload bool) (_ *network, err error) {
+func newNetwork(c record.Case, offload bool, cpus *cpus) (_ *network, err error) {
 	n := &network{}
 	if n.ethernet, err = host.NewNetwork(underlayMTU); err != nil {
 		return nil, fmt.Errorf("%w: the harness needs root, or user namespaces that may make networks", err)
@@ -60,7 +60,11 @@ func newNetwork(c record.Case, offload bool) (_ *network, err error) {
 		if err != nil {
 			return nil, err
 		}
-		s, err := station.Start(h, netip.PrefixFrom(netip.AddrFrom4([4]byte{198, 51, 100, id + 1}), 24), config)
+		var settle func()
+		if id < 2 {
+			settle = cpus.pin // the bystander too, or probes would measure the senders' wait for a CPU
+		}
+		s, err := station.Start(h, netip.PrefixFrom(netip.AddrFrom4([4]byte{198, 51, 100, id + 1}), 24), config, settle)
 		if err != nil {
 			return nil, err
 		}

@@ -3,7 +3,6 @@ package rig
 import (
 	"context"
 	"errors"
-	"runtime"
 	"sync"
 	"time"
 
@@ -55,10 +54,13 @@ type run struct {
 
 // Run runs a case once, on hosts of its own.
 func (r Rig) Run(ctx context.Context, c record.Case) (_ record.Trial, err error) {
-	// Each daemon's loop gets a thread for the kernel to schedule, as it would in a process of its own.
-	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(runtime.NumCPU() + c.Senders + 2))
+	cpus, err := reserveCPU(c.Senders + 2)
+	if err != nil {
+		return record.Trial{}, err
+	}
+	defer func() { err = errors.Join(err, cpus.release()) }()
 
-	n, err := newNetwork(c, r.Capture == nil)
+	n, err := newNetwork(c, r.Capture == nil, cpus)
 	if err != nil {
 		return record.Trial{}, err
 	}

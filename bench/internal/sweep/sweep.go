@@ -3,6 +3,7 @@ package sweep
 
 import (
 	"context"
+	"fmt"
 	"math"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
@@ -13,18 +14,25 @@ import (
 // Runner runs a case once.
 type Runner func(context.Context, record.Case) (record.Trial, error)
 
-// Run returns a row for each case. With an error, it returns the rows that were finished.
+// Run returns a row for each case. With an error, it returns those that have run at least once.
 func Run(ctx context.Context, cases []record.Case, run Runner) ([]record.Row, error) {
 	s := &sweep{run: run, done: map[record.Case]record.Row{}}
+	var err error
+	for rest := cases; len(rest) > 0 && err == nil; {
+		n := 1
+		for n < len(rest) && load(rest[n]) == load(rest[0]) {
+			n++
+		}
+		err = s.compare(ctx, rest[:n])
+		rest = rest[n:]
+	}
 	rows := []record.Row{}
 	for _, c := range cases {
-		row, err := s.row(ctx, c)
-		if err != nil {
-			return rows, err
+		if row, ok := s.done[c]; ok {
+			rows = append(rows, row)
 		}
-		rows = append(rows, row)
 	}
-	return rows, nil
+	return rows, err
 }
 
 type sweep struct {
@@ -32,17 +40,42 @@ type sweep struct {
 	done map[record.Case]record.Row
 }
 
-func (s *sweep) row(ctx context.Context, c record.Case) (row record.Row, err error) {
-	if row, ok := s.done[c]; ok {
-		return row, nil
+// load returns c without the receiver's settings.
+func load(c record.Case) record.Case {
+	c.Profile, c.Policy, c.SRQSize, c.SRQMemory, c.RNRTimer, c.RNRRetry = "", "", 0, 0, 0, 0
+	return c
+}
+
+// compare runs cases of one load. They take turns, so that a machine whose speed drifts favours none.
+func (s *sweep) compare(ctx context.Context, cases []record.Case) error {
+	trials := make([][]record.Trial, len(cases))
+	for range cases[0].Repeats {
+		for i, c := range cases {
+			if c.Profile == record.Smallest {
+				continue
+			}
+			t, err := s.run(ctx, c)
+			if err != nil {
+				return err
+			}
+			trials[i] = append(trials[i], t)
+			row := record.NewRow(c, trials[i])
+			if n := len(trials[i]); n < c.Repeats {
+				row.Note = fmt.Sprintf("cut short after %d of its %d runs", n, c.Repeats)
+			}
+			s.done[c] = row
+		}
 	}
-	if c.Profile == record.Smallest {
-		return s.search(ctx, c)
+	for _, c := range cases {
+		if c.Profile == record.Smallest {
+			row, err := s.search(ctx, c)
+			if err != nil {
+				return err
+			}
+			s.done[c] = row
+		}
 	}
-	if row, err = s.repeat(ctx, c, math.Inf(1)); err == nil {
-		s.done[c] = row
-	}
-	return row, err
+	return nil
 }
 
 // repeat runs all of a case's repeats, unless their mean RNR NAKs are bound to pass most.
@@ -68,12 +101,14 @@ const (
 // search starts from the most messages that piled up under Windows, which is what
 // would have been enough for those very runs. It steps down while a size does as
 // well as Windows, or up until one does.
-func (s *sweep) search(ctx context.Context, c record.Case) (record.Row, error) {
+func (s *sweep) search(ctx context.Context, c record.Case) (_ record.Row, err error) {
 	like := c
 	like.Profile, like.Policy = record.Windows, srq.Windows
-	windows, err := s.row(ctx, like)
-	if err != nil {
-		return record.Row{}, err
+	windows, ok := s.done[like]
+	if !ok {
+		if windows, err = s.repeat(ctx, like, math.Inf(1)); err != nil {
+			return record.Row{}, err
+		}
 	}
 	allowed, size := windows.Figures[record.RNRNaks].Mean, 1
 	if backlog := windows.Figures[record.PeakBacklog]; backlog != nil {

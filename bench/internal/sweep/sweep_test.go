@@ -3,6 +3,7 @@ package sweep
 import (
 	"context"
 	"errors"
+	"slices"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -66,5 +67,24 @@ func TestErrorKeepsFinishedRows(t *testing.T) {
 	})
 	if !errors.Is(err, context.Canceled) || len(rows) != 1 || rows[0].Case != windows {
 		t.Errorf("%v, with rows %+v", err, rows)
+	}
+}
+
+func TestCasesOfOneLoadTakeTurns(t *testing.T) {
+	kernel := record.Case{Profile: record.Kernel, Policy: srq.Fixed, Repeats: 3}
+	other := kernel
+	other.Senders = 2
+	var order []record.Case
+	rows, _ := Run(context.Background(), []record.Case{kernel, windows, other}, func(_ context.Context, c record.Case) (record.Trial, error) {
+		if order = append(order, c); len(order) == 8 {
+			return record.Trial{}, context.Canceled
+		}
+		return record.Trial{}, nil
+	})
+	if !slices.Equal(order, []record.Case{kernel, windows, kernel, windows, kernel, windows, other, other}) {
+		t.Errorf("they ran as %+v", order)
+	}
+	if len(rows) != 3 || rows[1].Note != "" || rows[2].Note != "cut short after 1 of its 3 runs" {
+		t.Errorf("rows are %+v", rows)
 	}
 }
