@@ -29,18 +29,8 @@ func sumUp(t terms, sent tally, got *report) record.Trial {
 		f[record.Reconnect] = sent.reconnecting.Seconds() / float64(sent.reconnects)
 	}
 
-	// Given a number of iterations, flows differ in how long they take.
-	var bytes float64
-	var longest time.Duration
-	rates := make([]float64, len(got.Flows))
-	for i, s := range got.Flows {
-		if took := cmp.Or(t.Duration.Duration(), s.Time); took > 0 {
-			bytes, longest, rates[i] = bytes+float64(s.Bytes), max(longest, took), float64(s.Bytes)/took.Seconds()
-		}
-	}
-	if longest > 0 { // else all came at once
-		f[record.Goodput] = 8 * bytes / longest.Seconds()
-	}
+	goodput, rates := byteRates(t, sent.took, got.Shares)
+	f[record.Goodput] = 8 * goodput
 	if index, ok := record.Jain(rates); ok {
 		f[record.Fairness] = index
 	}
@@ -59,6 +49,24 @@ func sumUp(t terms, sent tally, got *report) record.Trial {
 		f[record.RNRWait] = max(0, float64(*naks)-float64(sent.rnrErrors)) * t.rnrTimer().Duration().Seconds()
 	}
 	return record.Trial{Figures: f, Latencies: sent.latencies, Timeline: got.Timeline, Note: note(sent, got)}
+}
+
+// byteRates returns the bytes a second of all flows together, and of each.
+func byteRates(t terms, sending time.Duration, shares []share) (all float64, each []float64) {
+	var longest time.Duration
+	for _, s := range shares {
+		longest = max(longest, s.Time)
+	}
+	// Given iterations, flows differ in how long they take. The receiver's clock
+	// misses the journey of the first messages, which is much of a short run.
+	missed := max(time.Nanosecond, sending-longest)
+	rate := func(bytes int64, took time.Duration) float64 {
+		return float64(bytes) / cmp.Or(t.Duration.Duration().Seconds(), max(0, took).Seconds()+missed.Seconds())
+	}
+	for _, s := range shares {
+		all, each = all+rate(s.Bytes, longest), append(each, rate(s.Bytes, s.Time))
+	}
+	return all, each
 }
 
 func note(sent tally, got *report) string {

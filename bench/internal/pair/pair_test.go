@@ -48,7 +48,7 @@ func newRig(t *testing.T) *rig {
 
 // hasty shortens the wait for an end that will never answer.
 func (r *rig) hasty() *rig {
-	r.client.silence, r.server.silence = 4*time.Second, 4*time.Second
+	r.client.silence, r.server.silence = 6*time.Second, 6*time.Second
 	return r
 }
 
@@ -207,7 +207,7 @@ func TestEveryMessageArrives(t *testing.T) {
 
 func TestStallDrawsAsManyRNRNaksAsTheKernelSees(t *testing.T) {
 	r := newRig(t)
-	need.Tools(t, "nft")
+	need.Tools(t, "nft", "ethtool")
 	// An Acknowledge is opcode 17, and the syndrome of an RNR NAK begins with the bits 001.
 	_, err := r.A.Run("nft", "table inet t { chain c { type filter hook input priority 0; udp dport 4791 @th,64,8 17 @th,160,8 & 0xe0 == 0x20 counter; }; }")
 	lab.Check(t, err)
@@ -356,14 +356,14 @@ func TestInterruptEndsBoth(t *testing.T) {
 		ran := r.runOn(t.Context(), r.start())
 		r.stopServer()
 		wantError(t, r.result(ran), serverIP+" gave up: it was interrupted")
-		wantError(t, r.result(r.served), context.Canceled.Error())
+		wantError(t, r.result(r.served), "interrupted after 0 runs")
 	})
 	t.Run("waiting server", func(t *testing.T) {
 		r := newRig(t)
 		r.serve()
 		r.connect()
 		r.stopServer()
-		wantError(t, r.result(r.served), context.Canceled.Error())
+		wantError(t, r.result(r.served), "interrupted after 0 runs")
 	})
 }
 

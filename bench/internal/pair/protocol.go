@@ -74,9 +74,9 @@ type endpoint struct {
 
 // report is the receiver's account of a trial.
 type report struct {
-	// Messages is all that were delivered, and Flows those that came while there was load.
+	// Messages is all that were delivered, and Shares those that came while there was load.
 	Messages    int64
-	Flows       []share
+	Shares      []share
 	PeakBacklog int
 	Counts      counts
 	Timeline    []record.Sample

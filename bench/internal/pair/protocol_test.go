@@ -27,7 +27,7 @@ func FuzzProtocol(f *testing.F) {
 		{Hello: &hello{Machine: record.Machine{Provider: verbs.IBV, CPU: "\x1b[2J"}, Port: roomyPort}},
 		{Begin: &begin{Case: plain()}},
 		{QP: &endpoint{Flow: 1, QPN: 17, PSN: 0xffffff}},
-		{Report: &report{Flows: []share{{1, 2}, {3, 0}}, Counts: counts{RNRNaksSent: new(uint64(5))}, Timeline: make([]record.Sample, 1)}},
+		{Report: &report{Shares: []share{{1, 2}, {3, 0}}, Counts: counts{RNRNaksSent: new(uint64(5))}, Timeline: make([]record.Sample, 1)}},
 		{Refusal: "a\nb"},
 		{Bye: &bye{"\a"}},
 	} {
@@ -139,7 +139,7 @@ func TestLongTimelineKeepsItsPeakAndFitsAMessage(t *testing.T) {
 	}
 	r := report{Timeline: line.samples}
 	for range maxFlows {
-		r.Flows = append(r.Flows, share{math.MaxInt64, math.MaxInt64})
+		r.Shares = append(r.Shares, share{math.MaxInt64, math.MaxInt64})
 	}
 	if encoded, err := json.Marshal(message{Report: &r}); err != nil || len(encoded) > maxLine/2 {
 		t.Errorf("the longest report has %d bytes (%v)", len(encoded), err)
@@ -148,8 +148,8 @@ func TestLongTimelineKeepsItsPeakAndFitsAMessage(t *testing.T) {
 
 func TestWhatACardCannotCountIsLeftOut(t *testing.T) {
 	card := counts{PortWide: true}
-	got := &report{Flows: []share{{3000, time.Second}, {3000, 3 * time.Second}}, Counts: card}
-	trial := sumUp(terms{Case: plain()}, tally{counts: card}, got)
+	got := &report{Shares: []share{{3000, 0}, {3000, 2 * time.Second}}, Counts: card}
+	trial := sumUp(terms{Case: plain()}, tally{counts: card, took: 3 * time.Second}, got)
 	for _, figure := range []record.Figure{record.RNRNaks, record.RNRWait, record.Retransmits, record.SocketDrops} {
 		if _, known := trial.Figures[figure]; known {
 			t.Errorf("%s is made up", figure)

@@ -50,7 +50,7 @@ func newReceiver(c Config, l *link, t terms) (*receiver, error) {
 		return nil, err
 	}
 	r := &receiver{
-		end: e, report: report{Flows: make([]share, t.Flows)},
+		end: e, report: report{Shares: make([]share, t.Flows)},
 		pattern: newPattern(make([]byte, patternLen)), flows: make([]inflow, t.Flows),
 	}
 	for id := range uint64(t.SRQSize) {
@@ -190,7 +190,7 @@ func (r *receiver) deliver(flow int, elapsed time.Duration) {
 	r.flows[flow].next++
 	r.Messages++
 	if !r.over(elapsed) {
-		s := &r.report.Flows[flow]
+		s := &r.Shares[flow]
 		s.Bytes, s.Time = s.Bytes+int64(r.Message), elapsed
 	}
 }

@@ -53,6 +53,7 @@ type tally struct {
 	otherError             verbs.Status
 	reconnects             int
 	reconnecting           time.Duration
+	took                   time.Duration // from the first post to the last acknowledgement
 	latencies              []time.Duration
 	counts                 counts
 	// stuck says that the trial was cut short, because nothing was acknowledged any more.
@@ -113,7 +114,7 @@ func (s *sender) load(ctx context.Context, patience time.Duration) error {
 		s.stuck = now.Sub(s.ackedAt) > patience
 		return s.stuck || s.posted == all && s.pending == 0
 	})
-	if err != nil || s.stuck {
+	if s.took = s.ackedAt.Sub(start); err != nil || s.stuck {
 		return err
 	}
 	s.phase = draining
@@ -135,7 +136,7 @@ func (s *sender) finish(ctx context.Context) (*report, error) {
 		switch m, err := s.link.receive(ctx); {
 		case err != nil:
 			return nil, err
-		case m.Report != nil && len(m.Report.Flows) == s.Flows:
+		case m.Report != nil && len(m.Report.Shares) == s.Flows:
 			return m.Report, nil
 		case m.QP == nil || s.offers == 0:
 			return nil, s.link.outOfTurn()

@@ -17,7 +17,7 @@ const maxCallers = 64
 
 // Serve is the receiving end. It waits for a client, serves its whole sweep, and
 // returns. It tells out what it is doing.
-func Serve(ctx context.Context, c Config, out io.Writer) error {
+func Serve(ctx context.Context, c Config, out io.Writer) (err error) {
 	self, err := c.describe()
 	if err != nil {
 		return err
@@ -29,6 +29,11 @@ func Serve(ctx context.Context, c Config, out io.Writer) error {
 		return err
 	}
 	s := &server{config: c, self: self, out: out}
+	defer func() {
+		if errors.Is(err, context.Canceled) {
+			err = fmt.Errorf("interrupted after %s", english.Plural(s.runs, "run", ""))
+		}
+	}()
 	s.say("Waiting for a client on TCP port %s, to receive on %s (%s, GID %v).", c.port(), self.Port.Name, self.Port.Provider, self.Port.GID.Addr())
 	g, err := s.await(ctx, listener)
 	if err != nil {
