@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -100,7 +101,7 @@ func (c *rnrCommand) Run(ctx context.Context, parsed *kong.Context) error {
 	}
 	return c.withHosts(ctx, func(h hosts) error {
 		for _, each := range cases {
-			if err := h.Check(each); err != nil {
+			if err := cmp.Or(ctx.Err(), h.Check(each)); err != nil {
 				return err
 			}
 		}

@@ -14,6 +14,7 @@ import (
 	"github.com/alecthomas/kong"
 
 	"github.com/ipoibd/ipoibd/bench"
+	"github.com/ipoibd/ipoibd/internal/daemon"
 )
 
 type commands struct {
@@ -23,7 +24,7 @@ type commands struct {
 	Status statusCommand `cmd:"" help:"Show the interfaces of this network namespace."`
 	Doctor doctorCommand `cmd:"" help:"Show what would stop it from running here, and the cure."`
 	Demo   demoCommand   `cmd:"" help:"Run two hosts on this machine, with TCP between them."`
-	Bench  bench.Command `cmd:"" help:"Measure."`
+	Bench  bench.Command `cmd:"" help:"Benchmarks."`
 }
 
 const description = `IP over InfiniBand in connected mode, on RDMA cards or on any Ethernet.
@@ -47,7 +48,10 @@ func version() string {
 
 func newParser(c *commands) *kong.Kong {
 	return kong.Must(c, append(valueReaders(),
-		kong.Name("ipoibd"), kong.Description(description), kong.Vars{"version": version()},
+		kong.Name("ipoibd"), kong.Description(description), kong.Vars{
+			"version": version(), "rnr_timer": daemon.DefaultRNRTimer.Duration().String(),
+			"rnr_retry": fmt.Sprint(daemon.DefaultRNRRetry), "retry": fmt.Sprint(daemon.DefaultRetry),
+		},
 		kong.ConfigureHelp(kong.HelpOptions{WrapUpperBound: 110}))...)
 }
 

@@ -26,10 +26,10 @@ type tuning struct {
 	SRQSize   bufferCount `group:"Receive buffers" placeholder:"N" help:"The fixed count, or the floor, in buffers of 64KiB (256, or all that --srq-memory holds if less)."`
 	SRQMemory byteSize    `group:"Receive buffers" default:"256MiB" placeholder:"SIZE" help:"Most memory for them (${default})."`
 
-	RNRTimer   verbs.RNRTimer `group:"Retries" default:"5.12ms" placeholder:"D" help:"How long senders wait when this host has no buffer: a time, or a code (${default})."`
-	RNRRetry   verbs.Retries  `group:"Retries" default:"6" placeholder:"N" help:"Such waits before a connection is replaced, 0 to 6 (${default})."`
+	RNRTimer   verbs.RNRTimer `group:"Retries" default:"${rnr_timer}" placeholder:"D" help:"How long senders wait when this host has no buffer: a time, or a code (${default})."`
+	RNRRetry   verbs.Retries  `group:"Retries" default:"${rnr_retry}" placeholder:"N" help:"Such waits before a connection is replaced, 0 to 6 (${default})."`
 	AckTimeout verbs.Timeout  `group:"Retries" placeholder:"D" help:"Least wait for an ACK: a time, or a code (what suits the device)."`
-	Retry      verbs.Retries  `group:"Retries" default:"6" placeholder:"N" help:"Resends before a connection is replaced, 0 to 6 (${default})."`
+	Retry      verbs.Retries  `group:"Retries" default:"${retry}" placeholder:"N" help:"Resends before a connection is replaced, 0 to 6 (${default})."`
 }
 
 func (t *tuning) Validate() error {

@@ -202,7 +202,7 @@ func TestEveryMessageArrives(t *testing.T) {
 	}
 	lab.Check(t, c.Close())
 	lab.Check(t, r.result(r.served))
-	r.await("Done, after 4 runs.")
+	r.await("Done. Runs: 4.")
 }
 
 func TestStallDrawsAsManyRNRNaksAsTheKernelSees(t *testing.T) {
@@ -356,14 +356,14 @@ func TestInterruptEndsBoth(t *testing.T) {
 		ran := r.runOn(t.Context(), r.start())
 		r.stopServer()
 		wantError(t, r.result(ran), serverIP+" gave up: it was interrupted")
-		wantError(t, r.result(r.served), "interrupted after 0 runs")
+		wantError(t, r.result(r.served), "with 0 of the runs done")
 	})
 	t.Run("waiting server", func(t *testing.T) {
 		r := newRig(t)
 		r.serve()
 		r.connect()
 		r.stopServer()
-		wantError(t, r.result(r.served), "interrupted after 0 runs")
+		wantError(t, r.result(r.served), "with 0 of the runs done")
 	})
 }
 

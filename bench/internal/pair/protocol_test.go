@@ -106,7 +106,7 @@ func TestEveryNumberHasLimits(t *testing.T) {
 		_, err := agree(c, roomyPort, roomyPort)
 		wantError(t, err, want)
 	}
-	wantError(t, checkMemory(terms{Case: record.Case{SRQSize: 1 << 30, Message: maxMessage}}), "take 64 TiB", "lower -r or -s")
+	wantError(t, checkMemory(terms{Case: record.Case{SRQSize: 1 << 30, Message: maxMessage}}), "take 64TiB", "lower -r or -s")
 }
 
 func TestPatternTellsMessagesApart(t *testing.T) {

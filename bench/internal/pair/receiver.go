@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/dustin/go-humanize"
+	"github.com/docker/go-units"
 	"github.com/prometheus/procfs"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
@@ -74,7 +74,7 @@ func checkMemory(t terms) error {
 	}
 	if spare := info.MemAvailableBytes; spare != nil && uint64(t.memory()) > *spare/2 {
 		return fmt.Errorf("%d buffers of %d bytes take %s, more than half of the %s that is available: lower -r or -s",
-			t.SRQSize, t.Message, humanize.IBytes(uint64(t.memory())), humanize.IBytes(*spare))
+			t.SRQSize, t.Message, units.BytesSize(float64(t.memory())), units.BytesSize(float64(*spare)))
 	}
 	return nil
 }

@@ -8,8 +8,6 @@ import (
 	"net"
 	"sync"
 	"syscall"
-
-	"github.com/dustin/go-humanize/english"
 )
 
 // maxCallers bounds the connections that have yet to say what they are.
@@ -31,7 +29,7 @@ func Serve(ctx context.Context, c Config, out io.Writer) (err error) {
 	s := &server{config: c, self: self, out: out}
 	defer func() {
 		if errors.Is(err, context.Canceled) {
-			err = fmt.Errorf("interrupted after %s", english.Plural(s.runs, "run", ""))
+			err = fmt.Errorf("interrupted, with %d of the runs done", s.runs)
 		}
 	}()
 	s.say("Waiting for a client on TCP port %s, to receive on %s (%s, GID %v).", c.port(), self.Port.Name, self.Port.Provider, self.Port.GID.Addr())
@@ -111,7 +109,7 @@ func (s *server) sweep(ctx context.Context, l *link) error {
 		m, err := l.receive(ctx)
 		switch {
 		case errors.Is(err, errDone):
-			s.say("Done, after %s.", english.Plural(s.runs, "run", ""))
+			s.say("Done. Runs: %d.", s.runs)
 			return nil
 		case err != nil:
 			return err

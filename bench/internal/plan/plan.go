@@ -177,6 +177,9 @@ func (f *Flags) complete(c *record.Case, level record.Level) error {
 	if c.Traffic == record.UDP {
 		c.Congestion, c.MSS = "", 0
 	}
+	if level == record.Verbs {
+		c.SRQMemory = 0 // each buffer is the size of a message, and the receiver has its own limit
+	}
 	if c.Iterations > 0 {
 		c.Duration = 0
 	}
@@ -185,7 +188,7 @@ func (f *Flags) complete(c *record.Case, level record.Level) error {
 		return fmt.Errorf("the profile %s needs TCP windows, and there are none between two hosts: use kernel, infinite or --srq-size", c.Profile)
 	case c.Profile == record.Smallest && f.SRQSize != nil:
 		return errors.New("the profile smallest finds its own size: leave out --srq-size")
-	case needed > c.SRQMemory:
+	case level == record.IP && needed > c.SRQMemory:
 		return fmt.Errorf("--srq-size %d takes %s, above --srq-memory %s: lower the one or raise the other",
 			c.SRQSize, units.BytesSize(float64(needed)), units.BytesSize(float64(c.SRQMemory)))
 	case f.Pause == nil && (f.Between != nil || f.Bursts != nil):

@@ -142,7 +142,7 @@ func FuzzFlags(f *testing.F) {
 		cases, _ := plan(level, line)
 		for _, c := range cases {
 			if c.Senders < 1 || c.Flows < 1 || c.Bursts < 1 || c.Repeats < 1 || c.SRQSize < 1 ||
-				int64(c.SRQSize)*srq.SlotSize > c.SRQMemory || !(RunTime(c) > 0) {
+				!twoHosts && int64(c.SRQSize)*srq.SlotSize > c.SRQMemory || !(RunTime(c) > 0) {
 				t.Fatalf("%q gives %+v", line, c)
 			}
 		}

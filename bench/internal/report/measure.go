@@ -48,9 +48,9 @@ var topics = []topic{
 		{record.RNRWait, head{"RNR wait", "ms"}, millisecond, number, true, "The RNR timer times the NAKs that senders waited for, summed over all QPs."},
 		{record.RNRErrors, head{"QP errors", "RNR"}, 1, count, true, "QPs lost to IBV_WC_RNR_RETRY_EXC_ERR."},
 		{record.RetryErrors, head{"QP errors", "timeout"}, 1, count, true, "QPs lost to IBV_WC_RETRY_EXC_ERR."},
-		{record.Reconnect, head{"reconnect", "ms"}, millisecond, number, false, "The mean time from the loss of a QP until its successor can send."},
+		{record.Reconnect, head{"reconnect", "ms"}, millisecond, number, false, "The mean time from the loss of a QP until its successor can send. A stalled receiver does not answer, so this includes the rest of the stall."},
 		{record.Retransmits, head{"RC", "retrans"}, 1, count, false, "Packets that RC sent again."},
-		{record.Drops, head{"daemon", "drops"}, 1, count, true, "IP packets that the daemons discarded."},
+		{record.Drops, head{"", "drops"}, 1, count, true, "IP packets that the daemons discarded or, between two hosts, messages that failed."},
 		{record.SocketDrops, head{"socket", "drops"}, 1, count, true, "What the embedded engine's UDP sockets had no room for. A card has no such sockets."},
 	}},
 	{"TCP", []measure{

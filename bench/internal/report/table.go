@@ -13,7 +13,8 @@ import (
 
 // legend goes with the tables.
 const legend = `Figures are means over the repeats, and counts are for one run on all hosts. "-" is unknown, or did not happen. ` +
-	`Latencies are round trips of probes sent beside the load. SRQ size is the fixed count of buffers, or the policy's floor.`
+	`Latencies are round trips of probes sent beside the load; between two hosts the messages are the probes, from post to completion. ` +
+	`SRQ size is the fixed count of buffers, or the policy's floor.`
 
 // Table writes r for a terminal of 120 columns.
 func Table(w io.Writer, r record.Result) error {
