@@ -12,6 +12,10 @@ demo: build
 test:
 	$(GOTEST) -timeout 15m ./...
 
+# Boots Linux with Soft-RoCE in QEMU. Needs root, and the packages in .ci/run.
+test-interop:
+	$(GOTEST) -tags interop -p 1 -timeout 20m ./verbs/ibv ./fabric/internal/interop ./test/interop
+
 lint:
 	go vet -tags interop ./...
 	golangci-lint run --build-tags interop

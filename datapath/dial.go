@@ -15,9 +15,7 @@ const (
 	// so a peer that comes back is found at once.
 	leastResponseTimeout = verbs.Timeout(15)
 	requestRetries       = 6
-	// probeRetries is for an in-band request to a peer that may be a kernel, which ignores it.
-	probeRetries = 2
-	// strangerBackoff is the first wait before such a peer is asked again.
+	// strangerBackoff is the first wait before a peer that ignored an in-band request, as a kernel does, is asked again.
 	strangerBackoff = 30 * time.Second
 )
 
@@ -38,9 +36,7 @@ func (p *peer) dial(now time.Time) {
 		}
 		c.flight = p.flight()
 		d.Interface.Flight = c.flight
-		if c.probing = d.Route.Via != verbs.GSIQPN && !p.marked; c.probing {
-			d.MaxRetries = probeRetries
-		}
+		c.probing = d.Route.Via != verbs.GSIQPN && !p.marked
 		if err == nil {
 			d.QPN = c.qp.QPN()
 			c.cm, err = i.port.cm.Dial(now, d)
