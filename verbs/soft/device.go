@@ -63,8 +63,11 @@ type Device struct {
 	nextQPN verbs.QPN
 	uds     []*ud
 	srqs    []*srq
-	regions map[*region]struct{}
-	groups  groups
+	regions map[uint32]*region // by key
+	lastKey uint32
+	// unregistered stands for the residency of buffers outside all regions, such as empty ones.
+	unregistered bool
+	groups       groups
 
 	completions ring.Ring[verbs.Completion]
 	// yield is set when a receive queue has run dry, so that the owner can repost
@@ -133,7 +136,7 @@ func New(link underlay.Link, peers []netip.Addr, seed uint64) (*Device, error) {
 		random:  random,
 		rcs:     map[verbs.QPN]*rc{},
 		nextQPN: verbs.QPN(random.Uint32()),
-		regions: map[*region]struct{}{},
+		regions: map[uint32]*region{},
 		groups:  groups{peers: peers},
 	}, nil
 }
@@ -256,7 +259,7 @@ func (d *Device) Counters() verbs.Counters {
 
 // Close implements [verbs.Device].
 func (d *Device) Close() error {
-	for r := range d.regions {
+	for _, r := range d.regions {
 		_ = r.Free() // unmapping a mapping of our own cannot fail
 	}
 	return d.link.Close()

@@ -103,8 +103,8 @@ func TestRCDeliversOnceAndInOrderOrFails(t *testing.T) {
 		for _, c := range b.completed(verbs.Received) {
 			returned[c.ID] = true
 		}
-		if n := len(b.completed(verbs.Received)); n != len(returned) || n+b.srqs[0].buffers.Len() != len(buffers) {
-			t.Fatalf("of %d buffers, %d came back in %d completions and %d are posted", len(buffers), len(returned), n, b.srqs[0].buffers.Len())
+		if n := len(b.completed(verbs.Received)); n != len(returned) || n+b.srqs[0].len() != len(buffers) {
+			t.Fatalf("of %d buffers, %d came back in %d completions and %d are posted", len(buffers), len(returned), n, b.srqs[0].len())
 		}
 		if !a.Deadline().IsZero() || !b.Deadline().IsZero() {
 			t.Fatal("an idle engine still has a timer")
@@ -222,7 +222,7 @@ func TestBrokenSequenceEndsTheConnection(t *testing.T) {
 		if len(r.wire) != 1 || r.wire[0].Syndrome != roce.NakInvalidRequest || len(b.completed(verbs.Failed)) != 1 {
 			t.Errorf("%s: answered %+v, completed %+v", name, r.wire, b.done)
 		}
-		if len(b.completed(verbs.Received))+b.srqs[0].buffers.Len() != 1 {
+		if len(b.completed(verbs.Received))+b.srqs[0].len() != 1 {
 			t.Errorf("%s: the buffer is lost", name)
 		}
 	}
@@ -248,7 +248,7 @@ func FuzzReceive(f *testing.F) {
 		}
 		q.Close()
 		r.run(0)
-		if len(b.completed(verbs.Sent)) != 1 || len(b.completed(verbs.Received))+b.srqs[0].buffers.Len() != 1 {
+		if len(b.completed(verbs.Sent)) != 1 || len(b.completed(verbs.Received))+b.srqs[0].len() != 1 {
 			t.Fatalf("a buffer is lost or doubled: %+v", b.done)
 		}
 	})

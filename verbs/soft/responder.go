@@ -66,7 +66,7 @@ func (q *rc) respond(now time.Time, h *roce.Header, payload []byte) {
 		q.receiving = false
 		q.msn++
 		d.completions.Push(verbs.Completion{Kind: verbs.Received, QPN: q.qpn, ID: q.buffer.id, Len: q.filled})
-		d.yield = q.srq.buffers.Len() == 0
+		d.yield = q.srq.len() == 0
 	}
 	switch {
 	case starts && ends && !q.ackOwed:

@@ -19,19 +19,24 @@ const (
 type posted struct {
 	id   uint64
 	data []byte
+
+	// Of an SRQ's buffers.
+	order    uint64
+	resident *bool
 }
 
-// srq is a stack: the buffer posted last is used first, while it is still in the
-// CPU's cache, and those at the bottom stay untouched and cost no memory.
+// srq uses the buffer that was posted last, while it is still in the CPU's cache,
+// and one that has no pages only when there is no other. So buffers that stand
+// ready for wide windows cost no memory until a stall needs them.
 type srq struct {
-	id      uint64
-	depth   int
-	limit   int
-	buffers ring.Ring[posted]
+	device *Device
+	id     uint64
+	depth  int
+	limit  int
+	posts  uint64
 
-	// Counted from the bottom: buffers that have no pages, and buffers that have
-	// not been used since the last trim.
-	bare, unused int
+	warm, bare ring.Ring[posted]
+	unused     int // of warm, from its oldest: those not used since the last trim
 }
 
 // CreateSRQ implements [verbs.Device].
@@ -39,16 +44,23 @@ func (d *Device) CreateSRQ(depth int, id uint64) (verbs.SRQ, error) {
 	if depth < 1 || depth > maxSRQDepth {
 		return nil, fmt.Errorf("SRQ depth %d is not from 1 to %d", depth, maxSRQDepth)
 	}
-	s := &srq{id: id, depth: depth}
+	s := &srq{device: d, id: id, depth: depth}
 	d.srqs = append(d.srqs, s)
 	return s, nil
 }
 
+func (s *srq) len() int { return s.warm.Len() + s.bare.Len() }
+
 func (s *srq) PostRecv(id uint64, b verbs.Buffer) error {
-	if s.buffers.Len() == s.depth {
+	if s.len() == s.depth {
 		return verbs.ErrQueueFull
 	}
-	s.buffers.Push(posted{id, b.Data})
+	s.posts++
+	if p := (posted{id, b.Data, s.posts, s.device.resident(b)}); *p.resident {
+		s.warm.Push(p)
+	} else {
+		s.bare.Push(p)
+	}
 	return nil
 }
 
@@ -61,19 +73,23 @@ func (s *srq) Arm(limit int) error {
 }
 
 // claim takes a buffer for a new message. An empty message touches no memory, so
-// it takes the coldest buffer; that also lets the owner drain all of them.
+// it takes the oldest buffer; that also lets the owner drain all of them.
 func (d *Device) claim(now time.Time, s *srq, empty bool) (b posted, ok bool) {
 	switch {
-	case s.buffers.Len() == 0:
+	case s.len() == 0:
 		return b, false
+	case empty && (s.warm.Len() == 0 || s.bare.Len() > 0 && s.bare.At(0).order < s.warm.At(0).order):
+		b = s.bare.Pop()
 	case empty:
-		b = s.buffers.Pop()
-		s.bare, s.unused = max(0, s.bare-1), max(0, s.unused-1)
+		b, s.unused = s.warm.Pop(), max(0, s.unused-1)
+	case s.warm.Len() > 0:
+		b = s.warm.PopBack()
+		s.unused = min(s.unused, s.warm.Len())
 	default:
-		b = s.buffers.PopBack()
-		s.bare, s.unused = min(s.bare, s.buffers.Len()), min(s.unused, s.buffers.Len())
+		b = s.bare.Pop()
+		*b.resident = true
 	}
-	if s.buffers.Len() < s.limit {
+	if s.len() < s.limit {
 		s.limit = 0
 		d.completions.Push(verbs.Completion{Kind: verbs.SRQLimit, ID: s.id})
 	}
@@ -87,11 +103,13 @@ func (d *Device) claim(now time.Time, s *srq, empty bool) (b posted, ok bool) {
 func (d *Device) trim(now time.Time) {
 	d.trimAt = time.Time{}
 	for _, s := range d.srqs {
-		for end := min(s.unused, s.bare+trimBatch); s.bare < end; s.bare++ {
-			discard(s.buffers.At(s.bare).data)
+		for range min(s.unused, trimBatch) {
+			b := s.warm.Pop()
+			discard(b.data)
+			*b.resident = false
+			s.bare.Push(b)
 		}
-		s.unused = s.buffers.Len()
-		if s.bare < s.unused {
+		if s.unused = s.warm.Len(); s.unused > 0 {
 			d.trimAt = now.Add(trimPeriod)
 		}
 	}

@@ -86,7 +86,7 @@ func (q *ud) PostRecv(id uint64, b verbs.Buffer) error {
 	if q.buffers.Len() == q.config.RecvDepth {
 		return verbs.ErrQueueFull
 	}
-	q.buffers.Push(posted{id, b.Data})
+	q.buffers.Push(posted{id: id, data: b.Data})
 	return nil
 }
 

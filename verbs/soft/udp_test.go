@@ -96,3 +96,22 @@ func TestUnusedBuffersLoseTheirPages(t *testing.T) {
 		t.Error("an unused buffer is still resident")
 	}
 }
+
+func TestNewBuffersWaitBehindUsedOnes(t *testing.T) {
+	r := newRig(0)
+	a, b := r.add(addrA), r.add(addrB)
+	qa, _ := connect(a, b, func(*verbs.RCParams) {})
+	memory := must(b.Alloc(100 * page))
+	defer func() { check(memory.Free()) }()
+	post := func(id int) { check(b.srq.PostRecv(uint64(id), memory.Buffer().Slice(id*page, (id+1)*page))) }
+	post(0)
+	for id := 1; id < 100; id++ {
+		check(qa.PostSend(0, buffer(100)))
+		r.run(10 * time.Millisecond)
+		if used := b.completed(verbs.Received)[id-1].ID; used != 0 {
+			t.Fatalf("message %d touched buffer %d", id, used)
+		}
+		post(0)
+		post(id)
+	}
+}
