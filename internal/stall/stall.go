@@ -72,7 +72,8 @@ func (d *Device) Poll(now time.Time, out []verbs.Completion) int {
 			break // the owner's own Wait will say so
 		}
 	}
-	d.gather(now, out) // the transport goes on while the owner catches up
+	// The transport goes on while the owner catches up. A card's would take none of its time, so it gets little.
+	d.gather(now, out[:(len(out)+3)/4])
 	d.mu.Lock()
 	d.peak = Backlog{max(d.peak.Messages, d.backlog.Messages), max(d.peak.Bytes, d.backlog.Bytes)}
 	d.mu.Unlock()

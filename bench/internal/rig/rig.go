@@ -3,6 +3,8 @@ package rig
 import (
 	"context"
 	"errors"
+	"runtime"
+	"runtime/debug"
 	"sync"
 	"time"
 
@@ -14,6 +16,8 @@ import (
 
 // answerWithin is how long the receiver has to answer a probe once the load is off.
 const answerWithin = 3 * time.Second
+
+const mostGarbage = 4 << 30
 
 // Rig runs cases, one at a time.
 type Rig struct {
@@ -54,6 +58,10 @@ type run struct {
 
 // Run runs a case once, on hosts of its own.
 func (r Rig) Run(ctx context.Context, c record.Case) (_ record.Trial, err error) {
+	// A collection would stop all the hosts at once. The packet path makes no garbage, so it can wait.
+	runtime.GC()
+	defer debug.SetGCPercent(debug.SetGCPercent(-1))
+	defer debug.SetMemoryLimit(debug.SetMemoryLimit(mostGarbage))
 	cpus, err := reserveCPU(c.Senders + 2)
 	if err != nil {
 		return record.Trial{}, err
