@@ -4,7 +4,7 @@ import "github.com/ipoibd/ipoibd/verbs"
 
 // The default timer and counts. docs/rnr.md has the measurements behind them.
 const (
-	DefaultRNRTimer verbs.RNRTimer = 18 // 5.12 ms
+	DefaultRNRTimer verbs.RNRTimer = 20 // 10.24 ms
 	DefaultRNRRetry verbs.Retries  = 6
 	DefaultRetry    verbs.Retries  = 6
 )

@@ -10,7 +10,7 @@ import (
 func defaultSet(level record.Level) []group {
 	of := func(values ...string) list { return list{strings.Join(values, ",")} }
 	timers := group{"RNR timer by retry count, when the SRQ is too small", Flags{
-		SRQSize: of("64"), RNRTimer: of("0.64ms", "5.12ms", "40.96ms", "0"), RNRRetry: of("0", "6", "forever"), Duration: of("1.4s"),
+		SRQSize: of("64"), RNRTimer: of("0.64ms", "10.24ms", "40.96ms", "0"), RNRRetry: of("0", "6", "forever"), Duration: of("1.4s"),
 	}, 1}
 	if level == record.Verbs {
 		return []group{{"The usual settings", Flags{Profile: of("kernel", "infinite"), Stall: of("0", "50ms")}, 3}, timers}
