@@ -33,9 +33,7 @@ func runConfig(t *testing.T, flags ...string) daemon.Config {
 	if err != nil {
 		t.Fatalf("%q: %v", flags, err)
 	}
-	config := c.Run.config()
-	config.Log = nil
-	return config
+	return c.Run.config()
 }
 
 func defaultConfig() daemon.Config {

@@ -6,7 +6,9 @@ import (
 	"log/slog"
 	"net/netip"
 	"os"
+	"os/signal"
 	"slices"
+	"syscall"
 
 	"github.com/docker/go-units"
 
@@ -83,12 +85,16 @@ func (r *runCommand) config() daemon.Config {
 		Name: r.Name, Addrs: r.Addr, MTU: int(r.MTU), Keep: r.Keep,
 		Device: r.Device, GIDIndex: (*int)(r.GIDIndex), Peers: peers, NoOffload: r.NoUDPOffload, CM: r.CM,
 		Interface: r.Tuning.config(),
-		Log:       slog.New(slog.NewTextHandler(os.Stderr, nil)),
 	}
 }
 
 func (r *runCommand) Run(ctx context.Context) error {
-	d, err := daemon.Start(r.config())
+	signal.Ignore(syscall.SIGPIPE) // the link outlives the log's reader
+	log := newLogQueue(os.Stderr)
+	defer log.close()
+	c := r.config()
+	c.Log = slog.New(slog.NewTextHandler(log, nil))
+	d, err := daemon.Start(c)
 	if err != nil {
 		return err
 	}
