@@ -157,8 +157,16 @@ func (i *Interface) Serve(tap TAP, link tuntap.Link) {
 	i.SetLink(link)
 }
 
-// SetLink tells the interface what has become of its TAP. Connections that exist keep their MTU.
+// SetLink tells the interface what has become of its TAP. A peer learns the MTU
+// only as it connects, so a new one ends the connections that peers have made.
 func (i *Interface) SetLink(link tuntap.Link) {
+	if link.MTU != i.link.MTU {
+		for _, p := range i.peers.byID {
+			for p != nil && len(p.in) > 0 {
+				p.in[0].close(i.port.config.clock())
+			}
+		}
+	}
 	i.link = link
 	if i.srq != nil {
 		i.port.cm.Listen(i.terms())
