@@ -4,6 +4,7 @@ package daemon
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net/netip"
 	"slices"
@@ -125,19 +126,21 @@ func (d *Daemon) tearDown() (err error) {
 	return err
 }
 
-// Run carries traffic until ctx ends or the interface is deleted, and then releases everything.
+// Run carries traffic until ctx ends or the interface or its device is deleted, and then releases everything.
 func (d *Daemon) Run(ctx context.Context) error {
 	s := d.ifc.Status()
 	d.log.Info("ready", "interface", s.Name, "mac", s.MAC, "mtu", s.MTU, "mode", s.Mode,
 		"provider", s.Provider, "device", s.Device, "gid", s.GID, "qpn", s.QPN)
 
 	helpers, stop := context.WithCancel(context.Background())
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
 	var running sync.WaitGroup
 	running.Go(func() { d.control.Serve(d.report) })
 	running.Go(d.followTAP)
 	running.Go(func() { d.takeCensuses(helpers) })
 	if d.underlay != nil {
-		running.Go(func() { d.followUnderlay(s.DatagramMTU) })
+		running.Go(func() { d.followUnderlay(s.DatagramMTU, func() { fail(errDeviceGone) }) })
 	}
 
 	err := d.port.Run(ctx)
@@ -145,6 +148,8 @@ func (d *Daemon) Run(ctx context.Context) error {
 	if errors.Is(err, tuntap.ErrGone) {
 		d.log.Info("the interface was deleted")
 		err = nil
+	} else if err == nil && errors.Is(context.Cause(ctx), errDeviceGone) {
+		err = fmt.Errorf("%s %w", s.Device, errDeviceGone)
 	}
 	stop()
 	d.control.Close()

@@ -7,6 +7,8 @@ import (
 	"github.com/ipoibd/ipoibd/tuntap"
 )
 
+var errDeviceGone = errors.New("is gone: start again when it is back")
+
 // follow calls changed with each new state of a link, until the watcher is closed.
 func (d *Daemon) follow(w *tuntap.Watcher, changed func(tuntap.Link) error) {
 	for {
@@ -33,8 +35,8 @@ func (d *Daemon) followTAP() {
 	})
 }
 
-// followUnderlay gives the TAP the carrier of the network beneath it.
-func (d *Daemon) followUnderlay(datagramMTU int) {
+// followUnderlay gives the TAP the carrier of the network beneath it, and calls gone if that is deleted.
+func (d *Daemon) followUnderlay(datagramMTU int, gone func()) {
 	carrier, fits := true, true
 	d.follow(d.underlay, func(link tuntap.Link) error {
 		const headers = 4 + 80 // IPoIB's, and what Linux reserves for RoCE's
@@ -44,7 +46,7 @@ func (d *Daemon) followUnderlay(datagramMTU int) {
 		}
 		switch {
 		case link.Deleted:
-			d.log.Error("the device is gone: start again when it is back")
+			gone()
 		case link.Carrier == carrier:
 			return nil
 		case link.Carrier:
