@@ -100,12 +100,17 @@ func checkMemlock(size int) error {
 	if needed <= limit.Cur {
 		return nil
 	}
-	return fmt.Errorf("too little lockable memory: %d bytes are needed and the limit is %d: raise it with ulimit -l %d or systemd's LimitMEMLOCK=infinity, or grant CAP_IPC_LOCK",
+	return fmt.Errorf("too little lockable memory: %d bytes are needed and the limit is %d: raise it with ulimit -l %d or systemd's LimitMEMLOCK=infinity, or grant CAP_IPC_LOCK outside any user namespace",
 		needed, limit.Cur, needed>>10)
 }
 
-// exemptFromMemlock reports whether the process has CAP_IPC_LOCK.
+// exemptFromMemlock reports whether the process has CAP_IPC_LOCK, which counts only in the first user namespace.
 func exemptFromMemlock() bool {
+	const firstUserNamespace = 0xeffffffd // its inode, which Linux fixes
+	var ns unix.Stat_t
+	if unix.Stat("/proc/self/ns/user", &ns) == nil && ns.Ino != firstUserNamespace {
+		return false
+	}
 	var sets [2]unix.CapUserData
 	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
 	return err == nil && sets[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0
