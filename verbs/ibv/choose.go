@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ipoibd/ipoibd/internal/underlay"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -120,7 +121,7 @@ func notActive(named, others []PortInfo) error {
 }
 
 // chooseGID returns the entry of p's table that is to be our address, which is
-// the one at index unless that is nil. addrs lists an interface's addresses.
+// the one at index unless that is nil. addrs lists an interface's preferred addresses.
 func chooseGID(p PortInfo, index *int, addrs func(netDevice string) []netip.Addr) (GIDEntry, error) {
 	if index == nil && p.LinkLayer == verbs.InfiniBand {
 		index = new(0)
@@ -150,7 +151,7 @@ func chooseGID(p PortInfo, index *int, addrs func(netDevice string) []netip.Addr
 		if e.NetDevice != p.NetDevice { // a VLAN, say
 			upper = 1
 		}
-		own := append(addrs(e.NetDevice), ip) // the kernel lists the primary address first
+		own := append(addrs(e.NetDevice), ip)
 		return []int{family, upper, slices.Index(own, ip)}
 	}
 	return slices.MinFunc(usable, func(a, b GIDEntry) int { return slices.Compare(rank(a), rank(b)) }), nil
@@ -171,19 +172,13 @@ func describeGIDs(table []GIDEntry) string {
 	return cmp.Or(strings.Join(names, ", "), "none")
 }
 
+// interfaceAddrs returns the address that the embedded engine would take on an interface, if there is one.
 func interfaceAddrs(name string) []netip.Addr {
-	link, err := net.InterfaceByName(name)
+	e, err := underlay.Find(name)
 	if err != nil {
 		return nil
 	}
-	addrs, _ := link.Addrs()
-	var ips []netip.Addr
-	for _, a := range addrs {
-		if prefix, err := netip.ParsePrefix(a.String()); err == nil {
-			ips = append(ips, prefix.Addr())
-		}
-	}
-	return ips
+	return []netip.Addr{e.Addr}
 }
 
 // findGID returns where e is in a port's table now. An IP address that was
