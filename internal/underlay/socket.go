@@ -75,7 +75,7 @@ func openSocket(e Endpoint, addr netip.Addr, buffer int) (_ *socket, err error) 
 	switch err := unix.Bind(fd, name); {
 	case errors.Is(err, unix.EADDRINUSE):
 		return nil, fmt.Errorf("UDP port %d on %v is taken, by another ipoibd or by the kernel's rdma_rxe: "+
-			"stop that one (`ss -ulpn` and `rdma link` show it), or give --device its RDMA port", roce.UDPPort, addr)
+			"stop that one (`ss -ulpn` and `rdma link` show it), or give --device its RDMA port or another address of this host", roce.UDPPort, addr)
 	case err != nil:
 		return nil, fmt.Errorf("bind to %v: %w", netip.AddrPortFrom(addr, roce.UDPPort), err)
 	}
