@@ -15,14 +15,15 @@ type budget struct {
 }
 
 // budget keeps the floor for what no window bounds, and for the first segments
-// of new flows, but never lets it take more than half.
+// of new flows, but never lets it take more than a quarter: many flows need the
+// rest for speed, and with an eighth their probes and retransmissions drew RNR NAKs.
 func (q *Queue) budget() budget {
 	capacity := q.depth
 	if p := q.pool; !p.retry.until.IsZero() {
 		// Memory has run out short of the limit. One chunk more keeps the pool trying.
 		capacity = min(capacity, p.allocated+chunkSlots)
 	}
-	return budget{capacity: int64(capacity), reserve: int64(min(q.floor, capacity/2))}
+	return budget{capacity: int64(capacity), reserve: int64(min(q.floor, capacity/4))}
 }
 
 // shared returns the slots that the active flows share. The others are not

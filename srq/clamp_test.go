@@ -14,7 +14,7 @@ import (
 
 const (
 	clampLimit  = 32 << 20
-	clampShared = 256 // of its 512 slots
+	clampShared = 384 // of its 512 slots
 	widest      = 65535
 	fullSegment = testMSS - 20 // what IPv6 leaves
 )
@@ -129,7 +129,7 @@ func TestClampSharesMaxMinFairly(t *testing.T) {
 	conns = append(conns, r.accepted(1, 5)...)
 	modest := map[*conn]uint16{conns[4]: 8 * fullSegment >> testScale, conns[5]: 8 * fullSegment >> testScale}
 	stream(300, modest, conns...)
-	for n, want := range []int64{60, 60, 60, 60, 8, 8} {
+	for n, want := range []int64{92, 92, 92, 92, 8, 8} {
 		conns[n].hasSegments(want)
 	}
 	if s := r.Stats(); s.ClampedFlows != 4 || s.ExcessBytes != 0 {
@@ -138,7 +138,7 @@ func TestClampSharesMaxMinFairly(t *testing.T) {
 
 	conns[0].peer(header{flags: flagRST})
 	stream(3, modest, conns[1:]...)
-	conns[1].hasSegments(80)
+	conns[1].hasSegments(122)
 }
 
 // Sixty-three flows start while the first still has all that there is to share.
@@ -147,15 +147,15 @@ func TestClampStaysWithinTheLimitAtStartUp(t *testing.T) {
 	conns := r.accepted(0, 1)
 	stream(100, nil, conns...)
 	conns = append(conns, r.accepted(1, 63)...)
-	for round := range 300 {
+	for round := range clampShared + 50 {
 		stream(1, nil, conns...)
 		s := r.Stats()
-		if s.OpenWindowBytes > clampLimit || round == 0 && s.ExcessBytes == 0 || round > 20 && s.UncoveredBytes > 0 {
+		if s.OpenWindowBytes > clampLimit || round == 0 && s.ExcessBytes == 0 || round > 60 && s.UncoveredBytes > 0 {
 			t.Fatalf("round %d: %+v", round, s)
 		}
 	}
 	for _, c := range conns {
-		c.hasSegments(4)
+		c.hasSegments(clampShared / 64)
 	}
 }
 
@@ -207,7 +207,7 @@ func TestIdleFlowLendsItsShare(t *testing.T) {
 	busy.hasSegments(clampShared / 2)
 }
 
-func TestFloodLeavesHalfToTheWindows(t *testing.T) {
+func TestFloodLeavesMostToTheWindows(t *testing.T) {
 	r := newRig(t, oldestFirst, false, Config{Policy: Clamp, Size: 16, MemoryLimit: clampLimit})
 	c := r.conn(0).accept()
 	stream(100, nil, c)
@@ -216,7 +216,7 @@ func TestFloodLeavesHalfToTheWindows(t *testing.T) {
 	}
 	r.poll()
 	stream(300, nil, c)
-	if c.hasSegments(256); r.Stats().Floor != 512 {
+	if c.hasSegments(clampShared); r.Stats().Floor != 512 {
 		t.Errorf("got %+v", r.Stats())
 	}
 }
@@ -336,7 +336,7 @@ func (c *clamped) announce(window uint16, lag uint32) {
 		r.t.Fatalf("a window of %d bytes, with %d owed and %d offered", shown, owed, int64(window)*unit)
 	}
 	if active := r.ledger.lists[active].total.slots; shown >= owed+unit &&
-		(active > int64(r.depth-min(s.Floor, r.depth/2)) || r.ledger.slots() > int64(len(r.dev.buffers))) {
+		(active > int64(r.depth-min(s.Floor, r.depth/4)) || r.ledger.slots() > int64(len(r.dev.buffers))) {
 		r.t.Fatalf("the window grew to %d bytes, with %d slots promised: %+v", shown, r.ledger.slots(), s)
 	}
 	c.furthest = c.edge
