@@ -125,7 +125,7 @@ func TestClampKeepsLinuxWithinTheLimit(t *testing.T) {
 }
 
 // tight has room for no more than the least window.
-const tight = "--srq-policy clamp --srq-memory 256KiB"
+const tight = "--srq-policy clamp --srq-memory 128KiB"
 
 func receiveBuffer(size int) sockopt {
 	return func(fd int) error { return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, size) }
