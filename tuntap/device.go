@@ -65,6 +65,7 @@ type Device struct {
 	index   int
 	netlink *netlink.Handle
 	watcher *Watcher
+	groups  groupTables
 }
 
 // Open makes a TAP in the calling thread's network namespace, or takes over a
@@ -78,7 +79,7 @@ func Open(c Config) (*Device, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open netlink: %w", err)
 	}
-	d := &Device{fd: -1, netlink: handle}
+	d := &Device{fd: -1, netlink: handle, groups: openGroupTables()}
 	if err := d.open(&c); err != nil {
 		_ = d.Close()
 		return nil, withCure(err)
@@ -139,6 +140,7 @@ func (d *Device) Close() error {
 		d.watcher.Close()
 	}
 	d.netlink.Close()
+	d.groups.close()
 	fd := d.fd
 	if fd < 0 {
 		return nil

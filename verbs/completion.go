@@ -23,6 +23,9 @@ const (
 	PortChanged
 	// DeviceLost says that the device is gone for good.
 	DeviceLost
+	// Reregister is PortChanged, and says too that the subnet's administrator is
+	// new or has forgotten the port.
+	Reregister
 )
 
 // Completion is the end of one work request, or an event.

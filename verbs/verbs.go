@@ -41,7 +41,8 @@ var (
 
 // Device is one port of a provider, with one completion queue.
 type Device interface {
-	// Port describes the port as it was when the device was opened.
+	// Port describes the port as it was when the device was opened, but for its
+	// LID, which is the last that [SubnetDevice].State saw.
 	Port() Port
 
 	// Alloc returns page-aligned memory that work requests may use. Set-up call.
