@@ -26,14 +26,37 @@ type MAD [Len]byte
 // Class is a management class.
 type Class uint8
 
-// ClassCM is connection management.
-const ClassCM Class = 0x07
+// The classes in use.
+const (
+	ClassSA Class = 0x03 // subnet administration
+	ClassCM Class = 0x07 // connection management
+)
 
 // Method is what a MAD asks of its receiver.
 type Method uint8
 
-// MethodSend is a message that takes no response at this level.
-const MethodSend Method = 0x03
+// The requests. Send alone takes no response.
+const (
+	MethodGet      Method = 0x01
+	MethodSet      Method = 0x02
+	MethodSend     Method = 0x03
+	MethodReport   Method = 0x06
+	MethodGetTable Method = 0x12
+	MethodDelete   Method = 0x15
+)
+
+const responseBit Method = 0x80
+
+// IsResponse reports whether m answers a request.
+func (m Method) IsResponse() bool { return m&responseBit != 0 }
+
+// Response returns the method that answers m.
+func (m Method) Response() Method {
+	if m == MethodSet {
+		m = MethodGet
+	}
+	return m | responseBit
+}
 
 // Attribute says, within a class, what the data is.
 type Attribute uint16
