@@ -1,31 +1,71 @@
 package sa
 
-import "github.com/ipoibd/ipoibd/verbs"
+import (
+	"slices"
+	"time"
 
-// Port is what the subnet manager has made of a port.
-type Port struct {
-	Active bool
-	GID    verbs.GID
-	LID    verbs.LID
-	MTU    verbs.MTU
-	SMLID  verbs.LID
-	SMSL   uint8
-	// PKeys is the port's table. Empty entries may be left in or out.
-	PKeys []verbs.PKey
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+// SetPort gives the port's state, at the start and whenever it may have changed.
+// A change has the effect of Reregister.
+func (c *Client) SetPort(now time.Time, p verbs.PortState) {
+	old := c.port
+	if p.Active == old.Active && p.GID == old.GID && p.LID == old.LID && p.MTU == old.MTU &&
+		p.SMLID == old.SMLID && p.SMSL == old.SMSL && slices.Equal(p.PKeys, old.PKeys) {
+		return
+	}
+	p.PKeys = slices.Clone(p.PKeys)
+	c.port = p
+	c.Reregister(now)
 }
 
-// PKey returns the table's key for the partition of want: the full member's if it has both.
-func (p Port) PKey(want verbs.PKey) (key verbs.PKey, ok bool) {
-	for _, k := range p.PKeys {
-		if k.Admits(want.Full()) {
-			key = max(key, k)
-		}
+// Port returns what SetPort was last given. Its table must not be changed.
+func (c *Client) Port() verbs.PortState { return c.port }
+
+// Reregister assumes that the SA has forgotten this port and that any LID may have
+// changed. It drops all paths, then joins and subscribes again. A link keeps its
+// carrier meanwhile, so that connections which still work go on.
+func (c *Client) Reregister(now time.Time) {
+	if c.status.Reregistrations++; !c.started {
+		c.status.Reregistrations, c.started = 0, true
 	}
-	return key, key != 0
+	c.status.Silent = false
+	c.emit(Event{Kind: Flushed})
+	c.abandonRequests()
+	c.paths.dropIf(func(*entry) bool { return true })
+	c.subscriptions.reset()
+	clear(c.leaving)
+	for _, l := range c.links {
+		l.restart(now)
+	}
+	if c.source != nil {
+		c.source.Flushed(now)
+	}
 }
 
 // managed reports whether there is an SA to talk to.
-func (p Port) managed() bool { return p.Active && isUnicast(p.LID) && isUnicast(p.SMLID) }
+func (c *Client) managed() bool {
+	return c.port.Active && isUnicast(c.port.LID) && isUnicast(c.port.SMLID)
+}
+
+// pkey returns the table's key for a partition: the full member's if it has both.
+func (c *Client) pkey(partition verbs.PKey) (verbs.PKey, bool) {
+	i := c.port.PKeyIndex(partition.Full())
+	if i < 0 {
+		return 0, false
+	}
+	return c.port.PKeys[i], true
+}
+
+// pathToSA leads through the default partition, of which an SM makes every port a member.
+func (c *Client) pathToSA() verbs.Path {
+	key, ok := c.pkey(verbs.DefaultPKey)
+	if !ok {
+		key = verbs.DefaultPKey
+	}
+	return verbs.Path{DLID: c.port.SMLID, SLID: c.port.LID, SL: c.port.SMSL, PKey: key, MTU: verbs.MTU256}
+}
 
 const firstMulticastLID = 0xc000
 

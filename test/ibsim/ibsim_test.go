@@ -8,14 +8,13 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/ipoibd/ipoibd/fabric/sa"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
 func TestInfoFollowsTheSubnet(t *testing.T) {
 	s := Start(t)
 	port := s.Attach("host2", true)
-	info := func() sa.Port {
+	info := func() verbs.PortState {
 		t.Helper()
 		info, err := port.Info()
 		if err != nil {

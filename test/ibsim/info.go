@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/fabric/sa"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -22,14 +21,14 @@ const (
 )
 
 // Info reads what the SM has made of the port by now.
-func (p *Port) Info() (sa.Port, error) {
+func (p *Port) Info() (verbs.PortState, error) {
 	node, nodeErr := p.get(attrNodeInfo)
 	port, portErr := p.get(attrPortInfo)
 	table, tableErr := p.get(attrPKeyTable)
 	if err := errors.Join(nodeErr, portErr, tableErr); err != nil {
-		return sa.Port{}, err
+		return verbs.PortState{}, err
 	}
-	info := sa.Port{
+	info := verbs.PortState{
 		Active: port[32]&0xf == stateActive,
 		LID:    verbs.LID(be.Uint16(port[16:])),
 		SMLID:  verbs.LID(be.Uint16(port[18:])),

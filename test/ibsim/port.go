@@ -144,6 +144,9 @@ func (p *Port) send(to verbs.LID, qp verbs.QPN, payload []byte) error {
 	}
 	frame := make([]byte, frameHeader+mad.Len)
 	be.PutUint16(frame, uint16(to))
+	if to == verbs.PermissiveLID { // otherwise ibsim fills in the source
+		be.PutUint16(frame[4:], uint16(to))
+	}
 	be.PutUint32(frame[8:], uint32(qp))
 	be.PutUint32(frame[12:], uint32(qp))
 	be.PutUint64(frame[24:], uint64(len(payload)))
