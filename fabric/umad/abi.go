@@ -10,17 +10,20 @@ import (
 )
 
 var lib struct {
-	openPort, closePort, getFD, register, send, recv dl.Func
+	openPort, closePort, getFD, register, registerOUI, send, recv, getPort, releasePort dl.Func
 }
 
 var load = sync.OnceValue(func() error {
 	return dl.Load("libibumad.so.3", map[string]*dl.Func{
-		"umad_open_port":  &lib.openPort,
-		"umad_close_port": &lib.closePort,
-		"umad_get_fd":     &lib.getFD,
-		"umad_register":   &lib.register,
-		"umad_send":       &lib.send,
-		"umad_recv":       &lib.recv,
+		"umad_open_port":    &lib.openPort,
+		"umad_close_port":   &lib.closePort,
+		"umad_get_fd":       &lib.getFD,
+		"umad_register":     &lib.register,
+		"umad_register_oui": &lib.registerOUI,
+		"umad_get_port":     &lib.getPort,
+		"umad_release_port": &lib.releasePort,
+		"umad_send":         &lib.send,
+		"umad_recv":         &lib.recv,
 	})
 })
 
@@ -52,8 +55,10 @@ type packet struct {
 
 // header is ib_user_mad_t. The library fills in all but the address.
 type header struct {
-	_    [5]uint32
-	addr madAddr `c:"addr"`
+	_      uint32
+	status uint32 `c:"status"` // not 0 if this is a MAD of ours that went unanswered
+	_      [3]uint32
+	addr   madAddr `c:"addr"`
 }
 
 // madAddr is ib_mad_addr_t. Its byte arrays are in network order.
@@ -71,6 +76,23 @@ type madAddr struct {
 	flowLabel    [4]byte   `c:"flow_label"`
 	pkeyIndex    uint16    `c:"pkey_index"`
 	_            [6]byte
+}
+
+// portInfo is umad_port_t. Its byte arrays are in network order.
+type portInfo struct {
+	device    [20]byte `c:"ca_name"`
+	number    int32    `c:"portnum"`
+	lid       uint32   `c:"base_lid"`
+	_         uint32
+	smLID     uint32 `c:"sm_lid"`
+	smSL      uint32 `c:"sm_sl"`
+	state     uint32 `c:"state"`
+	_         [3]uint32
+	prefix    [8]byte  `c:"gid_prefix"`
+	guid      [8]byte  `c:"port_guid"`
+	pkeyCount uint32   `c:"pkeys_size"`
+	pkeys     uintptr  `c:"pkeys"`
+	linkLayer [20]byte `c:"link_layer"`
 }
 
 func (a Address) c() madAddr {

@@ -10,6 +10,7 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/internal/dl"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -31,6 +32,11 @@ type Config struct {
 	// Methods are the requests to receive, each below 128. A port has one
 	// receiver for each. An agent that only sends lists none.
 	Methods []uint8
+	// OUI is the vendor of a class from 0x30 to 0x4f, whose Version must be 1.
+	OUI uint32
+	// Timeout is for how long the kernel lets the response to a request through.
+	// With 0 it drops all that are not part of an RMPP transfer.
+	Timeout time.Duration
 }
 
 // Address is the far end of a MAD, and the entries of the local port's tables
@@ -51,10 +57,11 @@ type Address struct {
 	FlowLabel    uint32
 }
 
-// Agent is a registration for one class of MADs. It is for one goroutine at a time.
+// Agent is a registration for one class of MADs. One goroutine may send while another receives.
 type Agent struct {
 	port, id uintptr
-	packet   packet
+	timeout  time.Duration
+	out, in  packet
 }
 
 // Open registers an agent on a descriptor of its own.
@@ -66,18 +73,25 @@ func Open(c Config) (*Agent, error) {
 		}
 		methods[m/64] |= 1 << (m % 64)
 	}
-	name, err := syscall.BytePtrFromString(c.Device)
-	if err != nil {
-		return nil, fmt.Errorf("%q is not a device name", c.Device)
+	if c.OUI != 0 && (c.OUI >= 1<<24 || c.Version != 1) {
+		return nil, fmt.Errorf("libibumad cannot register OUI %#x with version %d", c.OUI, c.Version)
 	}
-	if err := load(); err != nil {
-		return nil, fmt.Errorf("%w: %w: install libibumad3 (Debian, Ubuntu) or libibumad (Fedora, RHEL)", ErrUnavailable, err)
+	name, err := prepare(c.Device)
+	if err != nil {
+		return nil, err
 	}
 	port, err := result(lib.openPort.Call(uintptr(unsafe.Pointer(name)), uintptr(c.Port)))
 	if err != nil {
 		return nil, fmt.Errorf("%w: opening %s:%d: %w", ErrUnavailable, c.Device, c.Port, err)
 	}
-	id, err := result(lib.register.Call(port, uintptr(c.Class), uintptr(c.Version), 0, uintptr(unsafe.Pointer(&methods))))
+	const noKernelRMPP = 0
+	var id uintptr
+	if c.OUI == 0 {
+		id, err = result(lib.register.Call(port, uintptr(c.Class), uintptr(c.Version), noKernelRMPP, uintptr(unsafe.Pointer(&methods))))
+	} else {
+		oui := [3]byte{byte(c.OUI >> 16), byte(c.OUI >> 8), byte(c.OUI)}
+		id, err = result(lib.registerOUI.Call(port, uintptr(c.Class), noKernelRMPP, uintptr(unsafe.Pointer(&oui)), uintptr(unsafe.Pointer(&methods))))
+	}
 	if err != nil {
 		_, _ = lib.closePort.Call(port)
 		if errors.Is(err, syscall.EINVAL) && len(c.Methods) > 0 { // all that the kernel says of a method in use
@@ -85,7 +99,19 @@ func Open(c Config) (*Agent, error) {
 		}
 		return nil, fmt.Errorf("registering class %#x on %s:%d: %w", c.Class, c.Device, c.Port, err)
 	}
-	return &Agent{port: port, id: id}, nil
+	return &Agent{port: port, id: id, timeout: c.Timeout}, nil
+}
+
+// prepare loads the library, and returns a device's name for it.
+func prepare(device string) (*byte, error) {
+	name, err := syscall.BytePtrFromString(device)
+	if err != nil {
+		return nil, fmt.Errorf("%q is not a device name", device)
+	}
+	if err := load(); err != nil {
+		return nil, fmt.Errorf("%w: %w: install libibumad3 (Debian, Ubuntu) or libibumad (Fedora, RHEL)", ErrUnavailable, err)
+	}
+	return name, nil
 }
 
 // FD returns a descriptor that polls readable while a MAD is waiting.
@@ -94,21 +120,25 @@ func (a *Agent) FD() int {
 	return dl.Int(fd)
 }
 
-// Send sends a MAD once, and awaits no response. Unless it is itself a response,
+// Send sends a MAD once, and does not wait for a response. Unless it is itself a response,
 // the kernel replaces the top half of its transaction ID. On RoCE, Send can
 // block for a second while the kernel looks for the peer's Ethernet address.
-func (a *Agent) Send(mad []byte, to Address) error {
-	if len(mad) < minMAD || len(mad) > maxMAD {
-		return fmt.Errorf("%d bytes are not a MAD", len(mad))
+func (a *Agent) Send(m []byte, to Address) error {
+	if len(m) < minMAD || len(m) > maxMAD {
+		return fmt.Errorf("%d bytes are not a MAD", len(m))
 	}
-	a.packet.header = header{addr: to.c()}
-	copy(a.packet.data[:], mad)
+	a.out.header = header{addr: to.c()}
+	copy(a.out.data[:], m)
+	var timeout uintptr
+	if takesResponse(m) {
+		timeout = milliseconds(a.timeout)
+	}
 
 	// The kernel refuses a MAD while another of its class and transaction ID is
 	// still leaving, as a REQ may be when its RTU or its own retry comes.
 	const firstPause, lastPause = 50 * time.Microsecond, 50 * time.Millisecond
 	for pause := firstPause; ; pause *= 2 {
-		_, err := result(lib.send.Call(a.port, a.id, uintptr(unsafe.Pointer(&a.packet)), uintptr(len(mad)), 0, 0))
+		_, err := result(lib.send.Call(a.port, a.id, uintptr(unsafe.Pointer(&a.out)), uintptr(len(m)), timeout, 0))
 		if !errors.Is(err, syscall.EINVAL) || pause > lastPause {
 			return os.NewSyscallError("umad_send", err)
 		}
@@ -116,18 +146,42 @@ func (a *Agent) Send(mad []byte, to Address) error {
 	}
 }
 
-// Recv returns the next MAD, which is valid until the agent is used again. It
+// takesResponse leaves out the parts of an RMPP transfer, which share one TID.
+func takesResponse(m []byte) bool {
+	const methodOffset, rmppFlagsOffset, rmppActive = 3, 26, 1
+	method := mad.Method(m[methodOffset])
+	return !method.IsResponse() && method != mad.MethodSend && m[rmppFlagsOffset]&rmppActive == 0
+}
+
+func milliseconds(d time.Duration) uintptr {
+	return uintptr((min(d, time.Hour) + time.Millisecond - 1) / time.Millisecond)
+}
+
+// Recv returns the next MAD, which is valid until the agent receives again. It
 // does not block, and returns nil if none is waiting.
-func (a *Agent) Recv() ([]byte, Address, error) {
-	length := int32(len(a.packet.data))
-	_, err := result(lib.recv.Call(a.port, uintptr(unsafe.Pointer(&a.packet)), uintptr(unsafe.Pointer(&length)), 0))
-	switch {
-	case errors.Is(err, syscall.EAGAIN):
-		return nil, Address{}, nil
-	case err != nil:
-		return nil, Address{}, os.NewSyscallError("umad_recv", err)
+func (a *Agent) Recv() ([]byte, Address, error) { return a.recv(0) }
+
+// RecvWithin is Recv after a wait of up to about d, and may return nil earlier.
+// Unlike FD and Recv, it also works under ibsim.
+func (a *Agent) RecvWithin(d time.Duration) ([]byte, Address, error) {
+	return a.recv(milliseconds(max(d, 1)))
+}
+
+func (a *Agent) recv(wait uintptr) ([]byte, Address, error) {
+	for {
+		length := int32(len(a.in.data))
+		_, err := result(lib.recv.Call(a.port, uintptr(unsafe.Pointer(&a.in)), uintptr(unsafe.Pointer(&length)), wait))
+		switch {
+		case errors.Is(err, syscall.EAGAIN), errors.Is(err, syscall.ETIMEDOUT), errors.Is(err, syscall.EINTR):
+			return nil, Address{}, nil
+		case err != nil:
+			return nil, Address{}, os.NewSyscallError("umad_recv", err)
+		case a.in.status == 0:
+			return a.in.data[:length], a.in.addr.address(), nil
+		case wait > 0:
+			return nil, Address{}, nil
+		}
 	}
-	return a.packet.data[:length], a.packet.addr.address(), nil
 }
 
 // Close ends the registration.

@@ -5,6 +5,7 @@ import (
 	"testing"
 	"unsafe"
 
+	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/internal/dl/abi"
 )
 
@@ -14,6 +15,7 @@ func TestABI(t *testing.T) {
 	h := &abi.Header{Name: "infiniband/umad.h"}
 	abi.Struct[header](h, "ib_user_mad_t")
 	abi.Struct[madAddr](h, "ib_mad_addr_t")
+	abi.Struct[portInfo](h, "umad_port_t")
 	h.Equal("offsetof(ib_user_mad_t, data)", uint64(unsafe.Offsetof(packet{}.data)))
 	h.Check(t)
 }
@@ -38,5 +40,20 @@ func TestOpenRefuses(t *testing.T) {
 	}
 	if _, err := Open(Config{Device: "absent", Port: 1, Methods: []uint8{0x81}}); err == nil || errors.Is(err, ErrUnavailable) {
 		t.Errorf("a response method gives %v", err)
+	}
+}
+
+func TestOnlyPlainRequestsAwaitAResponse(t *testing.T) {
+	for method, want := range map[mad.Method]bool{
+		mad.MethodGet: true, mad.MethodDelete: true, mad.MethodReport: true,
+		mad.MethodSend: false, mad.MethodReport.Response(): false,
+	} {
+		m := mad.New(mad.Header{Class: mad.ClassSA, Method: method})
+		if takesResponse(m[:]) != want {
+			t.Errorf("method %#x: want %v", method, want)
+		}
+		if m[26] = 1; takesResponse(m[:]) {
+			t.Errorf("method %#x: an RMPP segment would block the next one's TID", method)
+		}
 	}
 }
