@@ -22,6 +22,7 @@ type commands struct {
 	Run    runCommand    `cmd:"" help:"Run an interface in the foreground."`
 	Status statusCommand `cmd:"" help:"Show the interfaces of this network namespace."`
 	Doctor doctorCommand `cmd:"" help:"Show what would stop it from running here, and the cure."`
+	Path   pathCommand   `cmd:"" help:"Ask an InfiniBand subnet for the path to a port."`
 	Demo   demoCommand   `cmd:"" help:"Run two hosts on this machine, with TCP between them."`
 	Bench  bench.Command `cmd:"" help:"Measure."`
 }

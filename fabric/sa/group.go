@@ -221,6 +221,9 @@ func (g *group) rejoin(now time.Time) {
 	g.stop(now)
 	_, member := l.client.pkey(l.partition)
 	if l.broadcast.joined || g == l.broadcast && l.client.managed() && member {
+		if g.err != nil {
+			g.err = ErrPending
+		}
 		g.join(now)
 	} else if l.state.Fault == NoFault && pending(g.err) {
 		g.settle(samad.MemberRecord{}, ErrSilent) // there is no telling for how long

@@ -181,11 +181,12 @@ func (l *Link) sorted() []*group {
 // restart joins everything anew, if the port allows it.
 func (l *Link) restart(now time.Time) {
 	c := l.client
+	l.broadcast.stop(now)
 	for _, g := range l.sorted() {
 		if g.as == samad.SendOnly {
 			g.remove(now)
-		} else {
-			g.stop(now)
+		} else if g != l.broadcast {
+			g.rejoin(now)
 		}
 	}
 	_, member := c.pkey(l.partition)

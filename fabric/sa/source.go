@@ -44,7 +44,7 @@ func (c *Client) Supply(now time.Time, key PathKey, r PathRecord) {
 			c.paths.byUse.MoveToBack(e.place)
 			c.paths.learn(now, e, r, true)
 		}
-	} else if e != nil && (e.asking() || !e.known()) {
+	} else if e != nil && (e.sourceWait.Running() || !e.known()) {
 		c.paths.learn(now, e, r, true)
 	}
 }
