@@ -122,7 +122,7 @@ func (g *group) failed(now time.Time, err error, longest time.Duration) {
 		g.settle(samad.MemberRecord{}, err)
 	}
 	if g.as == samad.SendOnly {
-		g.retryAt = now.Add(min(c.absenceLife(g.failures), longest))
+		g.retryAt = now.Add(min(c.absenceLife(g.failures, samad.TrapGroupCreated), longest))
 		c.timers.Set(&g.timer, now.Add(sendOnlyLife))
 	} else {
 		c.timers.Set(&g.timer, now.Add(c.backOff(g.failures, longest)))

@@ -210,9 +210,10 @@ func TestOpenSMSharedPort(t *testing.T) {
 	s.wantMember(kernel, theirs, mgid(2))
 
 	_ = theirs.SetGroups(time.Now(), nil)
-	for _, state := s.membership(a, mgid(1)); state != 0; _, state = s.membership(a, mgid(1)) {
-		kernel.turn()
-	}
+	all := s.nodes
+	s.nodes = []*node{kernel}
+	s.awaitState(a, mgid(1), 0)
+	s.nodes = all
 	s.awaitState(a, mgid(1), samad.FullMember)
 	equal(t, "reregistrations", a.Status().Reregistrations, 0)
 }

@@ -239,7 +239,7 @@ func (p *cache) learn(now time.Time, e *entry, r samad.PathRecord, supplied bool
 
 func (p *cache) refused(now time.Time, e *entry, status samad.Status) {
 	e.failures++
-	p.conclude(now, e, p.client.absenceLife(e.failures))
+	p.conclude(now, e, p.client.absenceLife(e.failures, samad.TrapInService))
 	p.settle(e, Path{}, fmt.Errorf("%w (%v)", ErrNoPath, status))
 }
 

@@ -10,6 +10,7 @@ import (
 	"cmp"
 	"errors"
 	"math/rand/v2"
+	"slices"
 	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
@@ -63,7 +64,7 @@ type Outgoing struct {
 type Status struct {
 	// Silent says that a request has gone unanswered, and nothing was heard since.
 	Silent bool
-	// Subscribed says that the SA reports ports and groups that come and go.
+	// Subscribed says that the SA reports groups that come and go, and ports too if there is no [Source].
 	Subscribed bool
 	// Paths counts the cache's entries, and Groups the groups that are joined.
 	Paths, Groups int
@@ -195,9 +196,10 @@ func (c *Client) backOff(failures int, longest time.Duration) time.Duration {
 	return c.jitter(min(firstWait<<min(failures-1, 16), longest))
 }
 
-// absenceLife returns for how long to believe that a port or a group does not exist.
-func (c *Client) absenceLife(failures int) time.Duration {
-	if c.subscriptions.complete() { // a notice will tell if it appears
+// absenceLife returns for how long to believe that a port or a group does not exist:
+// longer if the SA will raise the trap when it appears.
+func (c *Client) absenceLife(failures int, appears samad.Trap) time.Duration {
+	if slices.ContainsFunc(c.subscriptions, func(s *subscription) bool { return s.trap == appears && s.granted }) {
 		return c.backOff(failures, longestAfterRefusal)
 	}
 	return c.backOff(failures, time.Second)

@@ -1,6 +1,7 @@
 package sa
 
 import (
+	"slices"
 	"time"
 
 	"github.com/ipoibd/ipoibd/internal/samad"
@@ -26,8 +27,12 @@ type Source interface {
 
 const sourcePatience = 500 * time.Millisecond
 
-// UseSource puts s before the SA.
-func (c *Client) UseSource(s Source) { c.source = s }
+// UseSource puts s before the SA, and must come before SetPort. News of ports is then
+// left to s: the SM would report each port that comes or goes to each host.
+func (c *Client) UseSource(s Source) {
+	c.source = s
+	c.subscriptions = slices.DeleteFunc(c.subscriptions, func(s *subscription) bool { return s.trap <= samad.TrapOutOfService })
+}
 
 // Supply gives a path from the source, which need not have been asked for. It does
 // not displace another path, and a record that cannot be used counts as Decline.
