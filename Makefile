@@ -1,6 +1,6 @@
 GOTEST := go run gotest.tools/gotestsum@v1.13.0 --format pkgname --
 
-.PHONY: build demo test test-interop lint bench
+.PHONY: build demo test test-interop test-fabric lint bench
 
 build:
 	CGO_ENABLED=0 go build -o bin/ipoibd ./cmd/ipoibd
@@ -12,9 +12,14 @@ demo: build
 test:
 	$(GOTEST) -timeout 15m ./...
 
+# OpenSM on a simulated InfiniBand fabric. Needs root. The lab logs the times that it measures.
+test-fabric:
+	$(GOTEST) -tags fabric -timeout 4m ./test/ibsim/... ./fabric/sa ./fabric/pathd ./internal/pathquery
+	go test -tags fabric -timeout 4m -count 1 -parallel 4 -v ./test/fabric
+
 lint:
-	go vet -tags interop ./...
-	golangci-lint run --build-tags interop
+	go vet -tags interop,fabric ./...
+	golangci-lint run --build-tags interop,fabric
 
 # Needs root, iperf3, sockperf and socat.
 bench:

@@ -111,3 +111,15 @@ func Request(buf []byte, self Address, src, target netip.Addr) (t packet.EtherTy
 	ip := putSolicitation(buf, self, src, target)
 	return packet.IPv6, len(ip), ip.Dst()
 }
+
+// Sought returns the IP address that a packet in IPoIB form asks for: the target
+// of an ARP request or a neighbour solicitation. For any other it is the zero Addr.
+func Sought(t packet.EtherType, b []byte) netip.Addr {
+	if body, ok := fabricARP.read(b); ok && t == packet.ARP && body.op == opRequest {
+		return netip.AddrFrom4(body.targetIP)
+	}
+	if ip, start, ok := findNDP(b); ok && t == packet.IPv6 && ip[start] == neighborSolicitation && len(ip)-start >= solicitationLen {
+		return netip.AddrFrom16([16]byte(ip[start+solicitationLen-16:]))
+	}
+	return netip.Addr{}
+}

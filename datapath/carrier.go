@@ -38,12 +38,12 @@ func (p *Port) openCarrier() error {
 		p.config.Log.Info("connections are managed in-band, so kernel peers get datagrams", "reason", err)
 		return nil
 	}
-	p.gsi, err = p.newDatagrams(qp, gsiDepth, &p.drops, func(now time.Time, from verbs.Source, mad []byte) {
+	p.gsi, err = p.newDatagrams(qp, gsiDepth, udBuffer, &p.drops, func(now time.Time, from verbs.Source, mad []byte) {
 		// Answer with our own membership of the sender's partition.
 		pkey := from.PKey
 		for _, i := range p.interfaces {
-			if i.config.PKey.Admits(from.PKey) {
-				pkey = i.config.PKey
+			if i.pkey.Admits(from.PKey) {
+				pkey = i.pkey
 			}
 		}
 		p.receiveMAD(now, from, verbs.GSIQPN, pkey, mad)
@@ -52,17 +52,17 @@ func (p *Port) openCarrier() error {
 }
 
 // route returns how to reach a peer's connection manager.
-func (p *peer) route() cm.Route {
+func (p *peer) route(path verbs.Path) cm.Route {
 	if i := p.ifc; i.port.gsi == nil || !p.address.RC() {
-		return cm.Route{Path: p.path, QPN: p.address.QPN, QKey: qkey, Via: i.address.QPN}
+		return cm.Route{Path: path, QPN: p.address.QPN, QKey: i.qkey, Via: i.address.QPN}
 	}
-	return cm.Route{Path: p.path, QPN: verbs.GSIQPN, QKey: verbs.GSIQKey, Via: verbs.GSIQPN}
+	return cm.Route{Path: path, QPN: verbs.GSIQPN, QKey: verbs.GSIQKey, Via: verbs.GSIQPN}
 }
 
 func (p *Port) receiveMAD(now time.Time, from verbs.Source, via verbs.QPN, pkey verbs.PKey, mad []byte) {
-	back := cm.Route{Path: p.path(from.GID, pkey), QPN: from.QPN, QKey: qkey, Via: via}
-	if via == verbs.GSIQPN {
-		back.QKey = verbs.GSIQKey
+	back := cm.Route{Path: p.subnet.back(from, pkey), QPN: from.QPN, QKey: verbs.GSIQKey, Via: via}
+	if via != verbs.GSIQPN {
+		back.QKey = p.interfaceAt(via).qkey
 	}
 	switch err := p.cm.Receive(now, back, mad); {
 	case err == nil:
@@ -86,7 +86,7 @@ func (p *Port) manage(now time.Time) {
 		case cm.Requested:
 			p.interfaceAt(e.Interface).accept(now, e)
 		case cm.Replied:
-			c.replied(e)
+			c.replied(now, e)
 		case cm.Established:
 			c.established(now)
 		case cm.Closed:
@@ -98,19 +98,13 @@ func (p *Port) manage(now time.Time) {
 
 func (p *Port) sendMADs(now time.Time) {
 	for out, ok := p.cm.NextMAD(); ok; out, ok = p.cm.NextMAD() {
-		s, ok := p.pool.Get(now)
-		if !ok {
-			p.drops[drop.QueueFull]++ // the manager repeats what matters
-			continue
-		}
-		r := out.Route
-		if r.Via == verbs.GSIQPN {
-			// A MAD has no IPoIB header, and takes its place.
-			m := message{slot: s, size: copy(p.pool.Buffer(s).Data, out.MAD[:]) - headerLen}
-			p.gsi.send(now, m, r.Path, r.QPN, r.QKey)
-		} else {
+		if r := out.Route; r.Via == verbs.GSIQPN {
+			p.gsi.sendMAD(now, &out.MAD, r.Path, r.QPN, r.QKey)
+		} else if s, ok := p.pool.Get(now); ok {
 			m := p.seal(now, s, packet.InBandCM, copy(p.body(s), out.MAD[:]))
 			p.interfaceAt(r.Via).ud.send(now, m, r.Path, r.QPN, r.QKey)
+		} else {
+			p.drops[drop.QueueFull]++ // the manager repeats what matters
 		}
 	}
 }

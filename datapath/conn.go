@@ -22,6 +22,8 @@ type conn struct {
 	qp   verbs.RC
 	cm   *cm.Conn
 
+	dialled verbs.Path             // the peer's, when it was
+	settled func(time.Time, error) // what waits for its path by a router
 	params  verbs.RCParams
 	guid    verbs.GUID
 	mtu     int // the largest IP packet that the peer takes
@@ -129,7 +131,7 @@ func (c *conn) complete(now time.Time, w *verbs.Completion) {
 		slot, message := i.srq.Take(*w)
 		if w.Status == verbs.Success {
 			i.port.cm.Seen(now, c.cm)
-			i.deliver(now, p.mac, p, false, message)
+			i.deliver(now, p.mac, p, &overRC, message)
 		} else {
 			c.fail(now, w.Status.String())
 		}
@@ -170,6 +172,7 @@ func (c *conn) sent(now time.Time, status verbs.Status) {
 		i.rnrRetryExceeded++
 	case verbs.RetryExceeded:
 		i.retryExceeded++
+		i.port.subnet.doubt(now, p)
 	default:
 	}
 	c.fail(now, status.String())

@@ -1,9 +1,11 @@
 package datapath
 
 import (
+	"errors"
 	"fmt"
 	"time"
 
+	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/internal/drop"
 	"github.com/ipoibd/ipoibd/internal/ring"
 	"github.com/ipoibd/ipoibd/srq"
@@ -19,12 +21,13 @@ const (
 
 // datagrams drives a UD QP, an interface's or QP 1, and keeps its receive buffers posted.
 type datagrams struct {
-	port    *Port
-	qp      verbs.UD
-	buffers verbs.Buffer
-	receive func(now time.Time, from verbs.Source, payload []byte)
-	drops   *drop.Counts
-	sending ring.Ring[*handle] // of each send that has not completed
+	port        *Port
+	qp          verbs.UD
+	buffers     verbs.Buffer
+	depth, size int // of the buffers
+	receive     func(now time.Time, from verbs.Source, payload []byte)
+	drops       *drop.Counts
+	sending     ring.Ring[*handle] // of each send that has not completed
 }
 
 // datagram is a message with its destination, less the address handle.
@@ -35,22 +38,58 @@ type datagram struct {
 	qkey verbs.QKey
 }
 
-func (p *Port) newDatagrams(qp verbs.UD, depth int, drops *drop.Counts, receive func(time.Time, verbs.Source, []byte)) (*datagrams, error) {
-	region, err := p.device.Alloc(depth * udBuffer)
+func (p *Port) newDatagrams(qp verbs.UD, depth, size int, drops *drop.Counts, receive func(time.Time, verbs.Source, []byte)) (*datagrams, error) {
+	region, err := p.device.Alloc(depth * size)
 	if err != nil {
 		return nil, err
 	}
-	d := &datagrams{port: p, qp: qp, buffers: region.Buffer(), receive: receive, drops: drops}
-	for id := range uint64(depth) {
+	d := &datagrams{port: p, buffers: region.Buffer(), depth: depth, size: size, receive: receive, drops: drops}
+	return d, d.start(qp)
+}
+
+// start gives all the buffers to a QP.
+func (d *datagrams) start(qp verbs.UD) error {
+	d.qp = qp
+	for id := range uint64(d.depth) {
 		if err := qp.PostRecv(id, d.buffer(id)); err != nil {
-			return nil, err
+			return err
 		}
 	}
-	return d, nil
+	return nil
+}
+
+// stoppedQP stands in for a QP that has no keys. It sends nothing, and collects the receive buffers.
+type stoppedQP struct {
+	verbs.UD
+	buffers int
+}
+
+func (*stoppedQP) PostSend(uint64, verbs.Buffer, verbs.Destination) error { return verbs.ErrNotReady }
+
+func (q *stoppedQP) PostRecv(uint64, verbs.Buffer) error {
+	q.buffers++
+	return nil
+}
+
+func (d *datagrams) stop() {
+	if !d.stopped() {
+		d.qp = &stoppedQP{UD: d.qp}
+	}
+}
+
+func (d *datagrams) stopped() bool {
+	_, stopped := d.qp.(*stoppedQP)
+	return stopped
+}
+
+// drained reports whether a stopped QP has given back all that it held.
+func (d *datagrams) drained() bool {
+	q, stopped := d.qp.(*stoppedQP)
+	return stopped && q.buffers == d.depth && d.sending.Len() == 0
 }
 
 func (d *datagrams) buffer(id uint64) verbs.Buffer {
-	return d.buffers.Slice(int(id)*udBuffer, int(id+1)*udBuffer)
+	return d.buffers.Slice(int(id)*d.size, int(id+1)*d.size)
 }
 
 // send takes m, and sends it as soon as there is an address handle for the path.
@@ -58,14 +97,27 @@ func (d *datagrams) send(now time.Time, m message, path verbs.Path, qpn verbs.QP
 	d.port.handles.send(now, path, datagram{m, d, qpn, key})
 }
 
-func (g datagram) post(h *handle) {
-	d := g.via
-	if d.qp.PostSend(uint64(g.slot), d.port.wire(g.message), verbs.Destination{AH: h.ah, QPN: g.qpn, QKey: g.qkey}) != nil {
-		g.discard(drop.QueueFull)
+// sendMAD sends a copy of m, which has no IPoIB header and takes its place.
+func (d *datagrams) sendMAD(now time.Time, m *mad.MAD, path verbs.Path, qpn verbs.QPN, key verbs.QKey) {
+	s, ok := d.port.pool.Get(now)
+	if !ok {
+		d.drops[drop.QueueFull]++ // its sender repeats what matters
 		return
 	}
-	h.sending++
-	d.sending.Push(h)
+	d.send(now, message{slot: s, size: copy(d.port.pool.Buffer(s).Data, m[:]) - headerLen}, path, qpn, key)
+}
+
+func (g datagram) post(h *handle) {
+	d := g.via
+	switch err := d.qp.PostSend(uint64(g.slot), d.port.wire(g.message), verbs.Destination{AH: h.ah, QPN: g.qpn, QKey: g.qkey}); {
+	case err == nil:
+		h.sending++
+		d.sending.Push(h)
+	case errors.Is(err, verbs.ErrNotReady):
+		g.discard(drop.LinkDown)
+	default:
+		g.discard(drop.QueueFull)
+	}
 }
 
 func (g datagram) discard(why drop.Reason) {
@@ -88,7 +140,9 @@ func (d *datagrams) complete(now time.Time, c *verbs.Completion) {
 		case verbs.Success:
 			d.receive(now, c.From, b.Data[verbs.GRHLen:][:c.Len])
 		case verbs.Flushed:
-			err = fmt.Errorf("a receive ended with %v", c.Status)
+			if !d.stopped() {
+				err = fmt.Errorf("a receive ended with %v", c.Status)
+			}
 		default:
 			d.drops[drop.Malformed]++
 		}
@@ -96,10 +150,16 @@ func (d *datagrams) complete(now time.Time, c *verbs.Completion) {
 			err = d.qp.PostRecv(c.ID, b)
 		}
 	default:
-		err = errQPFailed
+		if !d.stopped() {
+			err = errQPFailed
+		}
 	}
 	if err != nil {
-		// The QPN is the interface's address, so there is no replacing this QP.
-		d.port.fatal = fmt.Errorf("datagram QP %v on %s: %w", c.QPN, d.port.info.Name, err)
+		d.die(err)
 	}
+}
+
+// die ends the loop. The QPN is the interface's address, so there is no replacing this QP.
+func (d *datagrams) die(err error) {
+	d.port.fatal = fmt.Errorf("datagram QP %v on %s: %w", d.qp.QPN(), d.port.info.Name, err)
 }

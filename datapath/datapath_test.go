@@ -52,11 +52,14 @@ func (r *rig) settle() error {
 	for _, n := range r.nodes {
 		p, s := n.port, n.ifc.Status()
 		left := []int{n.slotsOut(), len(n.ifc.peers.byMAC), len(p.byQPN), len(p.byCM), len(p.handles.byPath), s.SRQ.Target - s.SRQ.Posted}
+		if ib, ok := p.subnet.(*infiniBand); ok {
+			left[4] = max(left[4]-1, len(ib.byGID), len(n.ifc.senders), ib.held) // one leads to the SA
+		}
 		const loopback = 1
 		if slices.Max(left) > 0 || n.card.qps > loopback {
 			return fmt.Errorf("%v holds %d QPs; slots, peers, connections by QPN and by CM, handles, unposted buffers: %v", n.ip, n.card.qps, left)
 		}
-		if at := n.turn(); !at.IsZero() {
+		if at := n.turn(); !at.IsZero() && n.plug == nil {
 			return fmt.Errorf("%v is idle but wants to wake in %v", n.ip, at.Sub(r.now))
 		}
 	}

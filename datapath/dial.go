@@ -25,14 +25,14 @@ const (
 // Connections carry data one way, from the side that dialled, as Linux's do.
 func (p *peer) dial(now time.Time) {
 	i := p.ifc
-	if p.out != nil || i.srq == nil || !p.resolved() || now.Before(p.dialAt) {
+	if p.out != nil || i.srq == nil || !p.resolved() || now.Before(p.dialAt) || !i.port.subnet.route(now, p) {
 		return
 	}
 	c := p.newConn()
-	p.out = c
+	p.out, c.dialled = c, p.path
 	c.prepare(nil, func(now time.Time, err error) {
 		d := cm.Dial{
-			Route: p.route(), PeerQPN: p.address.QPN, Interface: i.terms(),
+			Route: p.route(c.dialled), PeerQPN: p.address.QPN, Interface: i.terms(),
 			AckTimeout: i.config.AckTimeout, Retry: i.config.Retry, RNRRetry: i.config.RNRRetry,
 			ResponseTimeout: max(leastResponseTimeout, i.config.AckTimeout), MaxRetries: requestRetries,
 		}
@@ -66,13 +66,24 @@ func (c *conn) agree(e cm.Event) {
 	c.peer.marked = e.Peer.Marked
 }
 
-func (c *conn) replied(e cm.Event) {
+// connect readies the QP on the terms that were agreed, and then is as prepare.
+func (c *conn) connect(now time.Time, done func(now time.Time, err error)) {
+	c.peer.ifc.port.subnet.settle(now, c, func(now time.Time, err error) {
+		if err != nil {
+			done(now, err)
+		} else {
+			c.prepare(&c.params, done)
+		}
+	})
+}
+
+func (c *conn) replied(now time.Time, e cm.Event) {
 	p, port := c.peer, c.peer.ifc.port
 	c.agree(e)
 	if !e.Peer.ReliesOnFlight {
 		c.flight = 0
 	}
-	c.prepare(&c.params, func(now time.Time, err error) {
+	c.connect(now, func(now time.Time, err error) {
 		if err != nil {
 			port.cm.Reject(now, c.cm, cm.NoResources)
 			c.close(now)
@@ -115,10 +126,13 @@ func (i *Interface) accept(now time.Time, e cm.Event) {
 	if old := p.out; old != nil && old.ready && old.guid != c.guid {
 		old.fail(now, "the peer has restarted")
 	}
+	if path := e.Params.Path; !path.Global {
+		i.port.subnet.heardAt(now, p, path.DLID)
+	}
 	if p.datagramOnly && p.marked {
 		p.dialAt = now // it takes connections after all
 	}
-	c.prepare(&c.params, func(now time.Time, err error) {
+	c.connect(now, func(now time.Time, err error) {
 		if err != nil {
 			i.port.cm.Reject(now, c.cm, cm.NoResources)
 			c.close(now)
@@ -151,6 +165,9 @@ func (c *conn) established(now time.Time) {
 func (c *conn) ended(now time.Time, cause cm.Cause) {
 	p, wasOut, wasReady := c.peer, c == c.peer.out, c.ready
 	c.close(now)
+	if wasOut && cause.Ending == cm.TimedOut {
+		p.ifc.port.subnet.doubt(now, p)
+	}
 	switch {
 	case !wasOut:
 		return

@@ -1,6 +1,7 @@
 package datapath
 
 import (
+	"slices"
 	"time"
 
 	"github.com/ipoibd/ipoibd/internal/drop"
@@ -23,6 +24,7 @@ const (
 type handles struct {
 	port     *Port
 	byPath   map[verbs.Path]*handle
+	retired  []*handle // flushed while a send needed them
 	creating int
 	waiting  int
 	sweepAt  time.Time
@@ -93,6 +95,9 @@ func (hs *handles) evict() bool {
 
 func (hs *handles) sweep(now time.Time) {
 	hs.sweepAt = time.Time{}
+	if hs.retired = slices.DeleteFunc(hs.retired, hs.close); len(hs.retired) > 0 {
+		hs.sweepAt = now.Add(handleLife)
+	}
 	for path, h := range hs.byPath {
 		if h.used || !hs.release(path, h) {
 			h.used, hs.sweepAt = false, now.Add(handleLife)
@@ -100,11 +105,30 @@ func (hs *handles) sweep(now time.Time) {
 	}
 }
 
+// flush has every later send make a new handle. Those that are being made stay.
+func (hs *handles) flush() {
+	hs.retired = slices.DeleteFunc(hs.retired, hs.close)
+	for path, h := range hs.byPath {
+		if !hs.release(path, h) && h.ah != nil {
+			delete(hs.byPath, path)
+			hs.retired = append(hs.retired, h)
+		}
+	}
+}
+
 func (hs *handles) release(path verbs.Path, h *handle) bool {
+	closed := hs.close(h)
+	if closed {
+		delete(hs.byPath, path)
+	}
+	return closed
+}
+
+// close closes a handle, unless it is being made or a send needs it.
+func (hs *handles) close(h *handle) bool {
 	if h.ah == nil || h.sending > 0 {
 		return false
 	}
-	delete(hs.byPath, path)
 	hs.port.setup(func() { _ = h.ah.Close() }, func() {}) // if that fails, it goes with the device
 	return true
 }

@@ -3,6 +3,7 @@ package datapath
 import (
 	"cmp"
 	"fmt"
+	"net/netip"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -22,8 +23,6 @@ const (
 
 	// headerLen is the size of the IPoIB header: an EtherType and two reserved bytes (RFC 4391 §6).
 	headerLen = 4
-	// qkey is the Q_Key of every link where no subnet manager gives one. It is OpenSM's default.
-	qkey verbs.QKey = 0x0b1b
 )
 
 // Mode says which transports an interface uses.
@@ -43,6 +42,8 @@ type Config struct {
 	PKey verbs.PKey
 	// PathMTU is the largest path MTU for connections, or 0 for the port's.
 	PathMTU verbs.MTU
+	// Neighbors are the addresses of peers that broadcasts do not reach, such as those beyond a router.
+	Neighbors map[netip.Addr]arp.Address
 
 	// RNRTimer is how long peers wait when this host has no buffer.
 	RNRTimer verbs.RNRTimer
@@ -62,7 +63,7 @@ type Config struct {
 
 // MostMemory returns the most that a port with this one interface allocates from its device.
 func MostMemory(c Config) int64 {
-	most := int64(sendSlots*srq.SlotSize + (udRecvDepth+gsiDepth)*udBuffer)
+	most := int64(sendSlots*srq.SlotSize + (udRecvDepth+gsiDepth)*udBuffer + 2*agentDepth*agentBuffer)
 	if c.Mode != Datagram {
 		most += cmp.Or(c.SRQ.MemoryLimit, srq.DefaultMemoryLimit)
 	}
@@ -75,6 +76,8 @@ type TAP interface {
 	Read(h *tuntap.Header, payload []byte) (int, error)
 	Write(h *tuntap.Header, payload []byte) error
 	Neighbors(packet.MAC) ([]tuntap.Neighbor, error)
+	Groups() ([]netip.Addr, error)
+	SetCarrier(on bool) error
 }
 
 // Interface is one IPoIB link of a port. Once the port runs, its methods belong on the loop.
@@ -82,9 +85,16 @@ type Interface struct {
 	port    *Port
 	config  Config
 	address arp.Address
-	group   verbs.Path
 	ud      *datagrams
 	srq     *srq.Queue // nil in datagram mode
+
+	// What the subnet gives the link.
+	pkey    verbs.PKey
+	qkey    verbs.QKey
+	mtu     verbs.MTU        // of a datagram
+	group   verbs.Path       // on RoCE, for all multicast
+	member  *member          // on InfiniBand
+	senders map[sender]*peer // likewise
 
 	tap       TAP
 	link      tuntap.Link
@@ -107,20 +117,14 @@ func (p *Port) AddInterface(c Config) (*Interface, error) {
 		return nil, fmt.Errorf("path MTU %v is above the %v that %s carries: lower it, or raise the MTU of the network", c.PathMTU, p.info.MTU, p.info.Name)
 	}
 	c.AckTimeout = cmp.Or(c.AckTimeout, p.info.AckTimeout)
-	i := &Interface{port: p, config: c, group: p.path(arp.UnderlayGroup(c.PKey, p.info.GID), c.PKey)}
+	i := &Interface{port: p, config: c, pkey: c.PKey}
 	i.peers.byMAC = map[packet.MAC]*peer{}
 
-	qp, err := p.device.CreateUD(verbs.UDConfig{PKey: c.PKey, QKey: qkey, SendDepth: udSendDepth, RecvDepth: udRecvDepth})
+	err := p.subnet.open(i)
 	if err != nil {
 		return nil, err
 	}
-	if i.ud, err = p.newDatagrams(qp, udRecvDepth, &i.drops, i.receiveDatagram); err != nil {
-		return nil, err
-	}
-	if err := qp.Attach(i.group.DGID, i.group.DLID); err != nil {
-		return nil, err
-	}
-	i.address = arp.Address{QPN: qp.QPN(), GID: p.info.GID}
+	i.address = arp.Address{QPN: i.ud.qp.QPN(), GID: p.info.GID}
 	if c.Mode == Datagram {
 		return i, nil
 	}
@@ -128,7 +132,7 @@ func (p *Port) AddInterface(c Config) (*Interface, error) {
 	if p.gsi != nil {
 		i.address.Flags = arp.FlagRC
 	}
-	c.SRQ.ID, c.SRQ.PKey, c.SRQ.Setup = uint64(qp.QPN()), c.PKey, p.setup
+	c.SRQ.ID, c.SRQ.PKey, c.SRQ.Setup = uint64(i.address.QPN), c.PKey, p.setup
 	if i.srq, err = srq.New(p.config.clock(), p.device, c.SRQ); err != nil {
 		return nil, err
 	}
@@ -147,7 +151,7 @@ func (i *Interface) DefaultMTU() int {
 	return MaxMTU
 }
 
-func (i *Interface) datagramMTU() int { return i.port.info.MTU.Bytes() - headerLen }
+func (i *Interface) datagramMTU() int { return i.mtu.Bytes() - headerLen }
 
 // Serve connects the interface to the host.
 func (i *Interface) Serve(tap TAP, link tuntap.Link) {
@@ -160,6 +164,11 @@ func (i *Interface) Serve(tap TAP, link tuntap.Link) {
 // SetLink tells the interface what has become of its TAP. Connections that exist keep their MTU.
 func (i *Interface) SetLink(link tuntap.Link) {
 	i.link = link
+	i.listen()
+	i.port.subnet.linkChanged(i)
+}
+
+func (i *Interface) listen() {
 	if i.srq != nil {
 		i.port.cm.Listen(i.terms())
 	}
@@ -167,7 +176,7 @@ func (i *Interface) SetLink(link tuntap.Link) {
 
 func (i *Interface) terms() cm.Interface {
 	return cm.Interface{
-		QPN: i.address.QPN, PKey: i.config.PKey, ReceiveMTU: min(i.link.MTU, MaxMTU) + headerLen, PathMTU: i.config.PathMTU,
+		QPN: i.address.QPN, PKey: i.pkey, ReceiveMTU: min(i.link.MTU, MaxMTU) + headerLen, PathMTU: i.config.PathMTU,
 		ReliesOnFlight: i.config.SRQ.Policy == srq.Flight,
 	}
 }

@@ -62,6 +62,7 @@ func (p *Port) turn() {
 		p.handles.sweep(now)
 	}
 	p.manage(now)
+	p.subnet.turn(now)
 	p.takeSpare(now)
 	// ACK timers start here, so they get the true time.
 	p.device.Flush(p.config.clock())
@@ -72,6 +73,7 @@ func due(deadline, now time.Time) bool { return !deadline.IsZero() && !deadline.
 func (p *Port) deadline() time.Time {
 	next := timer.Earliest(p.timers.Deadline(), p.cm.Deadline())
 	next = timer.Earliest(next, timer.Earliest(p.pool.Deadline(), p.handles.sweepAt))
+	next = timer.Earliest(next, p.subnet.deadline())
 	for _, i := range p.interfaces {
 		if i.srq != nil {
 			next = timer.Earliest(next, i.srq.Deadline())
@@ -93,8 +95,9 @@ func (p *Port) complete(now time.Time, c *verbs.Completion) {
 	case verbs.DeviceLost:
 		p.fatal = fmt.Errorf("%s is gone: start again when it is back", p.info.Name)
 		return
-	case verbs.PortChanged:
-		return // on RoCE, the network interface beneath tells the same
+	case verbs.PortChanged, verbs.Reregister:
+		p.subnet.complete(now, c)
+		return
 	default:
 	}
 	if conn := p.byQPN[c.QPN]; conn != nil {
@@ -114,4 +117,5 @@ func (p *Port) complete(now time.Time, c *verbs.Completion) {
 			return
 		}
 	}
+	p.subnet.complete(now, c)
 }

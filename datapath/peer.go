@@ -34,8 +34,9 @@ type peer struct {
 	mac     packet.MAC
 	address arp.Address // zero while only the host knows the MAC
 	path    verbs.Path
-	timer   timer.Timer[*peer]
-	usedAt  time.Time
+	whereabouts
+	timer  timer.Timer[*peer]
+	usedAt time.Time
 
 	// Packets leave from urgent first: those back from a failed QP, and fragments.
 	urgent, queue ring.Ring[message]
@@ -54,7 +55,9 @@ type peer struct {
 
 func (p *peer) resolved() bool { return p.address.QPN != 0 }
 func (p *peer) queued() int    { return p.urgent.Len() + p.queue.Len() }
-func (p *peer) idle() bool     { return p.conns == 0 && p.queued() == 0 && !p.asking && !p.gated }
+func (p *peer) idle() bool {
+	return p.conns == 0 && p.queued() == 0 && len(p.unrouted) == 0 && !p.asking && !p.gated
+}
 
 // mayUseSRQ reports whether the peer's TCP segments can be expected over RC.
 func (p *peer) mayUseSRQ() bool { return p.ifc.srq != nil && (!p.datagramOnly || len(p.in) > 0) }
@@ -150,7 +153,7 @@ func (p *peer) dispatch(now time.Time, q *ring.Ring[message]) bool {
 
 func (p *peer) sendDatagram(now time.Time, m message) {
 	i := p.ifc
-	send := func(m message) { i.ud.send(now, m, p.path, p.address.QPN, qkey) }
+	send := func(m message) { i.port.subnet.unicast(now, p, m) }
 	if m.size <= i.datagramMTU() {
 		send(m)
 	} else {

@@ -68,6 +68,7 @@ func (i *Interface) addPeer(now time.Time, mac packet.MAC) *peer {
 func (p *peer) forget() {
 	i := p.ifc
 	i.port.timers.Stop(&p.timer)
+	i.port.subnet.remove(p)
 	if i.srq != nil {
 		i.srq.ForgetPeer(p.id)
 	}
@@ -93,7 +94,10 @@ func (i *Interface) learn(now time.Time, a arp.Address) *peer {
 		return nil
 	case p.address != a:
 		// It is new, or has changed its mode, so all that was tried before is void.
-		p.address, p.path = a, i.port.path(a.GID, i.config.PKey)
+		known := p.resolved()
+		if p.address = a; !known {
+			i.port.subnet.add(p)
+		}
 		p.datagramOnly, p.failures, p.dialAt = i.srq == nil, 0, time.Time{}
 		if p.queued() > 0 {
 			p.pump(now)

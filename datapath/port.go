@@ -25,6 +25,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/ipoibd/ipoibd/fabric/cm"
+	"github.com/ipoibd/ipoibd/fabric/pathd"
 	"github.com/ipoibd/ipoibd/internal/drop"
 	"github.com/ipoibd/ipoibd/internal/timer"
 	"github.com/ipoibd/ipoibd/srq"
@@ -34,8 +35,6 @@ import (
 const (
 	// sendSlots bounds all that waits or is in flight toward the fabric: 128 MiB.
 	sendSlots = 2048
-	// hopLimit is the TTL of RoCE packets.
-	hopLimit = 64
 	// What peers can make the daemon log: a burst of logBurst lines, then one every logEvery.
 	logBurst = 30
 	logEvery = 2 * time.Second
@@ -47,6 +46,12 @@ type PortConfig struct {
 	CM Carrier
 	// Log gets news of connections, at a limited rate.
 	Log *slog.Logger
+	// Alone reports that no kernel interface can be on an InfiniBand port. Memberships
+	// are the port's, so groups are left only then, and never if it is nil.
+	Alone func() bool
+	// Pathd, unless zero, is the GID of a path cache service to ask before the subnet administrator.
+	Pathd    verbs.GID
+	PathdKey pathd.Key
 
 	// Tests replace the clock, the randomness and the other goroutines.
 	clock  func() time.Time
@@ -61,6 +66,7 @@ type Port struct {
 	info   verbs.Port
 	jobs   *jobs
 	pool   *srq.Pool
+	subnet subnet
 
 	cm  *cm.Manager
 	gsi *datagrams // nil if the carrier is in-band
@@ -82,14 +88,6 @@ type Port struct {
 	fragmentID  uint32
 }
 
-// CheckPort returns why NewPort refuses a port of this name and link layer, or nil.
-func CheckPort(info verbs.Port) error {
-	if info.LinkLayer != verbs.Ethernet {
-		return fmt.Errorf("%s is on an InfiniBand subnet, and this release cannot ask its administrator for paths and groups: use a RoCE port", info.Name)
-	}
-	return nil
-}
-
 // NewPort takes charge of a device. If it fails, the device is still the caller's to close.
 func NewPort(device verbs.Device, c PortConfig) (*Port, error) {
 	if c.clock == nil {
@@ -99,8 +97,8 @@ func NewPort(device verbs.Device, c PortConfig) (*Port, error) {
 		c.Log = slog.New(slog.DiscardHandler)
 	}
 	info := device.Port()
-	if err := CheckPort(info); err != nil {
-		return nil, err
+	if c.Pathd != (verbs.GID{}) && info.LinkLayer != verbs.InfiniBand {
+		return nil, fmt.Errorf("--pathd is for InfiniBand, and %s is on Ethernet, which has no paths to ask for: leave it out", info.Name)
 	}
 	jobs, err := newJobs(c.inline)
 	if err != nil {
@@ -122,6 +120,9 @@ func NewPort(device verbs.Device, c PortConfig) (*Port, error) {
 	if p.pool, err = srq.NewPool(device, sendSlots*srq.SlotSize, p.setup); err == nil {
 		err = p.openCarrier()
 	}
+	if p.subnet = (&roce{p}); err == nil && info.LinkLayer == verbs.InfiniBand {
+		p.subnet, err = newInfiniBand(p)
+	}
 	if err != nil {
 		jobs.close()
 		return nil, err
@@ -138,6 +139,7 @@ func (p *Port) Close() error {
 		p.cm.Disconnect(now, c.cm)
 	}
 	p.sendMADs(now)
+	p.subnet.close(now)
 	p.device.Flush(now)
 	return p.device.Close()
 }
@@ -166,9 +168,4 @@ func (p *Port) setup(work, done func()) {
 	}
 	work()
 	done()
-}
-
-// path returns the way to a port or a group. RoCE has no subnet manager to ask.
-func (p *Port) path(gid verbs.GID, pkey verbs.PKey) verbs.Path {
-	return verbs.Path{DGID: gid, PKey: pkey, MTU: p.info.MTU, Global: true, HopLimit: hopLimit}
 }

@@ -15,6 +15,11 @@ import (
 // Whatever befalls the hosts and the network, only whole packets arrive, and at
 // the right host. Afterwards all pairs talk again, and then everything is given back.
 func TestAnyHistoryHeals(t *testing.T) {
+	t.Run("RoCE", func(t *testing.T) { anyHistoryHeals(t, newRig) })
+	t.Run("InfiniBand", func(t *testing.T) { anyHistoryHeals(t, newSubnetRig) })
+}
+
+func anyHistoryHeals(t *testing.T, newRig func(seed uint64) *rig) {
 	rapid.Check(t, func(t *rapid.T) {
 		r := newRig(rapid.Uint64().Draw(t, "seed"))
 		defer r.close()
@@ -23,6 +28,7 @@ func TestAnyHistoryHeals(t *testing.T) {
 				asIs, inBand, slowSetup, fixedSRQ(2), func(s *settings) { s.PathMTU = verbs.MTU1024 }, func(s *settings) { s.RNRRetry, s.Retry = 0, 0 },
 			}), 0, 2).Draw(t, "settings")...)
 		}
+		r.run(ms)
 		for i, n := range r.nodes {
 			r.meet(n, r.nodes[(i+1)%3])
 		}
@@ -43,6 +49,10 @@ func TestAnyHistoryHeals(t *testing.T) {
 				r.run(rapid.SampledFrom([]time.Duration{0, 30 * time.Microsecond, ms, 50 * ms, time.Second, 3 * time.Minute}).Draw(t, "for"))
 			},
 			"faults": func(t *rapid.T) {
+				if r.subnet != nil {
+					r.subnet.upset(t, r.nodes[anyNode.Draw(t, "host")].plug)
+					return
+				}
 				r.Faults = sim.Faults{Delay: r.Delay, Jitter: 3 * ms, Loss: chance.Draw(t, "loss"), Duplicate: chance.Draw(t, "duplicate") / 2, Reorder: chance.Draw(t, "reorder")}
 			},
 			"freeze or thaw": func(t *rapid.T) {
@@ -72,6 +82,9 @@ func TestAnyHistoryHeals(t *testing.T) {
 		})
 
 		r.Faults = sim.Faults{Delay: r.Delay}
+		if r.subnet != nil {
+			r.subnet.heal()
+		}
 		for _, n := range r.nodes {
 			n.frozen, n.card.exhausted = false, false
 		}

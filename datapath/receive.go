@@ -21,15 +21,32 @@ func (i *Interface) receiveDatagram(now time.Time, from verbs.Source, message []
 		return // our own multicast
 	}
 	if len(message) >= headerLen && etherType(message) == packet.InBandCM && !from.Multicast {
-		i.port.receiveMAD(now, from, i.address.QPN, i.config.PKey, message[headerLen:])
+		i.port.receiveMAD(now, from, i.address.QPN, i.pkey, message[headerLen:])
+		return
+	}
+	if from.GID == (verbs.GID{}) {
+		src, peer := i.identify(from)
+		i.deliver(now, src, peer, &from, message)
 		return
 	}
 	src := arp.Address{QPN: from.QPN, GID: from.GID}.MAC()
-	i.deliver(now, src, i.peers.find(src), from.Multicast, message)
+	i.deliver(now, src, i.peers.find(src), &from, message)
 }
 
+// identify names the sender of a datagram that had no GRH. One that is not known
+// gets a MAC made of its LID and QPN, which serves since hosts learn only from ARP and NDP.
+func (i *Interface) identify(from verbs.Source) (packet.MAC, *peer) {
+	if p := i.senders[sender{from.LID, from.QPN}]; p != nil {
+		return p.mac, p
+	}
+	return arp.Address{QPN: from.QPN, GID: verbs.GID{14: byte(from.LID >> 8), 15: byte(from.LID)}}.MAC(), nil
+}
+
+// overRC is the source of every message that came on a connection.
+var overRC verbs.Source
+
 // deliver gives the host a message from the station src, which need not be a known peer.
-func (i *Interface) deliver(now time.Time, src packet.MAC, peer *peer, multicast bool, message []byte) {
+func (i *Interface) deliver(now time.Time, src packet.MAC, peer *peer, from *verbs.Source, message []byte) {
 	if len(message) < headerLen {
 		i.drops[drop.BadMessage]++
 		return
@@ -45,13 +62,17 @@ func (i *Interface) deliver(now time.Time, src packet.MAC, peer *peer, multicast
 			return
 		}
 		body = body[:n]
-		i.learn(now, learned.Sender)
+		if p := i.learn(now, learned.Sender); p != nil && p.sent(from) {
+			eth.Src = p.mac
+			p.heard(now)
+			i.port.subnet.heardAt(now, p, from.LID)
+		}
 		i.learn(now, learned.Target)
 	}
 
 	switch eth.Type {
 	case packet.ARP:
-		if multicast {
+		if from.Multicast {
 			eth.Dst = packet.Broadcast
 		}
 	case packet.IPv4, packet.IPv6:
@@ -61,7 +82,7 @@ func (i *Interface) deliver(now time.Time, src packet.MAC, peer *peer, multicast
 			return
 		}
 		body = ip
-		if multicast {
+		if from.Multicast {
 			eth.Dst = packet.MulticastMAC(ip.Dst())
 		} else if peer != nil && peer.mayUseSRQ() {
 			// Over UD too: a connection's first segments come that way, with its window scale.
@@ -72,6 +93,11 @@ func (i *Interface) deliver(now time.Time, src packet.MAC, peer *peer, multicast
 		return
 	}
 	i.write(eth, body)
+}
+
+// sent reports whether a datagram on InfiniBand that gives the peer's address is from the peer itself.
+func (p *peer) sent(from *verbs.Source) bool {
+	return from.LID != 0 && from.QPN == p.address.QPN && (from.GID == verbs.GID{} || from.GID == p.address.GID)
 }
 
 func (i *Interface) write(eth packet.Ethernet, payload []byte) {

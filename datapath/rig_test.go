@@ -32,6 +32,7 @@ type rig struct {
 	now    time.Time
 	random *rand.Rand
 	nodes  []*node
+	subnet *simSubnet // where new hosts are plugged in, or nil for RoCE
 }
 
 func newRig(seed uint64) *rig {
@@ -44,6 +45,7 @@ func newRig(seed uint64) *rig {
 type node struct {
 	rig      *rig
 	underlay netip.Addr
+	plug     *simPort // on InfiniBand
 	settings
 	stack
 
@@ -69,6 +71,9 @@ func (r *rig) add(adjust ...func(*settings)) *node {
 		f(&n.settings)
 	}
 	n.stack = stack{ip: netip.AddrFrom4([4]byte{198, 51, 100, id}), neighbors: map[netip.Addr]packet.MAC{}}
+	if r.subnet != nil {
+		n.plug = r.subnet.add(id)
+	}
 	r.nodes = append(r.nodes, n)
 	n.start(0)
 	return n
@@ -77,12 +82,25 @@ func (r *rig) add(adjust ...func(*settings)) *node {
 // start runs a daemon. As on a card, its QPN depends on how many QPs came before.
 func (n *node) start(earlier int) {
 	r := n.rig
-	n.card = &card{Device: must(soft.New(r.Attach(n.underlay, 9000), nil, r.random.Uint64())), slow: n.slow}
-	for range earlier {
-		must(n.card.CreateUD(verbs.UDConfig{PKey: n.PKey, QKey: qkey, SendDepth: 1, RecvDepth: 1}))
+	n.card = &card{slow: n.slow}
+	var device verbs.Device = n.card
+	if n.plug == nil {
+		n.card.engine = must(soft.New(r.Attach(n.underlay, 9000), nil, r.random.Uint64()))
+	} else {
+		n.card.engine = n.plug.open(r.random.Uint64())
+		device = subnetCard{n.card, n.plug.card}
 	}
-	n.port = must(NewPort(n.card, PortConfig{
+	n.noCarrier = false
+	for range earlier {
+		if n.plug != nil {
+			must(n.plug.card.ReserveUD(1, 1))
+		} else {
+			must(n.card.CreateUD(verbs.UDConfig{PKey: n.PKey, QKey: qkey, SendDepth: 1, RecvDepth: 1}))
+		}
+	}
+	n.port = must(NewPort(device, PortConfig{
 		CM: n.cm, clock: func() time.Time { return r.now }, random: rand.NewPCG(r.random.Uint64(), 0), inline: true,
+		Alone: func() bool { return true },
 	}))
 	n.ifc = must(n.port.AddInterface(n.Config))
 	n.mac = n.ifc.Address().MAC()
@@ -110,6 +128,11 @@ func (r *rig) run(d time.Duration) {
 		var next time.Time
 		for _, n := range r.nodes {
 			next = timer.Earliest(next, n.turn())
+		}
+		for _, n := range r.nodes {
+			if n.plug != nil { // a later node's turn may have sent it something
+				next = timer.Earliest(next, n.card.Deadline())
+			}
 		}
 		switch next = timer.Earliest(next, r.Deadline()); {
 		case next.IsZero() || next.After(end):
@@ -158,9 +181,14 @@ func (n *node) slotsOut() int {
 	return n.port.pool.InUse()
 }
 
+type engine interface {
+	verbs.Device
+	Deadline() time.Time
+}
+
 // card is the embedded engine with a card's habits and faults.
 type card struct {
-	*soft.Device
+	engine
 	slow      bool
 	exhausted bool
 	qps       int // RC QPs that have not closed
@@ -168,7 +196,7 @@ type card struct {
 }
 
 func (c *card) Port() verbs.Port {
-	p := c.Device.Port()
+	p := c.engine.Port()
 	p.SlowSetup = c.slow
 	return p
 }
@@ -178,18 +206,18 @@ func (c *card) CreateRC(config verbs.RCConfig) (verbs.RC, error) {
 		return nil, errors.New("out of QPs")
 	}
 	c.qps++
-	return c.Device.CreateRC(config)
+	return c.engine.CreateRC(config)
 }
 
 // hold runs the transport alone.
 func (c *card) hold(now time.Time) {
 	var out [64]verbs.Completion
-	c.held = append(c.held, out[:c.Device.Poll(now, out[:])]...)
+	c.held = append(c.held, out[:c.engine.Poll(now, out[:])]...)
 	c.Flush(now)
 }
 
 func (c *card) Poll(now time.Time, out []verbs.Completion) int {
-	c.held = append(c.held, out[:c.Device.Poll(now, out)]...)
+	c.held = append(c.held, out[:c.engine.Poll(now, out)]...)
 	n := copy(out, c.held)
 	c.held = c.held[n:]
 	for _, w := range out[:n] {
@@ -202,12 +230,16 @@ func (c *card) Poll(now time.Time, out []verbs.Completion) int {
 
 // stack is as much of a host as the datapath can tell: it speaks ARP, and keeps what it is given.
 type stack struct {
-	ip        netip.Addr
-	mac       packet.MAC
-	neighbors map[netip.Addr]packet.MAC
-	outbox    []frame
-	inbox     []packet.IP
-	arpsHeard int
+	ip            netip.Addr
+	mac           packet.MAC
+	neighbors     map[netip.Addr]packet.MAC
+	outbox        []frame
+	inbox         []packet.IP
+	arpsHeard     int
+	groups        []netip.Addr
+	noCarrier     bool
+	carrierLosses int
+	lastSource    packet.MAC
 }
 
 type frame struct {
@@ -227,7 +259,7 @@ func (s *stack) Read(h *tuntap.Header, payload []byte) (int, error) {
 }
 
 func (s *stack) Write(h *tuntap.Header, payload []byte) error {
-	if h.Type != packet.ARP {
+	if s.lastSource = h.Src; h.Type != packet.ARP {
 		s.inbox = append(s.inbox, bytes.Clone(payload))
 		return nil
 	}
@@ -249,6 +281,15 @@ func (s *stack) Neighbors(mac packet.MAC) (all []tuntap.Neighbor, _ error) {
 		}
 	}
 	return all, nil
+}
+
+func (s *stack) Groups() ([]netip.Addr, error) { return s.groups, nil }
+
+func (s *stack) SetCarrier(on bool) error {
+	if s.noCarrier = !on; !on {
+		s.carrierLosses++
+	}
+	return nil
 }
 
 const arpRequest, arpReply = 1, 2

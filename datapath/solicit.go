@@ -47,7 +47,9 @@ func (p *peer) solicit(now time.Time) {
 		for _, n := range neighbors[:min(len(neighbors), askFor)] {
 			if s, ok := i.port.pool.Get(now); ok {
 				t, size, _ := arp.Request(i.port.body(s), i.address, n.Source, n.IP)
-				i.multicast(now, i.port.seal(now, s, t, size))
+				m := i.port.seal(now, s, t, size)
+				m.control = true
+				i.multicast(now, m)
 			}
 		}
 	})

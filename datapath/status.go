@@ -24,9 +24,13 @@ type Status struct {
 	Mode     Mode           `json:"mode"`
 	MTU      int            `json:"mtu"`
 	Carrier  bool           `json:"carrier"`
+	// CarrierReason says why an interface on InfiniBand has no carrier.
+	CarrierReason string `json:"carrier_reason,omitempty"`
 	// DatagramMTU is the largest IP packet that UD carries in one piece.
 	DatagramMTU int     `json:"datagram_mtu"`
 	CM          Carrier `json:"cm"`
+	// Subnet is nil on RoCE.
+	Subnet *SubnetStatus `json:"subnet,omitempty"`
 
 	Retries  Retries   `json:"retries"`
 	SRQ      srq.Stats `json:"srq"`
@@ -36,6 +40,30 @@ type Status struct {
 	PortCounters bool              `json:"port_counters"`
 	Drops        map[string]uint64 `json:"drops"`
 	Peers        []PeerStatus      `json:"peers"`
+}
+
+// SubnetStatus is what an InfiniBand subnet has given an interface and its port.
+type SubnetStatus struct {
+	LID   verbs.LID `json:"lid"`
+	SMLID verbs.LID `json:"sm_lid"`
+	// PKey is the entry of the port's table, which says whether it is a full member.
+	PKey verbs.PKey `json:"pkey"`
+	QKey verbs.QKey `json:"qkey"`
+
+	// SAAnswers is false while the administrator is silent. Subscribed says that it sends us notices.
+	SAAnswers  bool `json:"sa_answers"`
+	Subscribed bool `json:"subscribed"`
+	Paths      int  `json:"paths"`
+	Groups     int  `json:"groups"`
+
+	PathQueries     uint64 `json:"path_queries"`
+	Timeouts        uint64 `json:"timeouts"`
+	Notices         uint64 `json:"notices"`
+	Reregistrations uint64 `json:"reregistrations"`
+
+	// Pathd is the path cache service, if any. PathdError says why it is not in use now.
+	Pathd      verbs.GID `json:"pathd,omitzero"`
+	PathdError string    `json:"pathd_error,omitempty"`
 }
 
 // Retries are an interface's own timers, as their codes, and counts.
@@ -81,11 +109,13 @@ const (
 
 // PeerStatus is a snapshot of a peer.
 type PeerStatus struct {
-	MAC       packet.MAC `json:"mac"`
-	GID       verbs.GID  `json:"gid"`
-	QPN       verbs.QPN  `json:"qpn"`
-	Transport Transport  `json:"transport"`
-	State     PeerState  `json:"state"`
+	MAC packet.MAC `json:"mac"`
+	GID verbs.GID  `json:"gid"`
+	QPN verbs.QPN  `json:"qpn"`
+	// LID is where its packets are sent on InfiniBand, once that is known.
+	LID       verbs.LID `json:"lid,omitempty"`
+	Transport Transport `json:"transport"`
+	State     PeerState `json:"state"`
 	// PathMTU and MTU are those agreed on a connection, or else those of datagrams.
 	PathMTU int `json:"path_mtu"`
 	MTU     int `json:"mtu"`
@@ -118,6 +148,7 @@ func (i *Interface) Status() Status {
 		Drops:        drops.ByName(),
 		Peers:        []PeerStatus{},
 	}
+	p.subnet.describe(i, &s)
 	if p.gsi == nil {
 		s.CM = InBand
 	}
@@ -141,8 +172,8 @@ func (i *Interface) Status() Status {
 func (p *peer) status() PeerStatus {
 	i := p.ifc
 	s := PeerStatus{
-		MAC: p.mac, GID: p.address.GID, QPN: p.address.QPN, Transport: RC, State: PeerIdle,
-		PathMTU: i.port.info.MTU.Bytes(), MTU: i.datagramMTU(), Queued: p.queued(), LastError: p.lastError,
+		MAC: p.mac, GID: p.address.GID, QPN: p.address.QPN, LID: p.path.DLID, Transport: RC, State: PeerIdle,
+		PathMTU: i.mtu.Bytes(), MTU: i.datagramMTU(), Queued: p.queued(), LastError: p.lastError,
 	}
 	var agreed *conn
 	if len(p.in) > 0 {

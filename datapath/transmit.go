@@ -108,7 +108,13 @@ func (i *Interface) transmit(now time.Time, eth packet.Ethernet, m message) {
 }
 
 func (i *Interface) multicast(now time.Time, m message) {
-	send := func(m message) { i.ud.send(now, m, i.group, verbs.MulticastQPN, qkey) }
+	if m.control {
+		if p := i.named(now, m); p != nil {
+			p.sendDatagram(now, m)
+			return
+		}
+	}
+	send := func(m message) { i.port.subnet.multicast(now, i, m) }
 	if m.size <= i.datagramMTU() {
 		send(m)
 		return

@@ -1,6 +1,9 @@
 package verbs
 
-import "slices"
+import (
+	"slices"
+	"time"
+)
 
 // SubnetDevice is a [Device] whose port a subnet manager configures, and may
 // change at any time. Every device on InfiniBand is one.
@@ -49,10 +52,13 @@ type AgentConfig struct {
 	// OpenAgent fails with ErrGSIBusy if that is another.
 	Methods []uint8
 	Depth   int // of each work queue
+	// Window is how long after a request its response is still taken.
+	Window time.Duration
 }
 
 // ReservedUD is a datagram QP that keeps its number, and its groups, while its
-// keys come and go. It takes posts only between Bind and Unbind.
+// keys come and go. It takes posts only between Bind and Unbind. Its owner may go
+// on using it during Attach and Detach.
 type ReservedUD interface {
 	UD
 	// Bind makes the QP ready, with the entry that the port's table now has for

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ipoibd/ipoibd/arp"
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/daemon"
 	"github.com/ipoibd/ipoibd/srq"
@@ -59,6 +60,7 @@ func TestDefaults(t *testing.T) {
 func TestSpellings(t *testing.T) {
 	type c = daemon.Config
 	v4, v6 := netip.MustParsePrefix("198.51.100.1/24"), netip.MustParsePrefix("2001:db8::a/64")
+	far := arp.Address{Flags: arp.FlagRC, QPN: 0x48, GID: netip.MustParseAddr("fe80::2:c903:b:6521").As16()}
 	for _, tc := range []struct {
 		flag   string
 		values []string
@@ -85,6 +87,10 @@ func TestSpellings(t *testing.T) {
 		{"--gid-index", []string{"255"}, func(c *c) { c.GIDIndex = new(255) }},
 		{"--cm", []string{"qp1", "umad"}, func(c *c) { c.CM = datapath.QP1 }},
 		{"--cm", []string{"in-band", "inband"}, func(c *c) { c.CM = datapath.InBand }},
+		{"--pathd", []string{"fe80::2:c903:b:6521", "fe80:0000:0000:0000:0002:c903:000b:6521"}, func(c *c) { c.Pathd = far.GID }},
+		{"--neighbor", []string{"198.51.100.1=" + far.String(), "198.51.100.1 = " + far.String()}, func(c *c) {
+			c.Interface.Neighbors = map[netip.Addr]arp.Address{v4.Addr(): far}
+		}},
 		{"--addr", []string{"198.51.100.1/24,2001:db8::a/64", "198.51.100.1/24, 2001:0db8:0:0:0:0:0:a/64"}, func(c *c) { c.Addrs = []netip.Prefix{v4, v6} }},
 		{"--peer", []string{"192.0.2.1,192.0.2.2", "192.0.2.1, 192.0.2.2", "192.0.2.1,192.0.2.2,"}, func(c *c) { c.Peers = []string{"192.0.2.1", "192.0.2.2"} }},
 	} {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net/netip"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/docker/go-units"
 
+	"github.com/ipoibd/ipoibd/arp"
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/daemon"
 	"github.com/ipoibd/ipoibd/srq"
@@ -53,22 +55,34 @@ func (t *tuning) config() datapath.Config {
 }
 
 type runCommand struct {
-	Name   string         `arg:"" optional:"" default:"ibcm0" help:"Name of the interface (${default})."`
-	Device string         `required:"" placeholder:"DEV" help:"An Ethernet interface or local IP address (embedded engine), or an RDMA port such as mlx5_0:1."`
-	Addr   []netip.Prefix `placeholder:"CIDR" help:"Address for the interface; also brings it up. Repeatable."`
-	MTU    ipMTU          `placeholder:"N" help:"IP MTU (65520; in datagram mode, what one datagram holds)."`
-	Keep   bool           `help:"Leave the interface, with its addresses and routes, at exit."`
-	Tuning tuning         `embed:""`
+	Name     string         `arg:"" optional:"" default:"ibcm0" help:"Name of the interface (${default})."`
+	Device   string         `required:"" placeholder:"DEV" help:"An Ethernet interface or local IP address (embedded engine), or an RDMA port such as mlx5_0:1."`
+	Addr     []netip.Prefix `placeholder:"CIDR" help:"Address for the interface; also brings it up. Repeatable."`
+	MTU      ipMTU          `placeholder:"N" help:"IP MTU (65520; in datagram mode, what one datagram holds)."`
+	Keep     bool           `help:"Leave the interface, with its addresses and routes, at exit."`
+	Neighbor []neighbor     `placeholder:"IP=ADDRESS" help:"A peer that broadcasts do not reach, as behind a router, by the address that its status shows. Repeatable."`
+	Tuning   tuning         `embed:""`
 
 	Peer         []string `group:"Embedded engine" placeholder:"HOST" help:"Send this host a copy of all broadcasts, where the network carries no multicast. Repeatable; the host's own address is ignored."`
 	NoUDPOffload bool     `group:"Embedded engine" help:"Do without UDP GSO and GRO, for a NIC whose segmentation breaks RoCE's checksum."`
 
 	GIDIndex *gidIndex        `group:"Cards" placeholder:"N" help:"Entry of the port's GID table (the RoCEv2 one of its primary address)."`
 	CM       datapath.Carrier `group:"Cards" default:"auto" placeholder:"CARRIER" help:"How connections are managed: qp1 (umad, on a card), in-band, or auto (the default) for qp1 if it is free."`
+
+	Pathd        portGID `group:"InfiniBand" placeholder:"GID" help:"Ask the path cache service on this port before the subnet administrator."`
+	PathdKeyFile string  `group:"InfiniBand" placeholder:"FILE" help:"File with that service's key, if it has one."`
+}
+
+func (r *runCommand) Validate() error {
+	if r.PathdKeyFile != "" && r.Pathd == (portGID{}) {
+		return errors.New("--pathd-key-file is the key of a path cache service: name that with --pathd GID")
+	}
+	return nil
 }
 
 func (*runCommand) Help() string {
-	return `It logs "ready" once the interface works, and removes it on SIGINT or SIGTERM.
+	return `It logs "ready" once the interface works, and removes it on SIGINT or SIGTERM. On InfiniBand
+it works from when it logs "carrier".
 
 Examples:
 
@@ -79,10 +93,18 @@ Examples:
 
 func (r *runCommand) config() daemon.Config {
 	peers := slices.DeleteFunc(slices.Clone(r.Peer), func(s string) bool { return s == "" }) // as after a last comma
+	ifc := r.Tuning.config()
+	for _, n := range r.Neighbor {
+		if ifc.Neighbors == nil {
+			ifc.Neighbors = map[netip.Addr]arp.Address{}
+		}
+		ifc.Neighbors[n.ip] = n.address
+	}
 	return daemon.Config{
 		Name: r.Name, Addrs: r.Addr, MTU: int(r.MTU), Keep: r.Keep,
 		Device: r.Device, GIDIndex: (*int)(r.GIDIndex), Peers: peers, NoOffload: r.NoUDPOffload, CM: r.CM,
-		Interface: r.Tuning.config(),
+		Pathd: verbs.GID(r.Pathd), PathdKeyFile: r.PathdKeyFile,
+		Interface: ifc,
 		Log:       slog.New(slog.NewTextHandler(os.Stderr, nil)),
 	}
 }

@@ -69,7 +69,7 @@ func printStatus(out io.Writer, s datapath.Status) error {
 
 	state, engine := "Active", "libibverbs"
 	if !s.Carrier {
-		state = "Down"
+		state = strings.TrimSuffix("Down: "+s.CarrierReason, ": ")
 	}
 	if s.Provider == verbs.Soft {
 		engine = "embedded RoCEv2 engine"
@@ -81,6 +81,13 @@ func printStatus(out io.Writer, s datapath.Status) error {
 	line("MAC", s.MAC.String())
 	line("Address", s.Address.String())
 	line("GID", fmt.Sprintf("%v, QPN %v, P_Key %v", s.GID, s.QPN, s.PKey))
+	if n := s.Subnet; n != nil {
+		line("Subnet", fmt.Sprintf("LID %d, SM LID %d, P_Key %v, Q_Key %#x", n.LID, n.SMLID, n.PKey, n.QKey))
+		line("SA", describeSA(n))
+		if n.Pathd != (verbs.GID{}) {
+			line("pathd", fmt.Sprintf("%v: %s", n.Pathd, cmp.Or(n.PathdError, "in use")))
+		}
+	}
 	if s.Mode == datapath.Connected {
 		q, r, c := s.SRQ, s.Retries, s.Counters
 		line("CM", describeCM(s))
@@ -134,6 +141,15 @@ func describeCM(s datapath.Status) string {
 		return "QP 1: all peers can get RC"
 	}
 	return "QP 1, through umad: kernel peers can get RC too"
+}
+
+func describeSA(n *datapath.SubnetStatus) string {
+	text := fmt.Sprintf("%d paths, %d groups; %d path queries, %d timeouts, %d notices, %d reregistrations",
+		n.Paths, n.Groups, n.PathQueries, n.Timeouts, n.Notices, n.Reregistrations)
+	if !n.SAAnswers {
+		return "silent; " + text
+	}
+	return text
 }
 
 func count(n *uint64) string {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
+	"github.com/ipoibd/ipoibd/arp"
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/arg"
 	"github.com/ipoibd/ipoibd/srq"
@@ -32,7 +33,7 @@ func valueReaders() []kong.Option {
 	return []kong.Option{
 		reads(func(s string) (string, error) { return s, nil }), reads(arg.Duration), reads(arg.Between[flowCount](1, 256)),
 		reads(verbs.ParsePKey), reads(verbs.ParseMTU), reads(verbs.ParseRNRTimer), reads(verbs.ParseAckTimeout),
-		reads(srq.ParsePolicy), reads(parseRetries), reads(parseMTU), reads(arg.SRQMemory[byteSize]), reads(parsePrefix),
+		reads(srq.ParsePolicy), reads(parseRetries), reads(parseMTU), reads(arg.SRQMemory[byteSize]), reads(parsePrefix), reads(parseNeighbor),
 		reads(arg.Between[bufferCount](1, arg.MostSRQMemory/srq.SlotSize)), reads(arg.Between[gidIndex](0, 255)),
 		reads(arg.OneOf(map[string]datapath.Mode{"connected": datapath.Connected, "datagram": datapath.Datagram}, "connected or datagram")),
 		reads(arg.OneOf(map[string]datapath.Carrier{
@@ -79,4 +80,22 @@ func parsePrefix(text string) (netip.Prefix, error) {
 		return p, fmt.Errorf("%q is not a host's address with a prefix length: write it like 198.51.100.1/24", text)
 	}
 	return p, nil
+}
+
+// neighbor is a peer's IP address with its link address.
+type neighbor struct {
+	ip      netip.Addr
+	address arp.Address
+}
+
+func parseNeighbor(text string) (n neighbor, err error) {
+	ip, address, paired := strings.Cut(text, "=")
+	n.ip, err = netip.ParseAddr(strings.TrimSpace(ip))
+	if n.ip = n.ip.Unmap().WithZone(""); err != nil || !paired || n.ip.IsMulticast() || n.ip.IsUnspecified() {
+		return n, fmt.Errorf("%q is not a host's IP address and its link address: write IP=ADDRESS, with the address that `ipoibd status` shows there", text)
+	}
+	if err = n.address.UnmarshalText([]byte(address)); err == nil && !n.address.IsUnicast() {
+		err = fmt.Errorf("%v is not one interface's address: use the one that `ipoibd status` shows there", n.address)
+	}
+	return n, err
 }

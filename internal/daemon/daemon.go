@@ -4,12 +4,15 @@ package daemon
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net/netip"
+	"os"
 	"slices"
 	"sync"
 
 	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/fabric/pathd"
 	"github.com/ipoibd/ipoibd/internal/control"
 	"github.com/ipoibd/ipoibd/internal/namespace"
 	"github.com/ipoibd/ipoibd/internal/provider"
@@ -29,6 +32,9 @@ type Config struct {
 	Peers     []string // embedded engine only
 	NoOffload bool     // embedded engine only
 	CM        datapath.Carrier
+	// Pathd is the GID of a path cache service, or zero. The file, if named, holds its key.
+	Pathd        verbs.GID
+	PathdKeyFile string
 
 	Interface datapath.Config
 	Log       *slog.Logger
@@ -36,6 +42,8 @@ type Config struct {
 	NoCensus bool
 	// Wrap, if set, stands between the datapath and the provider, to inject faults.
 	Wrap func(verbs.Device) verbs.Device
+	// Open, if set, gives the device in the provider's place.
+	Open func(provider.Config) (verbs.Device, error)
 }
 
 // Daemon is an interface that is ready for traffic.
@@ -66,7 +74,16 @@ func Start(c Config) (_ *Daemon, err error) {
 	}
 	d.atExit(func() error { d.home.Close(); return nil })
 
-	device, err := provider.Open(provider.Config{
+	port := datapath.PortConfig{CM: c.CM, Log: c.Log, Alone: noKernelIPoIB, Pathd: c.Pathd}
+	if c.PathdKeyFile != "" {
+		if port.PathdKey, err = pathd.ReadKey(c.PathdKeyFile); err != nil {
+			return nil, fmt.Errorf("--pathd-key-file: %w", err)
+		}
+	}
+	if c.Open == nil {
+		c.Open = provider.Open
+	}
+	device, err := c.Open(provider.Config{
 		Device: c.Device, GIDIndex: c.GIDIndex, Memory: int(datapath.MostMemory(c.Interface)), Peers: c.Peers, NoOffload: c.NoOffload,
 	})
 	if err != nil {
@@ -75,7 +92,7 @@ func Start(c Config) (_ *Daemon, err error) {
 	if c.Wrap != nil {
 		device = c.Wrap(device)
 	}
-	if d.port, err = datapath.NewPort(device, datapath.PortConfig{CM: c.CM, Log: c.Log}); err != nil {
+	if d.port, err = datapath.NewPort(device, port); err != nil {
 		return nil, errors.Join(err, device.Close())
 	}
 	d.atExit(d.port.Close)
@@ -114,6 +131,13 @@ func Start(c Config) (_ *Daemon, err error) {
 	}
 	d.ifc.Serve(d.tap, link)
 	return d, nil
+}
+
+// noKernelIPoIB asks after the driver, since its interfaces may be in any network namespace.
+func noKernelIPoIB() bool {
+	_, err := os.Stat("/sys/module/ib_ipoib")
+	_, noSysfs := os.Stat("/sys/module")
+	return errors.Is(err, os.ErrNotExist) && noSysfs == nil
 }
 
 func (d *Daemon) atExit(f func() error) { d.teardowns = append(d.teardowns, f) }

@@ -145,7 +145,7 @@ func gatherCard(name string) cardFacts {
 		c.pathMTU = device.Port().MTU
 		_ = device.Close()
 	}
-	if c.umad = c.port.UMAD.Err; c.umad == nil && c.port.Active() {
+	if c.umad = c.port.UMAD.Err; c.umad == nil && (c.port.Active() || c.port.LinkLayer == verbs.InfiniBand) {
 		// An agent with no class and no methods cannot keep QP 1 from a daemon that is starting.
 		var agent *umad.Agent
 		if agent, c.umad = umad.Open(umad.Config{Device: c.port.Device, Port: c.port.Number}); c.umad == nil {

@@ -138,8 +138,10 @@ func (c cardFacts) judge(h hostFacts) section {
 	if p.LinkLayer == verbs.Ethernet {
 		layer = strings.TrimSuffix("Ethernet, RoCE on "+p.NetDevice, " on ")
 	}
-	refusal := datapath.CheckPort(verbs.Port{Provider: verbs.IBV, Name: p.Name(), LinkLayer: p.LinkLayer})
-	s.require("Link layer", refusal, "%s", layer)
+	s.add(ok, "Link layer", "%s", layer)
+	if p.LinkLayer == verbs.InfiniBand {
+		c.judgeSubnet(&s)
+	}
 
 	explained := c.notFound != nil
 	explained = !s.require("Library", c.library, "libibverbs loads") || explained
@@ -161,6 +163,19 @@ func (c cardFacts) judge(h hostFacts) section {
 		s.add(fail, "Own TAP", "on a card the MAC changes at each start, so no TAP can be prepared: run as root, or with CAP_NET_ADMIN")
 	}
 	return s
+}
+
+// judgeSubnet sends nothing, so the broadcast group is for `status` to tell of.
+func (c cardFacts) judgeSubnet(s *section) {
+	s.require("SA", c.umad, "umad can carry the questions for paths and groups")
+	switch p := c.port; {
+	case p.Active():
+		s.add(ok, "Subnet", "a subnet manager has given the port LID %d", p.LID)
+	case p.PhysicalState == "LinkUp":
+		s.add(warn, "Subnet", "no subnet manager has set up the port, so the interface would have no carrier: start one, such as opensm")
+	default:
+		s.add(warn, "Subnet", "the link is %s, so the interface would have no carrier: check the cable and the switch port", p.PhysicalState)
+	}
 }
 
 func (c cardFacts) describeMemlock() string {

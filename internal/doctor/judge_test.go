@@ -106,7 +106,13 @@ func TestJudgement(t *testing.T) {
 		{"port down", func(_ *h, c *c, _ *e) { c.port.State, c.notFound, c.open, c.umad = "DOWN", fault, fault, fault }, "FAIL Port", "cure", engine},
 		{"InfiniBand", func(_ *h, c *c, _ *e) {
 			c.port.LinkLayer, c.port.NetDevice, c.pathMTU = verbs.InfiniBand, "", verbs.MTU2048
-		}, "FAIL Link layer", "use a RoCE port", engine},
+		}, "", "has given the port LID", both},
+		{"no subnet manager", func(_ *h, c *c, _ *e) {
+			c.port.LinkLayer, c.port.State, c.port.PhysicalState = verbs.InfiniBand, "INIT", "LinkUp"
+		}, "warn Subnet", "opensm", both},
+		{"no cable", func(_ *h, c *c, _ *e) {
+			c.port.LinkLayer, c.port.State, c.port.PhysicalState = verbs.InfiniBand, "DOWN", "Polling"
+		}, "warn Subnet", "check the cable", both},
 		{"all of a card's faults at once", func(_ *h, c *c, _ *e) { c.library, c.port.Verbs.Err, c.memory, c.open = fault, fault, fault, fault },
 			"FAIL Library, FAIL Device file, FAIL Locked memory", "cure", engine},
 		{"a small card fits the limit", func(_ *h, c *c, _ *e) { c.memory, c.memlock = fault, 390<<20 }, "", "the limit is 390MiB", both},
@@ -114,8 +120,8 @@ func TestJudgement(t *testing.T) {
 		{"only opening tells", func(_ *h, c *c, _ *e) { c.open = fault }, "FAIL Driver", "cure", engine},
 		{"a card's small MTU", func(_ *h, c *c, _ *e) { c.pathMTU = verbs.MTU1024 }, "warn MTU", "ip link set eth1 mtu 9000", both},
 		{"ib_cm", func(_ *h, c *c, _ *e) { c.port.KernelCM = true }, "", "in-band, as ib_cm owns QP 1", both},
-		{"ib_cm where there are kernel peers", func(_ *h, c *c, _ *e) { c.port.KernelCM, c.port.LinkLayer = true, verbs.InfiniBand }, "FAIL Link layer, warn CM", "unload ib_cm", engine},
-		{"no umad", func(_ *h, c *c, _ *e) { c.umad, c.port.LinkLayer = fault, verbs.InfiniBand }, "FAIL Link layer, warn CM", "only datagrams: cause", engine},
+		{"ib_cm where there are kernel peers", func(_ *h, c *c, _ *e) { c.port.KernelCM, c.port.LinkLayer = true, verbs.InfiniBand }, "warn CM", "unload ib_cm", both},
+		{"no umad", func(_ *h, c *c, _ *e) { c.umad, c.port.LinkLayer = fault, verbs.InfiniBand }, "FAIL SA, warn CM", "only datagrams: cause", engine},
 		{"QP 1 ours", func(h *h, _ *c, _ *e) {
 			h.daemons = []datapath.Status{{Name: "ibcm7", Device: "mlx5_0:1", CM: datapath.QP1}}
 		}, "", "ibcm7 owns QP 1", both},

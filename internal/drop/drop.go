@@ -34,6 +34,8 @@ const (
 	TooBig
 	LinkDown
 	HostRefused
+	NoPath
+	NoGroup
 
 	count
 )
@@ -63,6 +65,8 @@ var names = [count]string{
 	TooBig:              "too_big",
 	LinkDown:            "link_down",
 	HostRefused:         "host_refused",
+	NoPath:              "no_path",
+	NoGroup:             "no_group",
 }
 
 func (r Reason) String() string { return names[r] }

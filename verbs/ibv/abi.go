@@ -55,7 +55,8 @@ type cDeviceAttr struct {
 }
 
 type cPortAttr struct {
-	_         [2]int32
+	_         int32
+	maxMTU    int32 `c:"max_mtu"`
 	activeMTU int32 `c:"active_mtu"`
 	_         [29]int32
 }
@@ -95,10 +96,10 @@ type cAHAttr struct {
 	_            uint8
 	dlid         verbs.LID `c:"dlid"`
 	sl           uint8     `c:"sl"`
-	_            uint8
-	rate         uint8 `c:"static_rate"`
-	global       bool  `c:"is_global"`
-	port         uint8 `c:"port_num"`
+	pathBits     uint8     `c:"src_path_bits"`
+	rate         uint8     `c:"static_rate"`
+	global       bool      `c:"is_global"`
+	port         uint8     `c:"port_num"`
 }
 
 type cQPAttr struct {
@@ -181,6 +182,7 @@ const (
 	qpTypeRC = 2
 	qpTypeUD = 4
 
+	stateReset = 0
 	stateInit  = 1
 	stateRTR   = 2
 	stateRTS   = 3

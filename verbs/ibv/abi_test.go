@@ -36,6 +36,7 @@ func TestABI(t *testing.T) {
 		"IBV_WC_GRH":             wcHasGRH,
 		"IBV_QPT_RC":             qpTypeRC,
 		"IBV_QPT_UD":             qpTypeUD,
+		"IBV_QPS_RESET":          stateReset,
 		"IBV_QPS_INIT":           stateInit,
 		"IBV_QPS_RTR":            stateRTR,
 		"IBV_QPS_RTS":            stateRTS,

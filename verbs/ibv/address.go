@@ -32,8 +32,9 @@ func (d *device) addressVector(p verbs.Path) (attr cAHAttr, err error) {
 		if attr.dlid = p.DLID; p.DLID == 0 {
 			return attr, fmt.Errorf("the path to %v has no LID", p.DGID)
 		}
+		attr.pathBits = uint8(p.SLID & 0x7f) // the card takes as many as the port's LMC allows
 	}
-	if attr.global = roce || p.Global || p.DGID.IsMulticast(); !attr.global {
+	if attr.global = roce || p.Global || p.HopLimit > 0 || p.DGID.IsMulticast(); !attr.global {
 		return attr, nil
 	}
 	attr.dgid, attr.flowLabel, attr.trafficClass, attr.hopLimit = p.DGID, p.FlowLabel, p.TrafficClass, p.HopLimit

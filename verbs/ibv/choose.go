@@ -34,7 +34,8 @@ func (h host) isIPoIB(name string) bool {
 	return kind == unix.ARPHRD_INFINIBAND
 }
 
-// choosePort returns the one active port that name stands for.
+// choosePort returns the one active port that name stands for, or the one port
+// that it names on InfiniBand.
 func (h host) choosePort(name string) (PortInfo, error) {
 	all := h.ports()
 	if len(all) == 0 {
@@ -51,6 +52,8 @@ func (h host) choosePort(name string) (PortInfo, error) {
 	switch {
 	case len(active) > 1:
 		return PortInfo{}, fmt.Errorf("%d RDMA ports are active: name one of %s", len(active), describePorts(active))
+	case len(active) == 0 && len(named) == 1 && named[0].LinkLayer == verbs.InfiniBand:
+		return named[0], nil // its user can wait for a subnet manager
 	case len(active) == 0:
 		return PortInfo{}, notActive(named, filter(all, PortInfo.Active))
 	case h.class("infiniband", active[0].Device).word("node_type") == "RNIC":

@@ -75,7 +75,8 @@ type device struct {
 	srqs    table[uintptr, *srq]
 	uds     table[verbs.QPN, *ud]
 	rcs     table[verbs.QPN, *rc] // until the owner has seen Closed
-	gsi     atomic.Pointer[gsi]
+	gsis    shares
+	lid     atomic.Uint32
 
 	// The owner's alone.
 	loop
@@ -139,16 +140,19 @@ func (d *device) start(memory int) (err error) {
 }
 
 func (d *device) describe(attr cDeviceAttr, completions int) error {
-	mtu, err := queryMTU(d.context, d.info.Number)
+	mtu, most, err := queryMTUs(d.context, d.info.Number)
 	if err != nil {
 		return err
 	}
+	if d.info.LinkLayer == verbs.InfiniBand {
+		mtu = most // the subnet manager may not have been yet
+	}
+	d.lid.Store(uint32(d.info.LID))
 	d.port = verbs.Port{
 		Provider:  verbs.IBV,
 		Name:      d.info.Name(),
 		LinkLayer: d.info.LinkLayer,
 		GID:       d.gid.GID,
-		LID:       d.info.LID,
 		GUID:      d.info.GUID,
 		MTU:       mtu,
 
@@ -169,7 +173,11 @@ func (d *device) describe(attr cDeviceAttr, completions int) error {
 	return nil
 }
 
-func (d *device) Port() verbs.Port { return d.port }
+func (d *device) Port() verbs.Port {
+	port := d.port
+	port.LID = verbs.LID(d.lid.Load())
+	return port
+}
 
 // Active reports whether the port can carry traffic now, from the address that
 // it was opened with. It is a set-up call.
@@ -214,7 +222,7 @@ func (d *device) Close() error {
 
 	// Each object goes before those that it refers to.
 	var errs []error
-	if g := d.gsi.Load(); g != nil {
+	for _, g := range d.gsis.all() {
 		errs = append(errs, g.release())
 	}
 	errs = append(errs,

@@ -43,10 +43,14 @@ func (d *device) handle(event *cAsyncEvent) {
 		if port := *(*int32)(unsafe.Pointer(&event.element)); int(port) != d.info.Number {
 			return
 		}
-		if g := d.gsi.Load(); g != nil {
+		for _, g := range d.gsis.all() {
 			clear(g.pkeys)
 		}
-		d.report(verbs.Completion{Kind: verbs.PortChanged})
+		kind := verbs.PortChanged
+		if event.kind == eventSMChange || event.kind == eventReregister {
+			kind = verbs.Reregister
+		}
+		d.report(verbs.Completion{Kind: kind})
 	case eventDeviceFatal, eventCQError, eventSRQError:
 		d.lose()
 	}

@@ -19,13 +19,15 @@ const (
 
 var errGSIMulticast = errors.New("QP 1 cannot join a multicast group")
 
-// gsi is the connection manager's share of QP 1, which only the kernel can
+// gsi is one class's share of QP 1, which only the kernel can
 // hold, made to look like a UD QP.
 //
 // Sending can block, and holds a lock on its descriptor meanwhile. So a goroutine
-// sends through one agent, while the owner receives through another.
+// sends through one agent, while the owner receives through another. Responses
+// come only to the agent that asked, so a class that has them uses one for both.
 type gsi struct {
 	dev              *device
+	qpn              verbs.QPN
 	receiver, sender *umad.Agent
 	fd               int32
 	outbox           chan mad // as deep as the send queue, so that it never blocks
@@ -75,8 +77,13 @@ func (d *device) OpenGSI(sendDepth, recvDepth int) (verbs.UD, error) {
 		}
 		return nil, err
 	}
+	return d.addGSI(verbs.GSIQPN, receiver, sender, sendDepth, recvDepth), nil
+}
+
+func (d *device) addGSI(qpn verbs.QPN, receiver, sender *umad.Agent, sendDepth, recvDepth int) *gsi {
 	g := &gsi{
 		dev:       d,
+		qpn:       qpn,
 		receiver:  receiver,
 		sender:    sender,
 		fd:        int32(receiver.FD()),
@@ -85,12 +92,12 @@ func (d *device) OpenGSI(sendDepth, recvDepth int) (verbs.UD, error) {
 		pkeys:     map[uint16]verbs.PKey{},
 	}
 	d.background.Go(g.sendAll)
-	d.gsi.Store(g)
+	d.gsis.add(g)
 	d.mailbox.send(func() {}) // so that a sleeping owner starts to watch the descriptor
-	return g, nil
+	return g
 }
 
-func (g *gsi) QPN() verbs.QPN { return verbs.GSIQPN }
+func (g *gsi) QPN() verbs.QPN { return g.qpn }
 
 func (g *gsi) Attach(verbs.GID, verbs.LID) error { return errGSIMulticast }
 
@@ -154,7 +161,7 @@ func (g *gsi) sendAll() {
 		case <-d.closed:
 			return
 		case m := <-g.outbox:
-			c := verbs.Completion{Kind: verbs.Sent, QPN: verbs.GSIQPN, ID: m.id}
+			c := verbs.Completion{Kind: verbs.Sent, QPN: g.qpn, ID: m.id}
 			if g.sender.Send(m.data, m.to) != nil {
 				c.Status = verbs.GeneralError
 			}
@@ -192,7 +199,7 @@ func (g *gsi) receive() {
 		}
 		r := g.buffers[last]
 		g.buffers = g.buffers[:last]
-		c := verbs.Completion{Kind: verbs.Received, Status: verbs.LocalLengthError, QPN: verbs.GSIQPN, ID: r.id}
+		c := verbs.Completion{Kind: verbs.Received, Status: verbs.LocalLengthError, QPN: g.qpn, ID: r.id}
 		if copy(r.buffer.Data[verbs.GRHLen:], data) == len(data) {
 			c.Status, c.Len, c.From = verbs.Success, len(data), g.source(from)
 		}
@@ -219,9 +226,14 @@ func (g *gsi) source(from umad.Address) verbs.Source {
 // abandon returns the posted buffers. Sends end by themselves.
 func (g *gsi) abandon() {
 	for _, r := range g.buffers {
-		g.dev.report(verbs.Completion{Kind: verbs.Received, Status: verbs.Flushed, QPN: verbs.GSIQPN, ID: r.id})
+		g.dev.report(verbs.Completion{Kind: verbs.Received, Status: verbs.Flushed, QPN: g.qpn, ID: r.id})
 	}
 	g.buffers, g.readable = nil, false
 }
 
-func (g *gsi) release() error { return errors.Join(g.receiver.Close(), g.sender.Close()) }
+func (g *gsi) release() error {
+	if g.sender == g.receiver {
+		return g.sender.Close()
+	}
+	return errors.Join(g.receiver.Close(), g.sender.Close())
+}

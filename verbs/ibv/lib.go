@@ -138,9 +138,15 @@ func openContext(p PortInfo) (uintptr, error) {
 
 // queryMTU returns a port's active MTU, which sysfs does not show.
 func queryMTU(context uintptr, port int) (verbs.MTU, error) {
+	active, _, err := queryMTUs(context, port)
+	return active, err
+}
+
+// queryMTUs returns that, and the most that a subnet manager can set it to.
+func queryMTUs(context uintptr, port int) (active, most verbs.MTU, _ error) {
 	var attr cPortAttr
 	if err := status(lib.queryPort.Call(context, uintptr(port), uintptr(unsafe.Pointer(&attr)))); err != nil {
-		return 0, fmt.Errorf("ibv_query_port: %w", err)
+		return 0, 0, fmt.Errorf("ibv_query_port: %w", err)
 	}
-	return verbs.MTU(min(attr.activeMTU, int32(verbs.MTU4096))), nil
+	return verbs.MTU(min(attr.activeMTU, int32(verbs.MTU4096))), verbs.MTU(min(attr.maxMTU, int32(verbs.MTU4096))), nil
 }

@@ -54,7 +54,6 @@ const (
 	fdChannel = iota
 	fdAsync
 	fdMailbox
-	fdGSI
 	ownFDs
 )
 
@@ -86,7 +85,6 @@ func (d *device) startLoop() (err error) {
 		}
 		d.own[i] = unix.PollFd{Fd: fd, Events: unix.POLLIN}
 	}
-	d.own[fdGSI] = unix.PollFd{Fd: -1, Events: unix.POLLIN}
 	return nil
 }
 
@@ -95,11 +93,12 @@ func (d *device) Wait(fds []unix.PollFd, deadline time.Time) error {
 		deadline = poll.Now
 	}
 	d.fds = append(append(d.fds[:0], d.own[:]...), fds...)
-	g := d.gsi.Load()
+	gsis := d.gsis.all()
 	if d.lost { // its descriptors may stay ready for ever
-		d.fds[fdChannel].Fd, d.fds[fdAsync].Fd = -1, -1
-	} else if g != nil {
-		d.fds[fdGSI].Fd = g.fd
+		d.fds[fdChannel].Fd, d.fds[fdAsync].Fd, gsis = -1, -1, nil
+	}
+	for _, g := range gsis {
+		d.fds = append(d.fds, unix.PollFd{Fd: g.fd, Events: unix.POLLIN})
 	}
 	err := poll.Wait(d.fds, deadline)
 	copy(fds, d.fds[ownFDs:])
@@ -116,8 +115,10 @@ func (d *device) Wait(fds []unix.PollFd, deadline time.Time) error {
 	if d.fds[fdMailbox].Revents != 0 {
 		d.mailbox.deliver()
 	}
-	if d.fds[fdGSI].Revents != 0 {
-		g.readable = !d.lost
+	for i, g := range gsis {
+		if d.fds[ownFDs+len(fds)+i].Revents != 0 {
+			g.readable = !d.lost
+		}
 	}
 	return nil
 }
@@ -128,8 +129,10 @@ func (d *device) maySleep() bool {
 	if len(d.ready) > 0 || len(d.dueSends) > 0 || len(d.dueRecvs) > 0 {
 		return false
 	}
-	if g := d.gsi.Load(); g != nil && len(g.pending) > 0 {
-		return false
+	for _, g := range d.gsis.all() {
+		if len(g.pending) > 0 {
+			return false
+		}
 	}
 	if !d.armed && !d.lost {
 		d.armed = true
@@ -152,8 +155,10 @@ func (d *device) readChannel() {
 
 func (d *device) Poll(_ time.Time, out []verbs.Completion) int {
 	d.forgetRetired()
-	if g := d.gsi.Load(); g != nil && g.readable {
-		g.receive()
+	for _, g := range d.gsis.all() {
+		if g.readable {
+			g.receive()
+		}
 	}
 	n := d.handOut(out)
 	for more := true; more && n < len(out); {
@@ -215,7 +220,7 @@ func (d *device) Flush(time.Time) {
 	}
 	clear(d.dueSends)
 	d.dueRecvs, d.dueSends = d.dueRecvs[:0], d.dueSends[:0]
-	if g := d.gsi.Load(); g != nil {
+	for _, g := range d.gsis.all() {
 		g.flush()
 	}
 }
@@ -234,7 +239,7 @@ func (d *device) lose() {
 	for _, q := range d.receivers {
 		q.abandon()
 	}
-	if g := d.gsi.Load(); g != nil {
+	for _, g := range d.gsis.all() {
 		g.abandon()
 	}
 	d.report(verbs.Completion{Kind: verbs.DeviceLost})

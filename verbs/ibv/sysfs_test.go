@@ -104,6 +104,8 @@ func TestChoosePort(t *testing.T) {
 		"mlx4_0/2": "mlx4_0:2",
 		"mlx5_0":   "mlx5_0:1",
 		"ibp5s0":   "ibp5s0:2",
+		"ibp5s0:1": "ibp5s0:1", // down, and
+		"mlx5_2":   "mlx5_2:1", // without a subnet manager, which are waited for
 		"ib1":      "mlx4_0:2",
 		"ibp3s0d1": "mlx4_0:2",
 	} {
@@ -117,9 +119,7 @@ func TestChoosePort(t *testing.T) {
 		"mlx5_9:1": {`no RDMA port "mlx5_9:1"`, "mlx5_0:1", "mlx5_1:1 (RoCE on eth5, DOWN)"},
 		"mlx4_0:0": {"no RDMA port", "mlx4_0:1"},
 		"mlx4_0:x": {"no RDMA port", "mlx4_0:1"},
-		"ibp5s0:1": {"DOWN", "cable", "Polling", "or choose from ibp5s0:2"},
 		"mlx5_1":   {"DOWN", "bring eth5 up"},
-		"mlx5_2":   {"INIT", "subnet manager"},
 		"ib1.8001": {"--device mlx4_0:2 --pkey 0x8001"},
 		"siw0":     {"iWARP"},
 	} {
@@ -128,6 +128,28 @@ func TestChoosePort(t *testing.T) {
 	}
 	_, err := host(t.TempDir()).choosePort("mlx5_0:1")
 	wantMessage(t, err, "nor any other", "driver")
+}
+
+func TestNoPortOfSeveralIsActive(t *testing.T) {
+	h := fakeHost(t)
+	write(t, h.class("infiniband", "ibp5s0", "ports", "2"), "state", "1: DOWN")
+	_, err := h.choosePort("ibp5s0")
+	wantMessage(t, err, "ibp5s0:1 (InfiniBand, DOWN), ibp5s0:2", "cable", "Polling")
+}
+
+func TestPortState(t *testing.T) {
+	port := fakeHost(t).class("infiniband", "mlx4_0", "ports", "2")
+	write(t, port, "sm_lid", "0x101", "sm_sl", "3", "pkeys/0", "0x7fff", "pkeys/1", "0x0000", "pkeys/2", "0x8001")
+	want := verbs.PortState{Active: true, GID: port.gids()[0].GID, LID: 17, SMLID: 257, SMSL: 3, PKeys: []verbs.PKey{0x7fff, 0, 0x8001}}
+	got := port.state(0)
+	if !reflect.DeepEqual(got, want) {
+		t.Errorf("got  %+v\nwant %+v", got, want)
+	}
+	for key, want := range map[verbs.PKey]int{0xffff: 0, 0x7fff: 0, 0x8001: 2, 0x0001: 2, 0x8002: -1} {
+		if index := got.PKeyIndex(key); index != want {
+			t.Errorf("%v is at %d, want %d", key, index, want)
+		}
+	}
 }
 
 func TestPortInfo(t *testing.T) {

@@ -42,16 +42,25 @@ func (d *device) CreateUD(c verbs.UDConfig) (verbs.UD, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err = qp.modify(cQPAttr{state: stateRTR}, 0); err == nil {
-		err = qp.modify(cQPAttr{state: stateRTS}, attrSendPSN)
-	}
-	if err != nil {
+	if err := qp.makeDatagramsReady(); err != nil {
 		qp.discard()
 		return nil, err
 	}
-	q := &ud{queuePair: qp, recvs: recvQueue{dev: d, handle: qp.qp, postTo: d.ops.postRecv, qpn: qp.qpn, depth: c.RecvDepth}}
+	return d.addUD(qp, c.RecvDepth), nil
+}
+
+// makeDatagramsReady moves a UD QP from Init to RTS.
+func (q *queuePair) makeDatagramsReady() error {
+	if err := q.modify(cQPAttr{state: stateRTR}, 0); err != nil {
+		return err
+	}
+	return q.modify(cQPAttr{state: stateRTS}, attrSendPSN)
+}
+
+func (d *device) addUD(qp queuePair, recvDepth int) *ud {
+	q := &ud{queuePair: qp, recvs: recvQueue{dev: d, handle: qp.qp, postTo: d.ops.postRecv, qpn: qp.qpn, depth: recvDepth}}
 	d.uds.put(q.qpn, q)
-	return q, nil
+	return q
 }
 
 func (q *ud) PostRecv(id uint64, b verbs.Buffer) error {

@@ -1,4 +1,4 @@
-// Package subnet simulates the data plane of InfiniBand subnets, for tests.
+// Package ibswitch simulates the data plane of InfiniBand subnets, for tests.
 //
 // A [Card] is the embedded engine's RC and UD behind an InfiniBand port, and a
 // [Switch] delivers its packets by LID alone, so that a stale LID loses them. The
@@ -6,7 +6,7 @@
 // the MADs of every class but the connection manager's.
 //
 // It works on the real clock with a goroutine for each card, and on a stepped one.
-package subnet
+package ibswitch
 
 import (
 	"slices"
@@ -20,6 +20,8 @@ import (
 type Fabric struct {
 	// Delay is how long a packet travels. Set it before any is sent.
 	Delay time.Duration
+	// Watch, if set then too, sees each packet from its BTH on as it is sent, one at a time.
+	Watch func(transport []byte)
 
 	mu    sync.Mutex // for all of the fabric that cards' owners share
 	names names

@@ -1,4 +1,4 @@
-package subnet
+package ibswitch
 
 import (
 	"encoding/binary"
@@ -96,6 +96,9 @@ func (l *link) Flush(now time.Time) {
 		p := packet{slid: c.state.LID, dlid: to.lid, dgid: to.gid, routable: to.routable, transport: out.Data, arrives: now.Add(f.Delay)}
 		if to.gid != (verbs.GID{}) {
 			p.sgid = c.state.GID
+		}
+		if f.Watch != nil {
+			f.Watch(p.transport)
 		}
 		if c.state.Active {
 			c.subnet.forward(c, p)

@@ -1,4 +1,4 @@
-package subnet
+package ibswitch
 
 import (
 	"bytes"
@@ -80,10 +80,11 @@ func (c *Card) receiveMADs() {
 			}
 			b := a.buffers[0]
 			a.buffers = a.buffers[1:]
-			c.ready = append(c.ready, verbs.Completion{
-				Kind: verbs.Received, QPN: a.qpn, ID: b.id, Len: copy(b.data[verbs.GRHLen:], m.data),
-				From: verbs.Source{LID: m.from, QPN: verbs.GSIQPN, PKey: verbs.DefaultPKey},
-			})
+			w := verbs.Completion{Kind: verbs.Received, QPN: a.qpn, ID: b.id, Status: verbs.LocalLengthError}
+			if copy(b.data[verbs.GRHLen:], m.data) == len(m.data) {
+				w.Status, w.Len, w.From = verbs.Success, len(m.data), verbs.Source{LID: m.from, QPN: verbs.GSIQPN, PKey: verbs.DefaultPKey}
+			}
+			c.ready = append(c.ready, w)
 		}
 		c.mads = c.mads[1:]
 	}

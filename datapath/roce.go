@@ -1,0 +1,62 @@
+package datapath
+
+import (
+	"time"
+
+	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+const (
+	// hopLimit is the TTL of RoCE packets.
+	hopLimit = 64
+	// qkey is the Q_Key of every link where no subnet manager gives one. It is OpenSM's default.
+	qkey verbs.QKey = 0x0b1b
+)
+
+// roce is the subnet of a port on Ethernet, where a GID is all that a packet
+// needs. The network interface beneath the port gives the carrier.
+type roce struct{ port *Port }
+
+func (r *roce) path(gid verbs.GID, pkey verbs.PKey) verbs.Path {
+	return verbs.Path{DGID: gid, PKey: pkey, MTU: r.port.info.MTU, Global: true, HopLimit: hopLimit}
+}
+
+func (r *roce) open(i *Interface) error {
+	p, pkey := r.port, i.config.PKey
+	i.qkey, i.mtu, i.group = qkey, p.info.MTU, r.path(arp.UnderlayGroup(pkey, p.info.GID), pkey)
+	qp, err := p.device.CreateUD(verbs.UDConfig{PKey: pkey, QKey: qkey, SendDepth: udSendDepth, RecvDepth: udRecvDepth})
+	if err != nil {
+		return err
+	}
+	if i.ud, err = p.newDatagrams(qp, udRecvDepth, udBuffer, &i.drops, i.receiveDatagram); err != nil {
+		return err
+	}
+	return qp.Attach(i.group.DGID, i.group.DLID)
+}
+
+func (*roce) unicast(now time.Time, to *peer, m message) {
+	to.ifc.ud.send(now, m, to.path, to.address.QPN, qkey)
+}
+
+func (*roce) multicast(now time.Time, i *Interface, m message) {
+	i.ud.send(now, m, i.group, verbs.MulticastQPN, qkey)
+}
+
+func (r *roce) back(from verbs.Source, pkey verbs.PKey) verbs.Path { return r.path(from.GID, pkey) }
+
+func (r *roce) add(p *peer) { p.path = r.path(p.address.GID, p.ifc.config.PKey) }
+
+func (*roce) route(time.Time, *peer) bool { return true }
+
+func (*roce) settle(now time.Time, _ *conn, done func(time.Time, error)) { done(now, nil) }
+
+func (*roce) linkChanged(*Interface)                {}
+func (*roce) describe(*Interface, *Status)          {}
+func (*roce) remove(*peer)                          {}
+func (*roce) heardAt(time.Time, *peer, verbs.LID)   {}
+func (*roce) doubt(time.Time, *peer)                {}
+func (*roce) complete(time.Time, *verbs.Completion) {}
+func (*roce) turn(time.Time)                        {}
+func (*roce) deadline() time.Time                   { return time.Time{} }
+func (*roce) close(time.Time)                       {}

@@ -1,0 +1,45 @@
+package datapath
+
+import (
+	"time"
+
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+// subnet is where a port's paths, groups and keys come from: on RoCE from rules,
+// and on InfiniBand from the subnet's administrator. Messages on a connection
+// never come here.
+type subnet interface {
+	// open gives an interface its UD QP.
+	open(i *Interface) error
+	// linkChanged follows news of an interface's TAP.
+	linkChanged(i *Interface)
+	// describe adds what the subnet knows to an interface's status.
+	describe(i *Interface, s *Status)
+
+	// unicast and multicast take a packet that fits a datagram.
+	unicast(now time.Time, to *peer, m message)
+	multicast(now time.Time, i *Interface, m message)
+	// back returns the way to the sender of a MAD.
+	back(from verbs.Source, pkey verbs.PKey) verbs.Path
+
+	// add and remove are told when a peer gets its address, and when it is forgotten.
+	add(p *peer)
+	remove(p *peer)
+	// heardAt says that the peer has sent from a LID.
+	heardAt(now time.Time, p *peer, lid verbs.LID)
+	// route sets the peer's path for a dial. If it cannot, it reports false and
+	// pumps the peer when that may have changed.
+	route(now time.Time, p *peer) bool
+	// doubt says that packets on the peer's path have gone unanswered.
+	doubt(now time.Time, p *peer)
+	// settle completes the path that a REQ or a REP gave c, and then calls done, unless c has closed.
+	settle(now time.Time, c *conn, done func(now time.Time, err error))
+
+	// complete takes a completion that belongs to no connection or interface.
+	complete(now time.Time, c *verbs.Completion)
+	// turn, deadline and close are the subnet's part of the port's.
+	turn(now time.Time)
+	deadline() time.Time
+	close(now time.Time)
+}

@@ -1,0 +1,57 @@
+package ibv
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+
+	"github.com/ipoibd/ipoibd/fabric/umad"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+// shares lists the open shares of QP 1. Set-up calls add to it while the owner reads it.
+type shares struct{ list atomic.Pointer[[]*gsi] }
+
+func (s *shares) all() []*gsi {
+	if list := s.list.Load(); list != nil {
+		return *list
+	}
+	return nil
+}
+
+func (s *shares) add(g *gsi) {
+	for {
+		old, list := s.list.Load(), []*gsi{g}
+		if old != nil {
+			list = slices.Concat(*old, list)
+		}
+		if s.list.CompareAndSwap(old, &list) {
+			return
+		}
+	}
+}
+
+// OpenAgent fails with [umad.ErrUnavailable] if libibumad or its device is missing.
+func (d *device) OpenAgent(c verbs.AgentConfig) (verbs.UD, error) {
+	if c.Depth < 1 {
+		return nil, fmt.Errorf("QP 1 cannot have queues of depth %d", c.Depth)
+	}
+	if err := d.enter(); err != nil {
+		return nil, err
+	}
+	defer d.leave()
+	if err := thisHost.umad(d.info).Err; err != nil {
+		return nil, fmt.Errorf("%w: %w", umad.ErrUnavailable, err)
+	}
+	agent, err := umad.Open(umad.Config{
+		Device: d.info.Device, Port: d.info.Number, Class: c.Class, Version: c.Version, OUI: c.OUI, Methods: c.Methods, Timeout: c.Window,
+	})
+	if errors.Is(err, umad.ErrInUse) {
+		err = fmt.Errorf("%s: %w", d.port.Name, verbs.ErrGSIBusy)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return d.addGSI(verbs.QPN(c.Class)<<24|verbs.GSIQPN, agent, agent, c.Depth, c.Depth), nil
+}
