@@ -23,6 +23,7 @@ type commands struct {
 	Status statusCommand `cmd:"" help:"Show the interfaces of this network namespace."`
 	Doctor doctorCommand `cmd:"" help:"Show what would stop it from running here, and the cure."`
 	Path   pathCommand   `cmd:"" help:"Ask an InfiniBand subnet for the path to a port."`
+	Pathd  pathdCommand  `cmd:"" help:"Run the path cache service of an InfiniBand subnet."`
 	Demo   demoCommand   `cmd:"" help:"Run two hosts on this machine, with TCP between them."`
 	Bench  bench.Command `cmd:"" help:"Measure."`
 }

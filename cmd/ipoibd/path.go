@@ -20,6 +20,7 @@ type pathCommand struct {
 	GID    portGID    `arg:"" name:"gid" help:"The far port, like fe80::2:c903:b:6521, or an IPoIB interface's 20-byte address."`
 	Device string     `placeholder:"DEV" help:"The port to ask from, like mlx5_0:1 (the first active InfiniBand port)."`
 	PKey   verbs.PKey `name:"pkey" default:"0xffff" placeholder:"KEY" help:"Partition, like 0x8001 (${default})."`
+	Pathd  portGID    `placeholder:"GID" help:"Ask the path cache service on this port first."`
 	JSON   bool       `help:"Print JSON."`
 }
 
@@ -73,9 +74,12 @@ type pathReport struct {
 }
 
 func (c *pathCommand) Run(ctx context.Context) error {
-	a, err := pathquery.Ask(ctx, c.Device, sa.PathKey{DGID: verbs.GID(c.GID), PKey: c.PKey})
+	a, err := pathquery.Ask(ctx, c.Device, sa.PathKey{DGID: verbs.GID(c.GID), PKey: c.PKey}, verbs.GID(c.Pathd))
 	if err != nil {
 		return err
+	}
+	if a.Bypassed != nil {
+		fmt.Fprintln(os.Stderr, "ipoibd:", a.Bypassed)
 	}
 	if !c.JSON {
 		return printPath(os.Stdout, a)

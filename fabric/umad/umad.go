@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"syscall"
 	"time"
 	"unsafe"
@@ -57,24 +58,27 @@ type Address struct {
 	FlowLabel    uint32
 }
 
-// Agent is a registration for one class of MADs. One goroutine may send while another receives.
+// Agent is a registration for one class of MADs, or a few. One goroutine may send while another receives.
 type Agent struct {
-	port, id uintptr
-	timeout  time.Duration
-	out, in  packet
+	port    uintptr
+	classes []registration
+	out, in packet
 }
 
-// Open registers an agent on a descriptor of its own.
-func Open(c Config) (*Agent, error) {
-	var methods [2]uint64
-	for _, m := range c.Methods {
-		if m >= 128 {
-			return nil, fmt.Errorf("method %#x is a response, which cannot be registered", m)
+type registration struct {
+	class   uint8
+	id      uintptr
+	timeout time.Duration
+}
+
+// Open registers an agent on a descriptor of its own. Any further classes share
+// that descriptor, and so the first one's port.
+func Open(c Config, more ...Config) (*Agent, error) {
+	all := append([]Config{c}, more...)
+	for _, c := range all {
+		if err := c.check(); err != nil {
+			return nil, err
 		}
-		methods[m/64] |= 1 << (m % 64)
-	}
-	if c.OUI != 0 && (c.OUI >= 1<<24 || c.Version != 1) {
-		return nil, fmt.Errorf("libibumad cannot register OUI %#x with version %d", c.OUI, c.Version)
 	}
 	name, err := prepare(c.Device)
 	if err != nil {
@@ -84,22 +88,46 @@ func Open(c Config) (*Agent, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: opening %s:%d: %w", ErrUnavailable, c.Device, c.Port, err)
 	}
+	a := &Agent{port: port}
+	for _, class := range all {
+		if err := a.register(class); err != nil {
+			_ = a.Close()
+			return nil, fmt.Errorf("registering class %#x on %s:%d: %w", class.Class, c.Device, c.Port, err)
+		}
+	}
+	return a, nil
+}
+
+func (c Config) check() error {
+	for _, m := range c.Methods {
+		if m >= 128 {
+			return fmt.Errorf("method %#x is a response, which cannot be registered", m)
+		}
+	}
+	if c.OUI != 0 && (c.OUI >= 1<<24 || c.Version != 1) {
+		return fmt.Errorf("libibumad cannot register OUI %#x with version %d", c.OUI, c.Version)
+	}
+	return nil
+}
+
+func (a *Agent) register(c Config) (err error) {
+	var methods [2]uint64
+	for _, m := range c.Methods {
+		methods[m/64] |= 1 << (m % 64)
+	}
 	const noKernelRMPP = 0
 	var id uintptr
 	if c.OUI == 0 {
-		id, err = result(lib.register.Call(port, uintptr(c.Class), uintptr(c.Version), noKernelRMPP, uintptr(unsafe.Pointer(&methods))))
+		id, err = result(lib.register.Call(a.port, uintptr(c.Class), uintptr(c.Version), noKernelRMPP, uintptr(unsafe.Pointer(&methods))))
 	} else {
 		oui := [3]byte{byte(c.OUI >> 16), byte(c.OUI >> 8), byte(c.OUI)}
-		id, err = result(lib.registerOUI.Call(port, uintptr(c.Class), noKernelRMPP, uintptr(unsafe.Pointer(&oui)), uintptr(unsafe.Pointer(&methods))))
+		id, err = result(lib.registerOUI.Call(a.port, uintptr(c.Class), noKernelRMPP, uintptr(unsafe.Pointer(&oui)), uintptr(unsafe.Pointer(&methods))))
 	}
-	if err != nil {
-		_, _ = lib.closePort.Call(port)
-		if errors.Is(err, syscall.EINVAL) && len(c.Methods) > 0 { // all that the kernel says of a method in use
-			err = ErrInUse
-		}
-		return nil, fmt.Errorf("registering class %#x on %s:%d: %w", c.Class, c.Device, c.Port, err)
+	if errors.Is(err, syscall.EINVAL) && len(c.Methods) > 0 { // all that the kernel says of a method in use
+		return ErrInUse
 	}
-	return &Agent{port: port, id: id, timeout: c.Timeout}, nil
+	a.classes = append(a.classes, registration{c.Class, id, c.Timeout})
+	return err
 }
 
 // prepare loads the library, and returns a device's name for it.
@@ -129,16 +157,17 @@ func (a *Agent) Send(m []byte, to Address) error {
 	}
 	a.out.header = header{addr: to.c()}
 	copy(a.out.data[:], m)
+	class := a.classes[max(0, slices.IndexFunc(a.classes, func(r registration) bool { return r.class == m[1] }))]
 	var timeout uintptr
 	if takesResponse(m) {
-		timeout = milliseconds(a.timeout)
+		timeout = milliseconds(class.timeout)
 	}
 
 	// The kernel refuses a MAD while another of its class and transaction ID is
 	// still leaving, as a REQ may be when its RTU or its own retry comes.
 	const firstPause, lastPause = 50 * time.Microsecond, 50 * time.Millisecond
 	for pause := firstPause; ; pause *= 2 {
-		_, err := result(lib.send.Call(a.port, a.id, uintptr(unsafe.Pointer(&a.out)), uintptr(len(m)), timeout, 0))
+		_, err := result(lib.send.Call(a.port, class.id, uintptr(unsafe.Pointer(&a.out)), uintptr(len(m)), timeout, 0))
 		if !errors.Is(err, syscall.EINVAL) || pause > lastPause {
 			return os.NewSyscallError("umad_send", err)
 		}

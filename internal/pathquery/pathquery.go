@@ -1,19 +1,18 @@
-// Package pathquery asks a subnet for one path, through libibumad alone.
+// Package pathquery asks a subnet for one path, or serves its hosts with many,
+// through libibumad alone.
 package pathquery
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"strconv"
 	"strings"
 	"time"
 
-	"github.com/ipoibd/ipoibd/fabric/mad"
+	"github.com/ipoibd/ipoibd/fabric/pathd"
 	"github.com/ipoibd/ipoibd/fabric/sa"
 	"github.com/ipoibd/ipoibd/fabric/umad"
-	"github.com/ipoibd/ipoibd/internal/samad"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -46,10 +45,13 @@ type Answer struct {
 	sa.Path
 	Device string // mlx5_0:1
 	Port   verbs.PortState
+	// Bypassed says why a path service that was named could not be used.
+	Bypassed error
 }
 
-// Ask returns the path from a port, which is named as for [FindPort].
-func Ask(ctx context.Context, device string, key sa.PathKey) (Answer, error) {
+// Ask returns the path from a port, which is named as for [FindPort]. Unless
+// service is zero, the path service on that port is asked first.
+func Ask(ctx context.Context, device string, key sa.PathKey, service verbs.GID) (Answer, error) {
 	port, err := FindPort(device)
 	if err != nil {
 		return Answer{}, err
@@ -61,17 +63,19 @@ func Ask(ctx context.Context, device string, key sa.PathKey) (Answer, error) {
 	case a.Port.PKeyIndex(key.PKey) < 0:
 		return a, fmt.Errorf("P_Key %v is not in the table of %s: add the port to that partition at the subnet manager", key.PKey, a.Device)
 	}
-	agent, err := umad.Open(umad.Config{
-		Device: port.Device, Port: port.Number, Class: uint8(mad.ClassSA), Version: samad.Version, Timeout: sa.ResponseWindow,
-	})
-	if errors.Is(err, umad.ErrUnavailable) {
-		return a, fmt.Errorf("%w: it takes the module ib_umad, and usually root", err)
-	} else if err != nil {
+	q, err := openGSI(port, nil, nil)
+	if err != nil {
 		return a, err
 	}
-	defer func() { _ = agent.Close() }()
+	defer q.close()
 
-	client := sa.New(sa.Config{Rand: rand.NewPCG(rand.Uint64(), rand.Uint64())})
+	client := sa.New(sa.Config{Rand: seed()})
+	machines := []machine{client}
+	var first *pathd.Client
+	if service != (verbs.GID{}) {
+		first = pathd.NewClient(client, pathd.ClientConfig{Server: service, Rand: seed()})
+		machines = append(machines, first)
+	}
 	client.SetPort(time.Now(), a.Port)
 	for {
 		a.Path, err = client.Path(time.Now(), key)
@@ -81,27 +85,13 @@ func Ask(ctx context.Context, device string, key sa.PathKey) (Answer, error) {
 		case errors.Is(err, sa.ErrNoPath):
 			return a, fmt.Errorf("%v: %w: check that the port is active and in partition %v, or that a router leads to its subnet", key.DGID, err, key.PKey)
 		case !errors.Is(err, sa.ErrPending):
+			if first != nil {
+				a.Bypassed = first.Err()
+			}
 			return a, err
 		}
-		if err := errors.Join(ctx.Err(), turn(client, agent)); err != nil {
+		if err := errors.Join(ctx.Err(), q.turn(machines...)); err != nil {
 			return a, err
 		}
 	}
-}
-
-// turn sends what the client has, and gives it the next MAD or timeout.
-func turn(client *sa.Client, agent *umad.Agent) error {
-	for out, ok := client.NextMAD(); ok; out, ok = client.NextMAD() {
-		index := max(0, client.Port().PKeyIndex(out.To.PKey))
-		to := umad.Address{QPN: verbs.GSIQPN, QKey: verbs.GSIQKey, LID: out.To.DLID, SL: out.To.SL, PKeyIndex: uint16(index)}
-		if err := agent.Send(out.MAD[:], to); err != nil {
-			return err
-		}
-	}
-	payload, from, err := agent.RecvWithin(time.Until(client.Deadline()))
-	if payload != nil {
-		_ = client.Receive(time.Now(), verbs.Source{LID: from.LID, QPN: from.QPN}, payload) // a bad one is as good as none
-	}
-	client.Tick(time.Now())
-	return err
 }
