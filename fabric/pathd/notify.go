@@ -123,8 +123,12 @@ func (s *Server) publish(now time.Time) {
 	s.reportNext(now)
 }
 
+func (p *port) awaitsNotice() bool {
+	return p.lid != 0 && p.subscription != nil && !p.subscription.owed.empty()
+}
+
 func (s *Server) enqueue(p *port) {
-	if !p.reporting && p.subscription != nil && !p.subscription.owed.empty() {
+	if !p.reporting && p.awaitsNotice() {
 		p.reporting, s.toReport = true, append(s.toReport, p)
 	}
 }
@@ -135,7 +139,7 @@ func (s *Server) reportNext(now time.Time) {
 		if !ok {
 			return
 		}
-		if p.reporting = p.subscription != nil && !p.subscription.owed.empty(); p.reporting {
+		if p.reporting = p.awaitsNotice(); p.reporting {
 			s.report(now, p, p.subscription)
 		}
 	}

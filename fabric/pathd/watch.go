@@ -248,10 +248,10 @@ func (s *Server) observe(now time.Time, r samad.PathRecord) {
 	p.lid, p.view, p.seen = r.DLID, view, now
 }
 
+// lose keeps a subscription: a host that is cut off may not know it, and is told when it is back.
 func (s *Server) lose(now time.Time, p *port) {
 	if p.lid != 0 {
 		s.noteChange(now, p, p.lid)
-		s.unsubscribe(p)
 		s.stats.Ports--
 		p.lid = 0
 	}

@@ -1,6 +1,6 @@
 //go:build interop
 
-// Package interop tests the connection manager against Linux's, which runs in
+// Package interop tests RMPP and the connection manager against Linux's, which run in
 // QEMU with rdma-core's ucmatose on top. It needs root:
 //
 //	go test -tags interop ./fabric/internal/interop
