@@ -159,7 +159,7 @@ func (ib *infiniBand) handle(now time.Time, e sa.Event) {
 	default:
 		for _, m := range ib.members {
 			if m.link == e.Link {
-				m.handle(now, e)
+				m.handle(e)
 			}
 		}
 	}

@@ -65,7 +65,7 @@ func (ib *infiniBand) open(i *Interface) error {
 
 func (*infiniBand) linkChanged(i *Interface) { i.member.listAt = i.port.config.clock() }
 
-func (m *member) handle(now time.Time, e sa.Event) {
+func (m *member) handle(e sa.Event) {
 	switch e.Kind {
 	case sa.Attach:
 		m.joined[e.MGID], m.unsettled[e.MGID] = e.MLID, struct{}{}

@@ -78,6 +78,10 @@ func TestStatusTextVaries(t *testing.T) {
 		has, lacks string
 	}{
 		{func(s *s) { s.Carrier = false }, "Down", "Active"},
+		{func(s *s) { s.Carrier, s.CarrierReason = false, "no SM" }, "Down: no SM\n", "Active"},
+		{func(s *s) { s.Subnet = &datapath.SubnetStatus{LID: 7, SMLID: 1, PKey: 1, QKey: 0xb1b, SAAnswers: true} }, "LID 7, SM LID 1, P_Key 0x0001, Q_Key 0xb1b", "silent"},
+		{func(s *s) { s.Subnet = &datapath.SubnetStatus{Paths: 3} }, "silent; 3 paths", "pathd"},
+		{func(s *s) { s.Subnet = &datapath.SubnetStatus{Pathd: s.GID, PathdError: "no answer"} }, "192.0.2.1: no answer", "in use"},
 		{func(s *s) { s.Provider = verbs.IBV }, "through umad", "embedded"},
 		{func(s *s) { s.CM = datapath.InBand }, "kernel peers get datagrams", "QP 1"},
 		{func(s *s) { s.Counters = datapath.Counters{} }, "unknown sent, unknown received", "0 sent"},

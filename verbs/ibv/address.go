@@ -72,7 +72,7 @@ func (d *device) ownAH(handle verbs.AH) (*ah, error) {
 
 func (h *ah) Close() error {
 	if h.dev.enter() != nil {
-		return nil //nolint:nilerr // closing the device has released it
+		return nil // closing the device has released it
 	}
 	defer h.dev.leave()
 	h.dev.ahs.remove(h.handle, h)

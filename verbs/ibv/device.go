@@ -211,7 +211,7 @@ func (d *device) leave() { d.life.RUnlock() }
 
 func (d *device) Close() error {
 	if d.enter() != nil {
-		return nil //nolint:nilerr // it is closed already
+		return nil // it is closed already
 	}
 	d.leave()
 	d.life.Lock()

@@ -42,7 +42,7 @@ func (r *region) Buffer() verbs.Buffer { return r.buffer }
 
 func (r *region) Free() error {
 	if r.dev.enter() != nil {
-		return nil //nolint:nilerr // closing the device has freed it
+		return nil // closing the device has freed it
 	}
 	defer r.dev.leave()
 	if !r.dev.regions.remove(r.mr, r) {

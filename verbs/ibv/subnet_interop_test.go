@@ -51,12 +51,29 @@ func TestReservedUDChangesKeys(t *testing.T) {
 	}
 }
 
+const agentsAddress = "2001:db8:1::1"
+
+// openOnIPv6 is for responses, which the kernel matches to requests by a GRH that IPv4 lacks.
+func openOnIPv6(t *testing.T) *owner {
+	o := open(t)
+	o.gid = GIDEntry{GID: gid(agentsAddress), RoCEv2: true, NetDevice: "eth0"}
+	for deadline := time.Now().Add(patience); !o.Active(); time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("%s is not in the GID table", agentsAddress)
+		}
+	}
+	o.port.GID = o.gid.GID
+	return o
+}
+
 // One agent asks and another answers, while ib_cm has its own share of QP 1.
 func TestAgentsBesideKernelCM(t *testing.T) {
 	const get, response, slot = 0x01, 0x80, 512
+	run(t, "ip addr add "+agentsAddress+"/64 dev eth0 nodad")
+	defer run(t, "ip addr del "+agentsAddress+"/64 dev eth0")
 	for _, config := range []verbs.AgentConfig{{Class: 0x03, Version: 2}, {Class: 0x4f, Version: 1, OUI: 0x024942}} {
 		config.Depth, config.Window = 1, patience
-		client, server := open(t), open(t)
+		client, server := openOnIPv6(t), openOnIPv6(t)
 		asking, err := client.OpenAgent(config)
 		check(t, err)
 		config.Methods = []uint8{get}
@@ -76,7 +93,9 @@ func TestAgentsBesideKernelCM(t *testing.T) {
 			copy(out.Data, m)
 			check(t, rx.PostRecv(0, to.memory.Slice(0, slot)))
 			check(t, tx.PostSend(0, out, verbs.Destination{AH: handle, QPN: verbs.GSIQPN, QKey: verbs.GSIQKey}))
-			from.Flush(time.Now())
+			if sent := from.until(verbs.Sent, 1); sent[len(sent)-1].Status != verbs.Success {
+				t.Fatalf("class %#x: sending gave %+v", config.Class, sent)
+			}
 			got := to.until(verbs.Received, 1)
 			method := m[3]
 			copy(m, to.memory.Data[verbs.GRHLen:])
