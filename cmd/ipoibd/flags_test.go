@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ipoibd/ipoibd/arp"
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/daemon"
 	"github.com/ipoibd/ipoibd/srq"
@@ -57,6 +58,7 @@ func TestDefaults(t *testing.T) {
 func TestSpellings(t *testing.T) {
 	type c = daemon.Config
 	v4, v6 := netip.MustParsePrefix("198.51.100.1/24"), netip.MustParsePrefix("2001:db8::a/64")
+	far := arp.Address{Flags: arp.FlagRC, QPN: 0x48, GID: netip.MustParseAddr("fe80::2:c903:b:6521").As16()}
 	for _, tc := range []struct {
 		flag   string
 		values []string
@@ -83,6 +85,10 @@ func TestSpellings(t *testing.T) {
 		{"--gid-index", []string{"255"}, func(c *c) { c.GIDIndex = new(255) }},
 		{"--cm", []string{"qp1", "umad"}, func(c *c) { c.CM = datapath.QP1 }},
 		{"--cm", []string{"in-band", "inband"}, func(c *c) { c.CM = datapath.InBand }},
+		{"--pathd", []string{"fe80::2:c903:b:6521", "fe80:0000:0000:0000:0002:c903:000b:6521"}, func(c *c) { c.Pathd = far.GID }},
+		{"--neighbor", []string{"198.51.100.1=" + far.String(), "198.51.100.1 = " + far.String()}, func(c *c) {
+			c.Interface.Neighbors = map[netip.Addr]arp.Address{v4.Addr(): far}
+		}},
 		{"--addr", []string{"198.51.100.1/24,2001:db8::a/64", "198.51.100.1/24, 2001:0db8:0:0:0:0:0:a/64"}, func(c *c) { c.Addrs = []netip.Prefix{v4, v6} }},
 		{"--peer", []string{"192.0.2.1,192.0.2.2", "192.0.2.1, 192.0.2.2", "192.0.2.1,192.0.2.2,"}, func(c *c) { c.Peers = []string{"192.0.2.1", "192.0.2.2"} }},
 	} {
@@ -124,36 +130,41 @@ func TestDemoSpellings(t *testing.T) {
 func TestRefusalsNameFlagAndCure(t *testing.T) {
 	const run = "run --device eth0 "
 	for line, cure := range map[string]string{
-		run + "--pkey 0":                          "0x8001 to 0xffff",
-		run + "--pkey 0x8000":                     "0x8001 to 0xffff",
-		run + "--pkey 10":                         "0x0010 or 0x000a",
-		run + "--pkey 0x10000":                    "like 0x8001",
-		run + "--mode yes":                        "connected or datagram",
-		run + "--mtu 5":                           "--path-mtu 4096",
-		run + "--mtu 67":                          "68 to 65520",
-		run + "--mtu 65521":                       "68 to 65520",
-		run + "--mtu -1":                          "68 to 65520",
-		run + "--mtu 99999999999999999999":        "68 to 65520",
-		run + "--mtu jumbo":                       "is not a number",
-		run + "--path-mtu 5":                      "write the size, 4096",
-		run + "--path-mtu 1500":                   "256, 512, 1024, 2048 or 4096",
-		run + "--rnr-timer 32":                    "code up to 31",
-		run + "--rnr-timer 1s":                    "the most is 655.36ms",
-		run + "--ack-timeout 0":                   "1 to 31",
-		run + "--rnr-retry 7":                     "forever",
-		run + "--retry 8":                         "0 to 6",
-		run + "--retry -1":                        "0 to 6",
-		run + "--srq-policy auto":                 "use windows",
-		run + "--srq-size 0":                      "1 to 262144",
-		run + "--srq-size 4097":                   "above --srq-memory 256MiB",
-		run + "--srq-memory 256":                  "like 256MiB",
-		run + "--srq-memory 17GiB":                "64KiB to 16GiB",
-		run + "--srq-memory 1e30GiB":              "64KiB to 16GiB",
-		run + "--gid-index 256":                   "0 to 255",
-		run + "--cm rdma_cm":                      "in-band",
-		run + "--addr 198.51.100.1":               "like 198.51.100.1/24",
-		run + "--addr 224.0.0.1/24":               "like 198.51.100.1/24",
-		run + "--addr 198.51.100.1/33":            "like 198.51.100.1/24",
+		run + "--pkey 0":                                  "0x8001 to 0xffff",
+		run + "--pkey 0x8000":                             "0x8001 to 0xffff",
+		run + "--pkey 10":                                 "0x0010 or 0x000a",
+		run + "--pkey 0x10000":                            "like 0x8001",
+		run + "--mode yes":                                "connected or datagram",
+		run + "--mtu 5":                                   "--path-mtu 4096",
+		run + "--mtu 67":                                  "68 to 65520",
+		run + "--mtu 65521":                               "68 to 65520",
+		run + "--mtu -1":                                  "68 to 65520",
+		run + "--mtu 99999999999999999999":                "68 to 65520",
+		run + "--mtu jumbo":                               "is not a number",
+		run + "--path-mtu 5":                              "write the size, 4096",
+		run + "--path-mtu 1500":                           "256, 512, 1024, 2048 or 4096",
+		run + "--rnr-timer 32":                            "code up to 31",
+		run + "--rnr-timer 1s":                            "the most is 655.36ms",
+		run + "--ack-timeout 0":                           "1 to 31",
+		run + "--rnr-retry 7":                             "forever",
+		run + "--retry 8":                                 "0 to 6",
+		run + "--retry -1":                                "0 to 6",
+		run + "--srq-policy auto":                         "use windows",
+		run + "--srq-size 0":                              "1 to 262144",
+		run + "--srq-size 4097":                           "above --srq-memory 256MiB",
+		run + "--srq-memory 256":                          "like 256MiB",
+		run + "--srq-memory 17GiB":                        "64KiB to 16GiB",
+		run + "--srq-memory 1e30GiB":                      "64KiB to 16GiB",
+		run + "--gid-index 256":                           "0 to 255",
+		run + "--cm rdma_cm":                              "in-band",
+		run + "--addr 198.51.100.1":                       "like 198.51.100.1/24",
+		run + "--addr 224.0.0.1/24":                       "like 198.51.100.1/24",
+		run + "--addr 198.51.100.1/33":                    "like 198.51.100.1/24",
+		run + "--neighbor 198.51.100.2":                   "IP=ADDRESS",
+		run + "--neighbor 198.51.100.2=02:00:00:00:00:01": "its 20 bytes",
+		run + "--neighbor 198.51.100.2=00ffffffff12401bffff000000000000ffffffff": "one interface's address",
+		run + "--pathd 192.0.2.1":                 "not an InfiniBand GID",
+		run + "--pathd-key-file key":              "--pathd GID",
 		run + "--peer --keep":                     "expected a value",
 		run + "--mtu":                             "expected a value",
 		run + "--mut 9000":                        `did you mean "--mtu"`,
