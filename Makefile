@@ -8,14 +8,14 @@ build:
 demo: build
 	bin/ipoibd demo
 
-# The summary names each test that was skipped for want of a tool or a privilege.
-test:
-	$(GOTEST) -timeout 15m ./...
-
 # OpenSM on a simulated InfiniBand fabric. Needs root. The lab logs the times that it measures.
 test-fabric:
 	$(GOTEST) -tags fabric -timeout 4m ./test/ibsim/... ./fabric/sa ./fabric/pathd ./internal/pathquery
 	go test -tags fabric -timeout 4m -count 1 -parallel 4 -v ./test/fabric
+
+# The summary names each test that was skipped for want of a tool or a privilege.
+test:
+	$(GOTEST) -timeout 15m ./...
 
 lint:
 	go vet -tags interop,fabric ./...

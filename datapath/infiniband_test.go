@@ -2,6 +2,7 @@ package datapath
 
 import (
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -240,7 +241,7 @@ func routedPair(t *testing.T, adjust func(*settings), routerA, routerB []verbs.L
 	r = settled(t, newSubnetRig(1))
 	near, far := r.subnet, newSimSubnet(r.subnet.fabric, 2)
 	near.router, far.router = routerA, routerB
-	ibswitch.Route(near.Switch, []verbs.LID{2, 3}, far.Switch, []verbs.LID{4, 5})
+	ibswitch.Route(near.Switch, []verbs.LID{2, 3}, far.Switch, routerB)
 	r.subnet = far
 	b = r.add(adjust)
 	r.subnet = near
@@ -269,6 +270,16 @@ func TestRouted(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+func TestRouterTakesAnotherLID(t *testing.T) {
+	lids := []verbs.LID{4, 5}
+	r, a, b := routedPair(t, asIs, []verbs.LID{2, 3}, lids)
+	r.both(t, a, b, 50*ms)
+	slices.Reverse(lids)
+	if r.both(t, a, b, 2*time.Second); b.dropped(drop.WrongSource) == 0 {
+		t.Error("the card took packets from a LID that its QP was not connected to")
 	}
 }
 

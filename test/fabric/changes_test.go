@@ -44,8 +44,10 @@ func TestSubnetChanges(t *testing.T) {
 			if c.datagrams {
 				size, adjust = small, append(adjust, inDatagramMode)
 			}
+			reports := func() uint64 { return 0 }
 			if c.pathd {
 				service := pathdsim.Start(t, s.Subnet, "host3", pathd.Key{})
+				reports = func() uint64 { return service.Stats().Reports }
 				adjust = append(adjust, func(c *daemon.Config) { c.Pathd = service.GID })
 			}
 			a, b := s.start(1, adjust...), s.start(2, adjust...)
@@ -122,8 +124,8 @@ func TestSubnetChanges(t *testing.T) {
 					t.Errorf("the peer's MAC was %s, and the table is %s", was, table)
 				}
 			}
-			if s := a.status().Subnet; c.pathd && s.PathdError != "" {
-				t.Errorf("pathd is not in use: %+v", *s)
+			if s := a.status().Subnet; c.pathd && (s.PathdError != "" || reports() == 0) {
+				t.Errorf("pathd is not in use, after %d reports: %+v", reports(), *s)
 			}
 			seen.check(t)
 		})
