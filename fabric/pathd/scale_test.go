@@ -49,7 +49,7 @@ func heap() uint64 {
 	return m.HeapAlloc
 }
 
-func measure(t testing.TB, hosts, peers int, withPathd bool) (f figures) {
+func measure(t testing.TB, hosts int, withPathd bool) (f figures) {
 	s := newSubnet(t, 1)
 	if withPathd {
 		s.startPathd(testKey)
@@ -70,7 +70,7 @@ func measure(t testing.TB, hosts, peers int, withPathd bool) (f figures) {
 		return work
 	}
 
-	s.populate(hosts, peers)
+	s.populate(hosts, peersEach)
 	f.start = stage("start", 5*time.Second)
 	f.minute = stage("minute", time.Minute)
 
@@ -103,8 +103,8 @@ func measure(t testing.TB, hosts, peers int, withPathd bool) (f figures) {
 
 func TestGrowthIsLinear(t *testing.T) {
 	const small, large = 100, 400
-	a, b := measure(t, small, peersEach, true), measure(t, large, peersEach, true)
-	without := measure(t, large, peersEach, false)
+	a, b := measure(t, small, true), measure(t, large, true)
+	without := measure(t, large, false)
 	t.Logf("\n%d hosts: %+v\n%d hosts: %+v\nwithout:   %+v", small, a, large, b, without)
 
 	for hosts, f := range map[int]figures{small: a, large: b} {
@@ -134,7 +134,7 @@ func TestAllToAllTakesFewQueriesAHost(t *testing.T) {
 	s.populate(hosts, hosts-1)
 	s.run(3 * time.Second)
 	s.require("after the start", true)
-	if t.Logf("%+v", s.sa.load); s.sa.load.queries > 35*hosts {
+	if t.Logf("%+v", s.sa.load); s.sa.load.queries > 67*hosts {
 		t.Errorf("%d hosts took %d queries", hosts, s.sa.load.queries)
 	}
 }
@@ -144,7 +144,7 @@ func BenchmarkScale(b *testing.B) {
 	fmt.Println("| Hosts | pathd | Start | A minute | SM restart | Merge | Reports of the merge | Memory, MB |\n" + strings.Repeat("|--:", 8) + "|")
 	for _, hosts := range []int{100, 1000, 10000} {
 		for _, with := range []bool{false, true} {
-			f := measure(b, hosts, peersEach, with)
+			f := measure(b, hosts, with)
 			fmt.Printf("| %d | %v ", hosts, with)
 			for _, l := range []load{f.start, f.minute, f.restart, f.merge} {
 				fmt.Printf("| %d / %d ", l.queries, l.records)

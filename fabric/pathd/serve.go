@@ -116,7 +116,7 @@ func (s *Server) fetch(now time.Time, r request, q question) {
 
 // fetchRow counts a miss. For a host with many peers it asks for all its paths in one table.
 func (s *Server) fetchRow(now time.Time, row question) bool {
-	const leastMisses, recordsPerQuery = 32, 32
+	const leastMisses, recordsPerQuery = 64, 32
 	p := s.ports[row.source]
 	if p == nil {
 		return false

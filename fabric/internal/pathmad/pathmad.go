@@ -11,8 +11,8 @@ import (
 
 // What marks a MAD as the service's.
 const (
-	Class   mad.Class = 0x4f
-	Version           = 1
+	Class   = mad.Class(0x4f)
+	Version = 1
 	// OUI is of the locally administered kind, which the IEEE gives to nobody.
 	OUI = 0x024942
 )

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 
@@ -24,7 +25,7 @@ var (
 
 func message(class mad.Class, method mad.Method, tid uint64, size int) []byte {
 	m := mad.New(mad.Header{Class: class, ClassVersion: 1, Method: method, TID: tid, Attribute: 0x35})
-	b := append(m[:dataAt(m[:])], make([]byte, size)...)
+	b := slices.Concat(m[:dataAt(m[:])], make([]byte, size))
 	_, _ = rand.NewChaCha8([32]byte{byte(tid)}).Read(b[payloadAt:])
 	return b
 }
