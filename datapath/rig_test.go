@@ -205,8 +205,11 @@ func (c *card) CreateRC(config verbs.RCConfig) (verbs.RC, error) {
 	if c.exhausted {
 		return nil, errors.New("out of QPs")
 	}
-	c.qps++
-	return c.engine.CreateRC(config)
+	qp, err := c.engine.CreateRC(config)
+	if err == nil {
+		c.qps++
+	}
+	return qp, err
 }
 
 // hold runs the transport alone.
