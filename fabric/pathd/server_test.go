@@ -18,7 +18,7 @@ func running(t failer, hosts, peers int) (*subnet, *Server) {
 	s := newSubnet(t, 1)
 	server := s.startPathd(testKey)
 	s.populate(hosts, peers)
-	s.run(3 * time.Second)
+	s.run(33 * time.Second) // the next sweep is far off
 	s.require("at the start", true)
 	s.sa.load = load{}
 	return s, server
@@ -171,6 +171,13 @@ func TestWatch(t *testing.T) {
 			s.renumber(n)
 			s.sa.silent = false
 		}},
+		"two restarts, and a count that does not fall": {2 * time.Second, func(s *subnet, n *node) {
+			s.run(400 * time.Millisecond)
+			s.sa.restart()
+			s.run(200 * time.Millisecond)
+			s.sa.restart()
+			s.renumber(n)
+		}},
 		"another SM": {time.Second, func(s *subnet, n *node) { s.sa.guid++; s.setPairSL(n) }},
 		"one pair":   {pathLife + 2*sweepPeriod, func(s *subnet, n *node) { s.setPairSL(n) }},
 	} {
@@ -183,7 +190,7 @@ func TestWatch(t *testing.T) {
 			for _, h := range s.hosts {
 				h.peers = append(h.peers, quiet)
 			}
-			s.run(3 * time.Second)
+			s.run(33 * time.Second) // the next sweep is far off
 			s.require(name+", before", true)
 			c.change(s, quiet)
 			if s.check(false) == nil {

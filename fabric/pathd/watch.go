@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	beatPeriod  = 500 * time.Millisecond
-	sweepPeriod = 30 * time.Second
+	beatPeriod                   = 500 * time.Millisecond
+	firstSweepPause, sweepPeriod = time.Second, 30 * time.Second
 	// lookPause lets traps gather, and keeps one look from following hard on another.
 	lookPause = 100 * time.Millisecond
 	// maxSuspects is how many ports are asked after one by one. For more, one table is cheaper.
@@ -32,12 +32,13 @@ type watch struct {
 	answered time.Time // when the latest beat that got an answer was sent
 	manager  smInfo
 
-	sweepAt  time.Time
-	suspects map[verbs.GID]bool
-	probeAt  time.Time
-	looking  bool
-	swept    bool
-	noTables bool // the last sweep had to do without
+	sweepAt    time.Time
+	sweepPause time.Duration // doubles up to sweepPeriod
+	suspects   map[verbs.GID]bool
+	probeAt    time.Time
+	looking    bool
+	swept      bool
+	noTables   bool // the last sweep had to do without
 }
 
 // smInfo is what an SMInfoRecord says of the SM at a LID.
@@ -113,7 +114,8 @@ func (s *Server) beat(sent time.Time) {
 			}
 		}
 		if missed || replaced || s.manager.activity < old.activity {
-			s.sweepAt = now
+			// While the count is still low, another restart need not lower it.
+			s.sweepAt, s.sweepPause = now, firstSweepPause
 		}
 	})
 }
@@ -156,7 +158,7 @@ func (s *Server) receiveTrap(now time.Time, from verbs.Source, b []byte) error {
 // sweep reads every port from one table. If the SA cannot give that, it asks after
 // each port that it knows of.
 func (s *Server) sweep(start time.Time, suspects []verbs.GID) {
-	s.sweepAt = start.Add(sweepPeriod)
+	s.sweepAt, s.sweepPause = start.Add(s.sweepPause), min(2*s.sweepPause, sweepPeriod)
 	s.age(start)
 	s.subscribeToSA(start, true)
 	s.ask(start, question{source: s.self.GID, pkey: verbs.DefaultPKey}, func(now time.Time, got result) {
