@@ -80,10 +80,14 @@ func (j *jobs) finish() {
 	}
 }
 
-// close waits for the work that has begun, and forgets the rest.
-func (j *jobs) close() {
+// stop waits for the work that has begun, and forgets the rest.
+func (j *jobs) stop() {
 	j.end()
 	j.running.Wait()
+}
+
+func (j *jobs) close() {
+	j.stop()
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	_ = unix.Close(j.fd)

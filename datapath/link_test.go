@@ -1,6 +1,14 @@
 package datapath
 
-import "testing"
+import (
+	"context"
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/ipoibd/ipoibd/tuntap"
+	"github.com/ipoibd/ipoibd/verbs"
+)
 
 func TestPeersLearnANewMTU(t *testing.T) {
 	r, a, b := pair(t, asIs, func(s *settings) { s.mtu = 9000 })
@@ -22,5 +30,40 @@ func TestPeersLearnANewMTU(t *testing.T) {
 	b.ifc.SetLink(link)
 	if r.run(10 * ms); !conn.ready {
 		t.Error("a new name ended the connection")
+	}
+}
+
+// slowTAP is in Groups from when it closes entered until leave is closed.
+type slowTAP struct {
+	stack
+	entered, leave chan struct{}
+}
+
+func (s *slowTAP) Groups() ([]netip.Addr, error) {
+	close(s.entered)
+	<-s.leave
+	return nil, nil
+}
+
+// The TAP's owner closes it as soon as Run has returned.
+func TestRunOutlastsItsUseOfTheTAP(t *testing.T) {
+	port := must(NewPort(newSubnetRig(1).subnet.add(1).open(1), PortConfig{}))
+	defer func() { must(0, port.Close()) }()
+	tap := &slowTAP{entered: make(chan struct{}), leave: make(chan struct{})}
+	must(port.AddInterface(Config{Mode: Datagram, PKey: verbs.DefaultPKey})).Serve(tap, tuntap.Link{MTU: 2044})
+
+	ctx, stop := context.WithCancel(t.Context())
+	returned := make(chan error, 1)
+	go func() { returned <- port.Run(ctx) }()
+	<-tap.entered
+	stop()
+	<-port.jobs.ended
+	select {
+	case err := <-returned:
+		t.Errorf("Run returned %v during a call on the TAP", err)
+		close(tap.leave)
+	case <-time.After(100 * ms):
+		close(tap.leave)
+		must(0, <-returned)
 	}
 }

@@ -12,9 +12,10 @@ import (
 )
 
 // Run is the loop. It returns nil when ctx ends, or the reason why it cannot go
-// on, which wraps [tuntap.ErrGone] if an interface was deleted.
+// on, which wraps [tuntap.ErrGone] if an interface was deleted. By then nothing
+// uses the TAPs any more.
 func (p *Port) Run(ctx context.Context) error {
-	defer p.jobs.end()
+	defer p.jobs.stop()
 	stopped := false
 	defer context.AfterFunc(ctx, func() { p.jobs.post(func() { stopped = true }) })()
 	for {
