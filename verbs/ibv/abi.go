@@ -58,7 +58,9 @@ type cPortAttr struct {
 	_         int32
 	maxMTU    int32 `c:"max_mtu"`
 	activeMTU int32 `c:"active_mtu"`
-	_         [29]int32
+	_         [35]uint8
+	flags     uint8 `c:"flags"`
+	_         [80]uint8
 }
 
 type cSRQAttr struct {
@@ -179,6 +181,7 @@ const (
 	sendSignaled     = 2
 	sendInline       = 8
 	wcHasGRH         = 1
+	portNeedsGRH     = 1
 
 	qpTypeRC = 2
 	qpTypeUD = 4

@@ -35,6 +35,7 @@ func TestABI(t *testing.T) {
 		"IBV_SEND_SIGNALED":      sendSignaled,
 		"IBV_SEND_INLINE":        sendInline,
 		"IBV_WC_GRH":             wcHasGRH,
+		"IBV_QPF_GRH_REQUIRED":   portNeedsGRH,
 		"IBV_QPT_RC":             qpTypeRC,
 		"IBV_QPT_UD":             qpTypeUD,
 		"IBV_QPS_RESET":          stateReset,

@@ -13,6 +13,9 @@ import (
 // defaultHopLimit is for a RoCE path that gives none, where it is the IP TTL.
 const defaultHopLimit = 64
 
+// administratorGUID, behind a subnet's prefix, is the well-known GID of its SA.
+const administratorGUID = 0x0200_0000_0000_0002
+
 var errBadAH = errors.New("the address handle is closed, or is another device's")
 
 type ah struct {
@@ -32,14 +35,19 @@ func (d *device) addressVector(p verbs.Path) (attr cAHAttr, err error) {
 		if attr.dlid = p.DLID; p.DLID == 0 {
 			return attr, fmt.Errorf("the path to %v has no LID", p.DGID)
 		}
-		attr.pathBits = uint8(p.SLID & 0x7f) // the card takes as many as the port's LMC allows
+		lmc, _ := d.sysfs.number("lid_mask_count")
+		attr.pathBits = uint8(p.SLID) & (1<<lmc - 1)
 	}
-	if attr.global = roce || p.Global || p.HopLimit > 0 || p.DGID.IsMulticast(); !attr.global {
+	if attr.global = roce || d.needsGRH || p.Global || p.HopLimit > 0 || p.DGID.IsMulticast(); !attr.global {
 		return attr, nil
 	}
 	attr.dgid, attr.flowLabel, attr.trafficClass, attr.hopLimit = p.DGID, p.FlowLabel, p.TrafficClass, p.HopLimit
 	if roce && p.HopLimit == 0 {
 		attr.hopLimit = defaultHopLimit
+	}
+	if d.needsGRH && p.DGID == (verbs.GID{}) { // only the subnet administrator is known by its LID alone
+		attr.dgid = d.gid.GID
+		binary.BigEndian.PutUint64(attr.dgid[8:], administratorGUID)
 	}
 	attr.sgidIndex, err = d.sysfs.findGID(d.gid)
 	return attr, err

@@ -108,3 +108,25 @@ func TestAddressVector(t *testing.T) {
 	_, err := d.addressVector(verbs.Path{DGID: peer})
 	wantMessage(t, err, "no LID")
 }
+
+func TestPathBitsFollowTheLMC(t *testing.T) {
+	d := &device{port: verbs.Port{LinkLayer: verbs.InfiniBand}, sysfs: dir(t.TempDir())}
+	for lmc, want := range map[string]uint8{"0": 0, "2": 3, "7": 0x77} {
+		write(t, d.sysfs, "lid_mask_count", lmc)
+		if got, err := d.addressVector(verbs.Path{DLID: 5, SLID: 0x1f7}); got.pathBits != want || err != nil {
+			t.Errorf("LMC %s gives path bits %#x, %v", lmc, got.pathBits, err)
+		}
+	}
+}
+
+func TestPortThatNeedsAGRH(t *testing.T) {
+	port := dir(t.TempDir())
+	writeGID(t, port, 0, "fec0:0:0:7::1", v1, "")
+	d := &device{port: verbs.Port{LinkLayer: verbs.InfiniBand}, sysfs: port, gid: port.gids()[0], needsGRH: true}
+	peer := gid("fec0:0:0:7::9")
+	for to, want := range map[verbs.GID]verbs.GID{peer: peer, {}: gid("fec0:0:0:7:200::2")} {
+		if got, err := d.addressVector(verbs.Path{DGID: to, DLID: 5}); !got.global || got.dgid != want || err != nil {
+			t.Errorf("the path to %v gives %+v, %v", to, got, err)
+		}
+	}
+}

@@ -59,6 +59,8 @@ type device struct {
 	rxe     bool // Linux's Soft-RoCE
 	ops     cContext
 	mailbox mailbox
+	// needsGRH says that an InfiniBand port sends nothing without one, as a virtual function that shares a LID.
+	needsGRH bool
 	// The library's objects.
 	context, pd, channel, cq uintptr
 
@@ -141,12 +143,14 @@ func (d *device) start(memory int) (err error) {
 }
 
 func (d *device) describe(attr cDeviceAttr, completions int) error {
-	mtu, most, err := queryMTUs(d.context, d.info.Number)
+	port, err := queryPort(d.context, d.info.Number)
 	if err != nil {
 		return err
 	}
+	mtu := mtuOf(port.activeMTU)
 	if d.info.LinkLayer == verbs.InfiniBand {
-		mtu = most // the subnet manager may not have been yet
+		mtu = mtuOf(port.maxMTU) // the subnet manager may not have been yet
+		d.needsGRH = port.flags&portNeedsGRH != 0
 	}
 	d.lid.Store(uint32(d.info.LID))
 	d.port = verbs.Port{

@@ -139,15 +139,16 @@ func openContext(p PortInfo) (uintptr, error) {
 
 // queryMTU returns a port's active MTU, which sysfs does not show.
 func queryMTU(context uintptr, port int) (verbs.MTU, error) {
-	active, _, err := queryMTUs(context, port)
-	return active, err
+	attr, err := queryPort(context, port)
+	return mtuOf(attr.activeMTU), err
 }
 
-// queryMTUs returns that, and the most that a subnet manager can set it to.
-func queryMTUs(context uintptr, port int) (active, most verbs.MTU, _ error) {
+func queryPort(context uintptr, port int) (cPortAttr, error) {
 	var attr cPortAttr
 	if err := status(lib.queryPort.Call(context, uintptr(port), uintptr(unsafe.Pointer(&attr)))); err != nil {
-		return 0, 0, fmt.Errorf("ibv_query_port: %w", err)
+		return cPortAttr{}, fmt.Errorf("ibv_query_port: %w", err)
 	}
-	return verbs.MTU(min(attr.activeMTU, int32(verbs.MTU4096))), verbs.MTU(min(attr.maxMTU, int32(verbs.MTU4096))), nil
+	return attr, nil
 }
+
+func mtuOf(code int32) verbs.MTU { return verbs.MTU(min(code, int32(verbs.MTU4096))) }
