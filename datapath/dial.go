@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// A request is repeated every 134 ms, or every ACK timeout if that is longer,
+	// A request is repeated every 134 ms, or every ACK timeout of the interface if that is longer,
 	// so a peer that comes back is found at once.
 	leastResponseTimeout = verbs.Timeout(15)
 	requestRetries       = 6
@@ -31,7 +31,7 @@ func (p *peer) dial(now time.Time) {
 	c.prepare(nil, func(now time.Time, err error) {
 		d := cm.Dial{
 			Route: p.route(c.dialled), PeerQPN: p.address.QPN, Interface: i.terms(),
-			AckTimeout: i.config.AckTimeout, Retry: i.config.Retry, RNRRetry: i.config.RNRRetry,
+			AckTimeout: p.ackTimeout(), Retry: i.config.Retry, RNRRetry: i.config.RNRRetry,
 			ResponseTimeout: max(leastResponseTimeout, i.config.AckTimeout), MaxRetries: requestRetries,
 		}
 		c.flight = p.flight()
@@ -48,6 +48,15 @@ func (p *peer) dial(now time.Time) {
 		}
 		i.port.byCM[c.cm] = c
 	})
+}
+
+// ackTimeout is the one that was asked for, or else the longer of the port's and the
+// path's round trip. Codes are powers of two, so that is their sum to within one code.
+func (p *peer) ackTimeout() verbs.Timeout {
+	if p.ifc.ackTimeoutGiven {
+		return p.ifc.config.AckTimeout
+	}
+	return max(p.ifc.config.AckTimeout, p.roundTrip)
 }
 
 // agree takes the terms that the peer's REQ or REP gave.

@@ -107,6 +107,38 @@ func TestLIDChanges(t *testing.T) {
 	}
 }
 
+// livedPair is a connected pair on paths with that packet life.
+func livedPair(t *testing.T, life verbs.Timeout, adjust func(*settings)) (r *rig, a, b *node) {
+	r = settled(t, newSubnetRig(1))
+	r.subnet.life = life
+	a, b = r.add(adjust), r.add(adjust)
+	r.run(ms)
+	r.meet(a, b)
+	r.both(t, a, b, 50*ms)
+	return r, a, b
+}
+
+func TestAckTimeoutFollowsThePath(t *testing.T) {
+	for _, c := range []struct{ life, given, want verbs.Timeout }{{0, 0, 14}, {18, 0, 19}, {63, 0, 31}, {18, 15, 15}} {
+		_, a, b := livedPair(t, c.life, func(s *settings) { s.AckTimeout = c.given })
+		if out, in := a.connection(b).params.AckTimeout, b.ifc.peers.find(a.mac).in[0].params.AckTimeout; out != c.want || in != c.want {
+			t.Errorf("%+v: the dialler has %v, and its peer %v", c, out, in)
+		}
+	}
+}
+
+// With OpenSM's packet life, retries take 15 s to run out.
+func TestHostWithANewLIDTellsItsPeers(t *testing.T) {
+	for _, way := range []string{"qp1", "slow set-up", "in-band"} {
+		t.Run(way, func(t *testing.T) {
+			r, a, b := livedPair(t, 18, ways[way])
+			r.run(time.Second)
+			b.plug.moveLID()
+			r.both(t, a, b, 100*ms)
+		})
+	}
+}
+
 func TestConnectionsOutliveAnSM(t *testing.T) {
 	for _, tellPorts := range []bool{true, false} {
 		r, a, b := subnetPair(t, slowSetup)

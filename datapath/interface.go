@@ -50,7 +50,7 @@ type Config struct {
 	// RNRRetry is how often a sender tries again after such a wait. Between two
 	// ipoibd hosts the lower of their counts holds.
 	RNRRetry verbs.Retries
-	// AckTimeout is the least wait for an ACK, or 0 for what suits the port.
+	// AckTimeout is the least wait for an ACK, or 0 for what suits the port and the path.
 	AckTimeout verbs.Timeout
 	Retry      verbs.Retries
 
@@ -88,6 +88,8 @@ type Interface struct {
 	ud      *datagrams
 	srq     *srq.Queue // nil in datagram mode
 
+	ackTimeoutGiven bool // so paths have no say in it
+
 	// What the subnet gives the link.
 	pkey    verbs.PKey
 	qkey    verbs.QKey
@@ -116,8 +118,8 @@ func (p *Port) AddInterface(c Config) (*Interface, error) {
 	if c.PathMTU > p.info.MTU {
 		return nil, fmt.Errorf("path MTU %v is above the %v that %s carries: lower it, or raise the MTU of the network", c.PathMTU, p.info.MTU, p.info.Name)
 	}
-	c.AckTimeout = cmp.Or(c.AckTimeout, p.info.AckTimeout)
-	i := &Interface{port: p, config: c, pkey: c.PKey}
+	i := &Interface{port: p, config: c, pkey: c.PKey, ackTimeoutGiven: c.AckTimeout != 0}
+	i.config.AckTimeout = cmp.Or(c.AckTimeout, p.info.AckTimeout)
 	i.peers.byMAC = map[packet.MAC]*peer{}
 
 	err := p.subnet.open(i)

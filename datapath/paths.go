@@ -19,6 +19,8 @@ type whereabouts struct {
 	lid      verbs.LID // its key in Interface.senders
 	unrouted []message // datagrams that wait for the path
 	doubtAt  time.Time // no packet casts doubt on the path before this
+	// roundTrip is twice the path's packet life.
+	roundTrip verbs.Timeout
 }
 
 // sender is all that a datagram without a GRH tells of where it came from.
@@ -55,12 +57,16 @@ func (ib *infiniBand) remove(p *peer) {
 // lookUp brings the peer's path up to date from the cache.
 func (ib *infiniBand) lookUp(now time.Time, p *peer) error {
 	found, err := ib.sa.Path(now, p.pathKey())
-	if err == nil && found.Path != p.path {
+	if err != nil {
+		return err
+	}
+	p.roundTrip = min(found.PacketLife+1, verbs.MaxTimeout)
+	if found.Path != p.path {
 		if p.path = found.Path; !p.path.Global {
 			p.locate(p.path.DLID)
 		}
 	}
-	return err
+	return nil
 }
 
 func (ib *infiniBand) unicast(now time.Time, to *peer, m message) {
@@ -118,6 +124,9 @@ func (ib *infiniBand) pathChanged(now time.Time, p *peer, key sa.PathKey) {
 	if c := p.out; c != nil && ib.lookUp(now, p) == nil && (c.dialled.DLID != p.path.DLID || c.dialled.SLID != p.path.SLID) {
 		p.failures = 0
 		c.fail(now, "a LID has changed")
+		if c.dialled.SLID != p.path.SLID {
+			p.dial(now) // the request shows the peer our new LID, long before its retries would run out
+		}
 	} else if p.queued() > 0 {
 		p.pump(now)
 	}
