@@ -114,7 +114,23 @@ func TestSubnetChanges(t *testing.T) {
 					t.Fatal("a ping crossed between two subnets")
 				}
 			}
+			// The first SM would give the peer its old LID back, and then nothing would be stale.
+			const mergedLID = 88
+			before = a.status()
+			newSM(func() { s.MoveLID(wasB.GID, mergedLID) })()
+			if c.reregister {
+				a.card.Reregister()
+			}
+			await(t, func() error {
+				if s := a.status().Subnet; s.Reregistrations == before.Subnet.Reregistrations || !s.Subscribed {
+					return fmt.Errorf("the restart in the first subnet went unnoticed: %+v", s)
+				}
+				return nil
+			})
 			step("merge", true, func() { b.card.Move(s.data); s.Merge() })
+			if got := a.status().Peers[0].LID; lid == mergedLID || got != mergedLID {
+				t.Errorf("the peer had LID %d before the split, and has %d after the merge", lid, got)
+			}
 
 			a.reach(b.ip6, size)
 			flow.finish()
