@@ -163,7 +163,7 @@ func (g *group) due(now time.Time) {
 
 func (g *group) checkLater(now time.Time) {
 	c := g.link.client
-	period := c.cfg.CheckPeriod
+	period := c.cfg.checkPeriod
 	if g != g.link.broadcast {
 		period *= 3
 	}

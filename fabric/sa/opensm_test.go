@@ -164,7 +164,7 @@ func TestOpenSMPaths(t *testing.T) {
 // With checks an hour apart, only traps 66 and 67 can keep the sender right.
 func TestOpenSMGroups(t *testing.T) {
 	s := newSubnet(t)
-	cfg := Config{Notices: true, Alone: alone, CheckPeriod: never}
+	cfg := Config{Notices: true, Alone: alone, checkPeriod: never}
 	a, b := s.add("host1", cfg), s.add("host2", cfg)
 	v4, v6 := mgid(1), arp.MGID(broadcast, gid("ff02::1:ff00:1895").Addr())
 	sender, member := s.open(a), s.open(b, v6)
@@ -201,7 +201,7 @@ func TestOpenSMGroups(t *testing.T) {
 
 func TestOpenSMSharedPort(t *testing.T) {
 	s := newSubnet(t)
-	a, kernel := s.add("host1", Config{CheckPeriod: often}), s.add("host1", Config{Alone: alone, CheckPeriod: never})
+	a, kernel := s.add("host1", Config{checkPeriod: often}), s.add("host1", Config{Alone: alone, checkPeriod: never})
 	s.open(s.add("host2", Config{}), mgid(1)) // so that the group lasts
 	ours, theirs := s.open(a, mgid(1), mgid(2)), s.open(kernel, mgid(1), mgid(2))
 
@@ -241,7 +241,7 @@ func TestOpenSMPortNotices(t *testing.T) {
 
 func TestOpenSMChanges(t *testing.T) {
 	s := newSubnet(t)
-	cfg := Config{Notices: true, CheckPeriod: often, RefreshPeriod: never}
+	cfg := Config{Notices: true, checkPeriod: often, RefreshPeriod: never}
 	a, b := s.add("host1", cfg), s.add("host2", cfg)
 	links := []*Link{s.open(a, mgid(1)), s.open(b, mgid(1))}
 	for i, change := range []struct {
@@ -276,7 +276,7 @@ func TestOpenSMChanges(t *testing.T) {
 
 func TestOpenSMFaultsHeal(t *testing.T) {
 	s := newSubnet(t)
-	a := s.add("host1", Config{Notices: true, CheckPeriod: often})
+	a := s.add("host1", Config{Notices: true, checkPeriod: often})
 	s.StopSM()
 	l := a.Open(time.Now(), arp.BroadcastMGID(0x8001))
 	_ = l.SetGroups(time.Now(), []verbs.GID{arp.MGID(l.broadcast.mgid, gid("ff02::1").Addr())})

@@ -120,7 +120,7 @@ func (p *cache) add(now time.Time, key PathKey) (*entry, error) {
 		return nil, errNoPartition
 	case key.DGID == verbs.GID{} || key.DGID[0] == 0xff || key.DLID != 0 && !isUnicast(key.DLID):
 		return nil, ErrNoPath
-	case len(p.entries) >= c.cfg.MaxPaths && !p.evict(now):
+	case len(p.entries) >= c.cfg.maxPaths && !p.evict(now):
 		return nil, ErrLimit
 	}
 	e := &entry{key: key, err: ErrPending}

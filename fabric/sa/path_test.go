@@ -131,7 +131,7 @@ func TestStale(t *testing.T) {
 }
 
 func TestCacheIsBounded(t *testing.T) {
-	r := newRig(t, Config{MaxPaths: 40})
+	r := newRig(t, Config{maxPaths: 40})
 	r.delay = lost
 	for n := range 40 {
 		r.wantPath(peer(n), 0, ErrPending)

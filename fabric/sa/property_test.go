@@ -21,7 +21,7 @@ func TestConvergesAfterAnything(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		random := rand.New(rand.NewPCG(rapid.Uint64().Draw(t, "seed"), 0))
 		isAlone := rapid.Bool().Draw(t, "alone")
-		r := newRig(t, Config{Rand: random, Notices: true, MaxPaths: maxPaths, Alone: func() bool { return isAlone }})
+		r := newRig(t, Config{Rand: random, Notices: true, maxPaths: maxPaths, Alone: func() bool { return isAlone }})
 		if rapid.Bool().Draw(t, "source") {
 			r.UseSource(&fakeSource{takes: true})
 		}
@@ -133,7 +133,7 @@ func (r *rig) checkBounds() {
 			r.t.Fatalf("a lane has %d in flight and %d waiting", l.flying, l.waiting.Len())
 		}
 	}
-	if n := len(r.paths.entries); n > r.cfg.MaxPaths || n != r.paths.byUse.Len() {
+	if n := len(r.paths.entries); n > r.cfg.maxPaths || n != r.paths.byUse.Len() {
 		r.t.Fatalf("%d paths, %d in the order of use", n, r.paths.byUse.Len())
 	}
 }

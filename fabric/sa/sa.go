@@ -45,13 +45,14 @@ type Config struct {
 	// Alone reports whether it is certain that no kernel interface uses the port. A
 	// membership is the port's, so only then is a group left. Nil means never.
 	Alone func() bool
-	// CheckPeriod is how often the SA is asked whether it still has us in a broadcast
-	// group. Other groups are checked a third as often. 0 means 10 s.
-	CheckPeriod time.Duration
 	// RefreshPeriod is the age at which a path in use is asked for again. 0 means 30 s.
 	RefreshPeriod time.Duration
-	// MaxPaths bounds the cache. 0 means 32,768.
-	MaxPaths int
+
+	// checkPeriod is how often the SA is asked whether it still has us in a broadcast
+	// group. Other groups are checked a third as often. 0 means 10 s.
+	checkPeriod time.Duration
+	// maxPaths bounds the cache. 0 means 32,768.
+	maxPaths int
 }
 
 // Outgoing is a MAD for QP 1 at the far end of a path, with [verbs.GSIQKey].
@@ -105,9 +106,9 @@ type Client struct {
 
 // New returns a client whose port is down until SetPort.
 func New(cfg Config) *Client {
-	cfg.CheckPeriod = cmp.Or(cfg.CheckPeriod, 10*time.Second)
+	cfg.checkPeriod = cmp.Or(cfg.checkPeriod, 10*time.Second)
 	cfg.RefreshPeriod = cmp.Or(cfg.RefreshPeriod, 30*time.Second)
-	cfg.MaxPaths = cmp.Or(cfg.MaxPaths, 1<<15)
+	cfg.maxPaths = cmp.Or(cfg.maxPaths, 1<<15)
 	c := &Client{cfg: cfg, rand: rand.New(cfg.Rand), inFlight: map[uint32]*request{}, leaving: map[membership]*request{}}
 	c.serial = c.rand.Uint32()
 	c.paths.client, c.paths.entries = c, map[PathKey]*entry{}

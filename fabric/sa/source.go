@@ -43,7 +43,7 @@ func (c *Client) Supply(now time.Time, key PathKey, r PathRecord) {
 		return
 	}
 	e := c.paths.entries[key]
-	if e == nil && len(c.paths.entries) < c.cfg.MaxPaths {
+	if e == nil && len(c.paths.entries) < c.cfg.maxPaths {
 		if e, _ = c.paths.add(now, key); e != nil {
 			e.err, e.path.Path = nil, r.Path() // nobody waits, so there is no news
 			c.paths.byUse.MoveToBack(e.place)
