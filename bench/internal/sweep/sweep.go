@@ -95,12 +95,15 @@ const (
 	// searchStep is how closely the search finds the size, and searchSteps how far it looks.
 	searchStep  = 1.2
 	searchSteps = 8
+	// Where nothing piled up to go by, it starts at blindSize and takes longer steps.
+	blindSize, blindStep = 16, 4
+
 	mostBuffers = arg.MostSRQMemory / srq.SlotSize
 )
 
 // search starts from the most messages that piled up under Windows, which is what
 // would have been enough for those very runs. It steps down while a size does as
-// well as Windows, or up until one does.
+// well as Windows, or up until one does, and then narrows what lies between.
 func (s *sweep) search(ctx context.Context, c record.Case) (_ record.Row, err error) {
 	like := c
 	like.Profile, like.Policy = record.Windows, srq.Windows
@@ -110,38 +113,40 @@ func (s *sweep) search(ctx context.Context, c record.Case) (_ record.Row, err er
 			return record.Row{}, err
 		}
 	}
-	allowed, size := windows.Figures[record.RNRNaks].Mean, 1
-	if backlog := windows.Figures[record.PeakBacklog]; backlog != nil {
-		size = min(max(1, int(backlog.Max)), mostBuffers)
+	allowed, size, step := windows.Figures[record.RNRNaks].Mean, blindSize, float64(blindStep)
+	if backlog := windows.Figures[record.PeakBacklog]; backlog != nil && backlog.Max > 0 {
+		size, step = min(int(backlog.Max), mostBuffers), searchStep
 	}
 
 	var best, last record.Row
 	var tried []record.Attempt
-	found := false
-	for len(tried) < searchSteps && size <= mostBuffers {
+	var tooFew, enough int // the nearest sizes on either side of the answer, or 0
+	for size <= mostBuffers && (len(tried) < searchSteps || tooFew > 0 && enough > 0) {
 		c.SRQSize, c.SRQMemory = size, max(like.SRQMemory, int64(size)*srq.SlotSize)
 		if last, err = s.repeat(ctx, c, allowed); err != nil {
 			return record.Row{}, err
 		}
 		naks := last.Figures[record.RNRNaks].Mean
 		tried = append(tried, record.Attempt{SRQSize: size, RNRNaks: naks})
-		enough := naks <= allowed
-		if enough {
-			best = last
+		if naks <= allowed {
+			enough, best = size, last
+		} else {
+			tooFew = size
 		}
-		// The answer lies between two neighbouring steps that differ.
-		if len(tried) > 1 && enough != found || enough && size == 1 {
+		switch {
+		case enough == 0:
+			size = int(math.Ceil(float64(size) * step))
+		case tooFew >= int(float64(enough)/searchStep):
 			best.Search = tried
 			return best, nil
-		}
-		if found = enough; enough {
-			size = int(float64(size) / searchStep)
-		} else {
-			size = int(math.Ceil(float64(size) * searchStep))
+		case tooFew == 0:
+			size = max(1, int(float64(size)/step))
+		default:
+			size = max(tooFew+1, int(math.Sqrt(float64(tooFew)*float64(enough))))
 		}
 	}
 	last.Search, last.Note = tried, "the search ended early: no size that it tried did as well as windows"
-	if found {
+	if enough > 0 {
 		last.Note = "the search ended early: a smaller size may do"
 	}
 	return last, nil

@@ -33,6 +33,9 @@ func TestSearchFindsTheSizeWithinAStep(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		needed := rapid.IntRange(1, 20000).Draw(t, "needed")
 		backlog := rapid.IntRange(needed/3, needed*3).Draw(t, "backlog")
+		if rapid.Bool().Draw(t, "no stall") {
+			backlog = 0
+		}
 		runs := map[record.Profile]int{}
 		rows, err := Run(context.Background(), []record.Case{smallest, windows}, receiver(needed, backlog, runs))
 		if err != nil {
