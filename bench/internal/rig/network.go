@@ -25,10 +25,12 @@ import (
 
 const (
 	underlayMTU = 9000
-	// linkQueue is how much of a limited link's time its queue holds.
-	linkQueue = 20 * time.Millisecond
-	// linkBurst lets the largest segmented send through whole.
-	linkBurst = 80 << 10
+	// A limited link's queue holds linkQueue of its time, and four of the largest segmented sends.
+	linkQueue   = 20 * time.Millisecond
+	largestSend = 80 << 10
+	// Its bucket passes such a send whole, unless that is over linkBurst of its time: a run would beat the rate.
+	linkBurst   = 10 * time.Millisecond
+	leastBucket = 10 << 10 // a frame
 )
 
 // network is the hosts of one run.
@@ -80,11 +82,12 @@ func (n *network) limit(bitsPerSecond int64) error {
 		return nil
 	}
 	rate, sw := uint64(bitsPerSecond/8), n.ethernet.Switch.Netlink()
+	bucket := min(largestSend, max(leastBucket, uint32(float64(rate)*linkBurst.Seconds())))
 	port, err := sw.LinkByName(n.ethernet.Port(n.receiver.Host))
 	if err == nil {
 		err = sw.QdiscAdd(&netlink.Tbf{
 			QdiscAttrs: netlink.QdiscAttrs{LinkIndex: port.Attrs().Index, Handle: netlink.MakeHandle(1, 0), Parent: netlink.HANDLE_ROOT},
-			Rate:       rate, Buffer: netlink.Xmittime(rate, linkBurst), Limit: uint32(float64(rate)*linkQueue.Seconds()) + 4*linkBurst,
+			Rate:       rate, Buffer: netlink.Xmittime(rate, bucket), Limit: uint32(float64(rate)*linkQueue.Seconds()) + 4*largestSend,
 		})
 	}
 	if err != nil {
