@@ -22,8 +22,10 @@ func (u *run) collect() error {
 	}
 	sent, latencies := u.prober.Result()
 	u.trial.Latencies = latencies
-	// RC can deliver a probe twice, when a QP is replaced.
-	f[record.ProbesLost] = float64(max(0, sent-len(latencies))) / float64(max(1, sent))
+	if sent > 0 {
+		// RC can deliver a probe twice, when a QP is replaced.
+		f[record.ProbesLost] = float64(max(0, sent-len(latencies))) / float64(sent)
+	}
 	if u.load != nil {
 		f[record.TCPLost] += float64(u.load.lost())
 	}
