@@ -54,6 +54,11 @@ func TestTimelineKeepsPeaksAndFindsStalls(t *testing.T) {
 	if got := stallsOf(r); len(got) != 4 || math.Abs(got[0].from-0.534) > 1e-9 || math.Abs(got[0].to-0.6) > 1e-9 {
 		t.Errorf("the stalls are %v", got)
 	}
+	twoHosts := r
+	twoHosts.Case.Traffic = record.Send
+	if got := stallsOf(twoHosts); len(got) != 0 {
+		t.Errorf("between two hosts, gaps are taken for the stalls %v", got)
+	}
 	r.Case.Stall = 0
 	if got := stallsOf(r); len(got) != 0 {
 		t.Errorf("with no stall set, the stalls are %v", got)

@@ -98,7 +98,7 @@ func timelines(g group, level record.Level) []chart {
 		charts = append(charts, chart{
 			kind: "timeline", title: "the receiver over time",
 			caption: "The first repeat of each row, with one scale down each column. The backlog is messages that wait for delivery: " +
-				"when it reaches the posted buffers, RNR NAKs rise. Grey bands are stalls, as told by gaps between samples; the lines cross them straight, since a stalled receiver cannot be asked.",
+				"when it reaches the posted buffers, RNR NAKs rise. On one machine, grey bands are stalls, as told by gaps between samples; the lines cross them straight, since a stalled receiver cannot be asked.",
 			height: timelineHead + timelinePitch*vg.Length(len(rows)) + lineHeight,
 			draw:   func(c draw.Canvas) { drawTimelines(c, rows, panels, end, tops) },
 		})
@@ -152,6 +152,9 @@ type stalls []struct{ from, to float64 }
 
 // stallsOf returns the gaps in a timeline that are about as long as a stall, if those stand out from the rest.
 func stallsOf(r record.Row) stalls {
+	if r.Case.Traffic == record.Send {
+		return nil // between two hosts the samples go on through a stall, so a gap is something else
+	}
 	var gaps []float64
 	for i, s := range r.Timeline[1:] {
 		gaps = append(gaps, s.Seconds-r.Timeline[i].Seconds)
