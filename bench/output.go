@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -8,6 +9,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 	"github.com/ipoibd/ipoibd/bench/internal/report"
@@ -36,28 +39,45 @@ func (f *outputFlags) outputs() []output {
 	return slices.DeleteFunc(all, func(o output) bool { return o.path == "" })
 }
 
-// check finds out before a long sweep whether its results can be saved. It changes no file.
-func (f *outputFlags) check() error {
-	seen := map[string]bool{}
-	for _, o := range f.outputs() {
-		path := filepath.Clean(o.path)
+// check finds out before a long sweep whether its results, and its capture if it
+// has one, can be saved. It changes no file, but makes the directory for plots.
+func (f *outputFlags) check(capture string) error {
+	outputs, seen := f.outputs(), map[string]bool{}
+	if capture != "" {
+		outputs = append(outputs, output{path: capture})
+	}
+	for _, o := range outputs {
+		path, err := filepath.Abs(o.path)
 		if seen[path] {
 			return fmt.Errorf("two outputs would go to %s: give each its own file", o.path)
 		}
-		if seen[path] = true; path == stdout {
-			continue
+		if seen[path] = true; err == nil && o.path != stdout {
+			err = writable(o.path)
 		}
-		_, absent := os.Lstat(path)
-		file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o666)
 		if err != nil {
 			return fmt.Errorf("the result could not be saved: %w", err)
 		}
-		if _ = file.Close(); errors.Is(absent, fs.ErrNotExist) {
-			_ = os.Remove(path)
-		}
 	}
-	if f.Plots != "" {
-		return os.MkdirAll(f.Plots, 0o777)
+	if f.Plots == "" {
+		return nil
+	}
+	if err := cmp.Or(os.MkdirAll(f.Plots, 0o777), unix.Access(f.Plots, unix.W_OK)); err != nil {
+		return fmt.Errorf("the plots could not be saved in %s: %w", f.Plots, err)
+	}
+	return nil
+}
+
+func writable(path string) error {
+	if info, err := os.Stat(path); err == nil && info.Mode().Type() == fs.ModeNamedPipe {
+		return nil // its reader would take a trial for the whole
+	}
+	_, absent := os.Lstat(path)
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o666)
+	if err != nil {
+		return err
+	}
+	if _ = file.Close(); errors.Is(absent, fs.ErrNotExist) {
+		_ = os.Remove(path)
 	}
 	return nil
 }

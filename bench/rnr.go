@@ -1,11 +1,11 @@
 package bench
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
+	"os/signal"
 	"time"
 
 	"github.com/alecthomas/kong"
@@ -73,6 +73,8 @@ func (c *rnrCommand) Validate() error {
 }
 
 func (c *rnrCommand) Run(ctx context.Context, parsed *kong.Context) error {
+	// Ctrl-C ends the rest of a pipeline first, and the files are still to be written.
+	signal.Ignore(unix.SIGPIPE)
 	switch {
 	case c.From != "":
 		return c.redraw()
@@ -101,17 +103,23 @@ func (c *rnrCommand) Run(ctx context.Context, parsed *kong.Context) error {
 	}
 	return c.withHosts(ctx, func(h hosts) error {
 		for _, each := range cases {
-			if err := cmp.Or(ctx.Err(), h.Check(each)); err != nil {
+			if ctx.Err() != nil {
+				return errors.New("interrupted before the first case")
+			}
+			if err := h.Check(each); err != nil {
 				return err
 			}
 		}
-		if err := c.Output.check(); err != nil {
+		if err := c.Output.check(c.Pcap); err != nil {
 			return err
 		}
 		result.Sender, result.Receiver = h.Machines()
-		bar := newProgress(cases, estimate)
-		result.Rows, err = sweep.Run(ctx, cases, bar.around(h.Run))
-		bar.close()
+		err := c.withCapture(h.Run, func(run sweep.Runner) (err error) {
+			bar := newProgress(cases, estimate)
+			defer bar.close()
+			result.Rows, err = sweep.Run(ctx, cases, bar.around(run))
+			return err
+		})
 		if ctx.Err() != nil {
 			err = fmt.Errorf("interrupted after %d of %d cases", len(result.Rows), len(cases))
 		}
@@ -123,23 +131,29 @@ func (c *rnrCommand) Run(ctx context.Context, parsed *kong.Context) error {
 }
 
 func (c *rnrCommand) withHosts(ctx context.Context, f func(hosts) error) error {
-	switch {
-	case c.level() == record.Verbs:
-		client, err := pair.Dial(ctx, c.Port.config(), c.Host)
+	if c.level() == record.IP {
+		return f(rig.Rig{})
+	}
+	client, err := pair.Dial(ctx, c.Port.config(), c.Host)
+	if err != nil {
+		return err
+	}
+	return errors.Join(f(client), client.Close())
+}
+
+// withCapture gives f a rig that captures in place of run, if that is asked for.
+// It empties the file, so it follows all that can refuse the sweep.
+func (c *rnrCommand) withCapture(run sweep.Runner, f func(sweep.Runner) error) error {
+	if c.Pcap == "" {
+		return f(run)
+	}
+	return create(c.Pcap, func(file *os.File) error {
+		capture, err := rig.NewCapture(file)
 		if err != nil {
 			return err
 		}
-		return errors.Join(f(client), client.Close())
-	case c.Pcap != "":
-		return create(c.Pcap, func(file *os.File) error {
-			capture, err := rig.NewCapture(file)
-			if err != nil {
-				return err
-			}
-			return f(rig.Rig{Capture: capture})
-		})
-	}
-	return f(rig.Rig{})
+		return f(rig.Rig{Capture: capture}.Run)
+	})
 }
 
 func (c *rnrCommand) room() (plan.Room, error) {
@@ -165,7 +179,7 @@ func (c *rnrCommand) redraw() error {
 	if err != nil {
 		return fmt.Errorf("%s: %w", c.From, err)
 	}
-	if err := c.Output.check(); err != nil {
+	if err := c.Output.check(c.Pcap); err != nil {
 		return err
 	}
 	return c.Output.write(result)

@@ -61,17 +61,17 @@ const many, mib = 1e18, 1 << 20
 
 func TestProfilesUnderAStall(t *testing.T) {
 	const load = " --srq-memory 2GiB --senders 4 --stall 300ms --stall-gap 1s -D 1.5"
-	rows := append(sweep(t, "--profile kernel,infinite --srq-size 64"+load), sweep(t, "--profile windows,flight"+load)...)
+	rows := append(sweep(t, "--profile kernel,infinite --srq-size 16"+load), sweep(t, "--profile windows,flight"+load)...)
 	kernel, infinite, windows, flight := rows[0], rows[1], rows[2], rows[3]
 	expect(t, kernel, record.RNRErrors, 1, many)
 	expect(t, kernel, record.Reconnect, 1e-6, many)
 	expect(t, kernel, record.RNRWait, 0, 0)
-	expect(t, kernel, record.PeakMemory, 4*mib, 4*mib)
+	expect(t, kernel, record.PeakMemory, mib, mib)
 	expect(t, infinite, record.RNRErrors, 0, 0)
 	expect(t, infinite, record.RNRWait, 1e-4, many)
-	expect(t, infinite, record.PeakBacklog, 1, 64)
+	expect(t, infinite, record.PeakBacklog, 1, 16)
 	expect(t, windows, record.RNRNaks, 0, 0)
-	expect(t, windows, record.PeakBacklog, 65, many)
+	expect(t, windows, record.PeakBacklog, 17, many)
 	expect(t, windows, record.P999, 0.25, many)
 	expect(t, flight, record.RNRNaks, 0, 0)
 }
@@ -109,6 +109,12 @@ func TestLoadsThatNoWindowBounds(t *testing.T) {
 	}
 }
 
+func TestSlowLinkIsNotBeaten(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "result.json")
+	lab.Run(t, emptyHost(t), lab.Binary+" bench rnr --repeats 1 --profile windows --senders 1 --traffic udp --rate 2Mbit -D 1 --json "+path)
+	expect(t, load(t, path).Rows[0], record.Goodput, 0, 2e6)
+}
+
 func TestTimerCodeZero(t *testing.T) {
 	row := sweep(t, "--srq-policy fixed --srq-size 4 --rnr-timer 0 --senders 2 -D 1.5")[0]
 	expect(t, row, record.P999, 0.655, many)
@@ -141,21 +147,51 @@ func TestInterruptKeepsFinishedRows(t *testing.T) {
 	}
 }
 
+func TestFilesOutliveThePipeline(t *testing.T) {
+	h, path := emptyHost(t), filepath.Join(t.TempDir(), "result.json")
+	gone, pipe, err := os.Pipe()
+	lab.Check(t, err)
+	lab.Check(t, gone.Close())
+	cmd := exec.Command(lab.Binary, strings.Fields("bench rnr --repeats 1 --profile windows --senders 1 -D 0.5 --json "+path)...)
+	cmd.Stdout, cmd.Stderr = pipe, pipe
+	lab.Check(t, h.Start(cmd))
+	lab.Check(t, pipe.Close())
+	if err := cmd.Wait(); cmd.ProcessState.ExitCode() != 1 || len(load(t, path).Rows) != 1 {
+		t.Errorf("with nowhere to write its table, it ended with %v", err)
+	}
+}
+
+func TestNamedPipeGetsTheResult(t *testing.T) {
+	h, path := emptyHost(t), filepath.Join(t.TempDir(), "pipe")
+	lab.Check(t, syscall.Mkfifo(path, 0o600))
+	reader := lab.Start(t, h, "cat", path)
+	lab.Start(t, h, lab.Binary, strings.Fields("bench rnr --repeats 1 --profile windows --senders 1 -D 0.5 --csv "+path)...)
+	reader.Await(t, time.Minute, "windows")
+}
+
 func TestRefusedBeforeItStarts(t *testing.T) {
-	h := emptyHost(t)
+	h, pcap := emptyHost(t), filepath.Join(t.TempDir(), "old.pcap")
+	lab.Check(t, os.WriteFile(pcap, []byte("precious"), 0o600))
 	for flags, says := range map[string]string{
-		"--congestion nonesuch":    "tcp_available_congestion_control",
-		"--json /nonesuch/r.json":  "could not be saved",
-		"--json - --csv -":         "its own file",
-		"--senders 2 4":            "between commas",
-		"-D 1h":                    "--time-limit",
-		"--from /dev/null":         "/dev/null",
-		"--from r.json --stall 1s": "measures nothing",
-		"-x 1":                     "--device",
+		"--congestion nonesuch":     "tcp_available_congestion_control",
+		"--json /nonesuch/r.json":   "could not be saved",
+		"--json - --csv -":          "its own file",
+		"--senders 2 4":             "between commas",
+		"-D 1h":                     "--time-limit",
+		"--from /dev/null":          "/dev/null",
+		"--from r.json --stall 1s":  "measures nothing",
+		"-x 1":                      "--device",
+		"--plots /dev/null/plots":   "could not be saved",
+		"--pcap -":                  "its own file",
+		"--pcap OLD --json OLD":     "its own file",
+		"--pcap OLD --congestion x": "congestion control",
 	} {
-		out, err := h.Run(lab.Binary, strings.Fields("bench rnr "+flags)...)
+		out, err := h.Run(lab.Binary, strings.Fields("bench rnr "+strings.ReplaceAll(flags, "OLD", pcap))...)
 		if err == nil || strings.Count(out, "\n") != 1 || !strings.Contains(out, says) {
 			t.Errorf("%s: %q, want %q", flags, out, says)
 		}
+	}
+	if left, _ := os.ReadFile(pcap); string(left) != "precious" {
+		t.Errorf("a refused sweep left %q of an earlier capture", left)
 	}
 }
