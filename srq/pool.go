@@ -167,14 +167,6 @@ func (p *Pool) chunkOf(s Slot) *chunk {
 	return &p.chunks[s/chunkSlots]
 }
 
-// Available returns how many times Get would succeed now, unless an allocation fails.
-func (p *Pool) Available() int {
-	if p.ahead > 0 || !p.retry.until.IsZero() {
-		return len(p.free) + p.spare
-	}
-	return len(p.out) - p.used
-}
-
 // InUse returns how many slots are handed out.
 func (p *Pool) InUse() int { return p.used }
 

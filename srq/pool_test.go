@@ -106,8 +106,8 @@ func TestPoolKeepsAChunkAhead(t *testing.T) {
 		}
 		r.dev.finishJobs()
 	}
-	if r.get(1) != 0 || r.Available() != 0 || r.dev.memory != 200*SlotSize {
-		t.Errorf("at the limit: %d available, %d bytes", r.Available(), r.dev.memory)
+	if r.get(1) != 0 || r.available() != 0 || r.dev.memory != 200*SlotSize {
+		t.Errorf("at the limit: %d available, %d bytes", r.available(), r.dev.memory)
 	}
 }
 
@@ -118,13 +118,13 @@ func TestPoolBacksOff(t *testing.T) {
 		r.get(1)
 		r.wait(10 * time.Millisecond)
 	}
-	if len(r.held) != chunkSlots || r.Available() != 0 || !errors.Is(r.Err(), errDevice) || r.dev.attempts > 10 {
-		t.Fatalf("%d slots, %d available, %d attempts, error %v", len(r.held), r.Available(), r.dev.attempts, r.Err())
+	if len(r.held) != chunkSlots || r.available() != 0 || !errors.Is(r.Err(), errDevice) || r.dev.attempts > 10 {
+		t.Fatalf("%d slots, %d available, %d attempts, error %v", len(r.held), r.available(), r.dev.attempts, r.Err())
 	}
 	r.dev.failAlloc = false
 	r.wait(maxBackoff)
-	if r.Err() != nil || r.Available() != 256-chunkSlots {
-		t.Errorf("%d available, error %v", r.Available(), r.Err())
+	if r.Err() != nil || r.available() != 256-chunkSlots {
+		t.Errorf("%d available, error %v", r.available(), r.Err())
 	}
 }
 
@@ -161,7 +161,7 @@ func TestPoolProperties(t *testing.T) {
 		r := newPoolRig(t, limit, rapid.Bool().Draw(t, "slow"))
 		t.Repeat(map[string]func(*rapid.T){
 			"get": func(t *rapid.T) {
-				n, available := rapid.IntRange(1, 150).Draw(t, "n"), r.Available()
+				n, available := rapid.IntRange(1, 150).Draw(t, "n"), r.available()
 				if got := r.get(n); got < min(n, available) && !r.dev.failAlloc {
 					t.Fatalf("got %d of %d, with %d available", got, n, available)
 				}
@@ -204,7 +204,15 @@ func TestPoolProperties(t *testing.T) {
 		r.putAll()
 		r.wait(maxBackoff + 3*reviewPeriod)
 		if r.dev.memory > int64(chunkSlots+r.ahead)*SlotSize || !r.Deadline().IsZero() || r.get(1) != 1 {
-			t.Fatalf("at rest: %d bytes, deadline %v, %d available", r.dev.memory, r.Deadline(), r.Available())
+			t.Fatalf("at rest: %d bytes, deadline %v, %d available", r.dev.memory, r.Deadline(), r.available())
 		}
 	})
+}
+
+// available returns how many times Get would succeed now, unless an allocation fails.
+func (p *Pool) available() int {
+	if p.ahead > 0 || !p.retry.until.IsZero() {
+		return len(p.free) + p.spare
+	}
+	return len(p.out) - p.used
 }

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"reflect"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/alecthomas/kong"
@@ -60,7 +61,7 @@ func reads[T any](read func(string) (T, error)) kong.Option {
 
 func parseRetries(text string) (verbs.Retries, error) {
 	n, err := arg.Between[int](0, int(verbs.RetryForever)-1)(text)
-	if text == "7" {
+	if slices.Contains([]string{"7", "forever", "infinite"}, strings.ToLower(text)) {
 		err = errors.New("7 can mean forever, which would hide a stuck peer instead of replacing its connection: use 0 to 6")
 	}
 	return verbs.Retries(n), err

@@ -92,6 +92,7 @@ func TestBadValues(t *testing.T) {
 		{"--srq-memory 1TiB", "--srq-memory", "16GiB"},
 		{"--rnr-timer 1s", "too long", "655.36ms"},
 		{"--rnr-retry 7", "forever", "0 to 6"},
+		{"--rnr-retry Forever", "stuck peer", "0 to 6"},
 		{"--retry 8", "--retry", "0 to 6"},
 		{"--ack-timeout 0", "turns the timer off", "1 to 31"},
 		{"--addr 198.51.100.2", "prefix length", "198.51.100.1/24"},
