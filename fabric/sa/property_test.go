@@ -98,7 +98,7 @@ func TestConvergesAfterAnything(t *testing.T) {
 			equal(t, "leaves", r.leaves(), 0)
 		}
 		for trap := samad.TrapInService; trap <= samad.TrapUnPath; trap++ {
-			equal(t, "subscribed", r.sa.subscribed[trap], r.source == nil || trap > samad.TrapOutOfService)
+			equal(t, "subscribed", r.sa.subscribed[trap], r.source == nil || trap == samad.TrapUnPath)
 		}
 		for i, l := range links {
 			for _, g := range []verbs.GID{broadcast, mgid(0), mgid(1), mgid(2), mgid(3)} {

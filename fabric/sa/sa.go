@@ -65,7 +65,7 @@ type Outgoing struct {
 type Status struct {
 	// Silent says that a request has gone unanswered, and nothing was heard since.
 	Silent bool
-	// Subscribed says that the SA reports groups that come and go, and ports too if there is no [Source].
+	// Subscribed says that the SA reports the ports and groups that come and go. With a [Source], only UnPath is asked for.
 	Subscribed bool
 	// Paths counts the cache's entries, and Groups the groups that are joined.
 	Paths, Groups int

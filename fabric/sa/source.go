@@ -28,10 +28,11 @@ type Source interface {
 const sourcePatience = 500 * time.Millisecond
 
 // UseSource puts s before the SA, and must come before SetPort. News of ports is then
-// left to s: the SM would report each port that comes or goes to each host.
+// left to s, and groups to their checks: the SM would report each port that comes or
+// goes, and each of its own IPv6 groups, to each host.
 func (c *Client) UseSource(s Source) {
 	c.source = s
-	c.subscriptions = slices.DeleteFunc(c.subscriptions, func(s *subscription) bool { return s.trap <= samad.TrapOutOfService })
+	c.subscriptions = slices.DeleteFunc(c.subscriptions, func(s *subscription) bool { return s.trap != samad.TrapUnPath })
 }
 
 // Supply gives a path from the source, which need not have been asked for. It does

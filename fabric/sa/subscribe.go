@@ -33,8 +33,11 @@ func newSubscriptions(c *Client) (all subscriptions) {
 	return all
 }
 
-// complete leaves UnPath aside, which few SAs know.
+// complete leaves UnPath aside, which few SAs know, unless that is all there is.
 func (all subscriptions) complete() bool {
+	if len(all) == 1 {
+		return all[0].granted
+	}
 	return len(all) > 0 && !slices.ContainsFunc(all, func(s *subscription) bool { return !s.granted && s.trap != samad.TrapUnPath })
 }
 

@@ -3,6 +3,7 @@
 package fabric
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -12,7 +13,10 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/fabric/pathd"
+	"github.com/ipoibd/ipoibd/internal/daemon"
 	"github.com/ipoibd/ipoibd/internal/ibswitch"
+	"github.com/ipoibd/ipoibd/test/ibsim/pathdsim"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -81,4 +85,30 @@ func TestMulticastFollowsSockets(t *testing.T) {
 func kernelDriverIsLoaded() bool {
 	_, err := os.Stat("/sys/module/ib_ipoib")
 	return err == nil
+}
+
+// Each host with IPv6 makes groups of its own, so a report of each to every host would be N² again.
+func TestPathdSparesTheSMItsReports(t *testing.T) {
+	t.Parallel()
+	s := newSubnet(t, &ibswitch.Fabric{})
+	service := pathdsim.Start(t, s.Subnet, "host3", pathd.Key{})
+	with, without := s.start(1, func(c *daemon.Config) { c.Pathd = service.GID }), s.start(2)
+	await(t, func() error {
+		if !with.status().Subnet.Subscribed || !without.status().Subnet.Subscribed {
+			return errors.New("the hosts have not subscribed")
+		}
+		return nil
+	})
+	before := without.status().Subnet.Notices
+	late := s.start(4)
+	with.reach(late.ip6, small)
+	await(t, func() error {
+		if without.status().Subnet.Notices == before {
+			return errors.New("the SM has not reported the new host's groups")
+		}
+		return nil
+	})
+	if n := with.status().Subnet.Notices; n != 0 {
+		t.Errorf("the host with a pathd got %d notices", n)
+	}
 }
