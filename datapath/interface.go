@@ -103,6 +103,8 @@ type Interface struct {
 	delivered bool // a frame was written in this turn
 	in, out   tuntap.Header
 
+	guests     guests
+	dhcp       dhcp
 	peers      peers
 	gated      []*peer // those whose next packet waits for receive buffers
 	unanswered []*conn // those whose REP does

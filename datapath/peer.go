@@ -35,6 +35,7 @@ type peer struct {
 	address arp.Address // zero while only the host knows the MAC
 	path    verbs.Path
 	whereabouts
+	ips    peerIPs
 	timer  timer.Timer[*peer]
 	usedAt time.Time
 

@@ -81,6 +81,10 @@ func (i *Interface) deliver(now time.Time, src packet.MAC, peer *peer, from *ver
 			i.drops[drop.BadMessage]++
 			return
 		}
+		var client packet.MAC
+		if ip, client = i.dhcpToHost(now, ip); client != (packet.MAC{}) {
+			eth.Dst = client
+		}
 		body = ip
 		if from.Multicast {
 			eth.Dst = packet.MulticastMAC(ip.Dst())

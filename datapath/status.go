@@ -40,6 +40,7 @@ type Status struct {
 	PortCounters bool              `json:"port_counters"`
 	Drops        map[string]uint64 `json:"drops"`
 	Peers        []PeerStatus      `json:"peers"`
+	Guests       []GuestStatus     `json:"guests"`
 }
 
 // SubnetStatus is what an InfiniBand subnet has given an interface and its port.
@@ -147,6 +148,7 @@ func (i *Interface) Status() Status {
 		PortCounters: transport.PortWide,
 		Drops:        drops.ByName(),
 		Peers:        []PeerStatus{},
+		Guests:       i.guestStatus(),
 	}
 	p.subnet.describe(i, &s)
 	if p.gsi == nil {

@@ -79,7 +79,9 @@ func (i *Interface) transmit(now time.Time, eth packet.Ethernet, m message) {
 	case eth.Type == packet.IPv4 || eth.Type == packet.IPv6:
 		var ip packet.IP
 		ip, err = packet.ParseIP(eth.Type, body[:m.size])
-		m.size = len(ip)
+		if m.size = len(ip); err == nil {
+			m.size, err = i.dhcpToFabric(now, &eth, body, m.size)
+		}
 	default:
 		i.discard(m, drop.UnsupportedProtocol)
 		return

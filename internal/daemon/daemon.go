@@ -28,9 +28,10 @@ type Config struct {
 	Keep  bool
 
 	Device    string
-	GIDIndex  *int     // cards only
-	Peers     []string // embedded engine only
-	NoOffload bool     // embedded engine only
+	GIDIndex  *int           // cards only
+	Peers     []string       // embedded engine only
+	Allow     []netip.Prefix // embedded engine only
+	NoOffload bool           // embedded engine only
 	CM        datapath.Carrier
 	// Pathd is the GID of a path cache service, or zero. The file, if named, holds its key.
 	Pathd        verbs.GID

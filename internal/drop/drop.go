@@ -17,6 +17,7 @@ const (
 	BadQKey
 	NoUDBuffer
 	OutOfSequence
+	NotAllowed
 	// The transport, sending.
 	SendFailed
 	// The connection manager.
@@ -51,6 +52,7 @@ var names = [count]string{
 	BadQKey:             "bad_qkey",
 	NoUDBuffer:          "no_ud_buffer",
 	OutOfSequence:       "out_of_sequence",
+	NotAllowed:          "not_allowed",
 	SendFailed:          "send_failed",
 	BadMAD:              "bad_mad",
 	StrayMAD:            "stray_mad",
