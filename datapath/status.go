@@ -39,8 +39,23 @@ type Status struct {
 	// PortCounters says that the NAKs and retransmits are those of all users of the port.
 	PortCounters bool              `json:"port_counters"`
 	Drops        map[string]uint64 `json:"drops"`
-	Peers        []PeerStatus      `json:"peers"`
-	Guests       []GuestStatus     `json:"guests"`
+	// PortDrops is the part of Drops that belongs to no one interface, and so is in that of each on the port.
+	PortDrops map[string]uint64     `json:"port_drops"`
+	Traffic   map[Transport]Traffic `json:"traffic,omitempty"`
+	Peers     []PeerStatus          `json:"peers"`
+	Guests    []GuestStatus         `json:"guests"`
+}
+
+// Traffic is what one transport has carried since the start.
+type Traffic struct {
+	Sent     Volume `json:"sent"`
+	Received Volume `json:"received"`
+}
+
+// Volume counts messages, and their bytes after the IPoIB header.
+type Volume struct {
+	Packets uint64 `json:"packets"`
+	Bytes   uint64 `json:"bytes"`
 }
 
 // SubnetStatus is what an InfiniBand subnet has given an interface and its port.
@@ -130,8 +145,8 @@ type PeerStatus struct {
 func (i *Interface) Status() Status {
 	p, c := i.port, &i.config
 	transport := p.device.Counters()
+	transport.Drops.Add(p.drops)
 	drops := transport.Drops
-	drops.Add(p.drops)
 	drops.Add(i.drops)
 	s := Status{
 		Name: i.link.Name, Provider: p.info.Provider, Device: p.info.Name,
@@ -147,6 +162,7 @@ func (i *Interface) Status() Status {
 		},
 		PortCounters: transport.PortWide,
 		Drops:        drops.ByName(),
+		PortDrops:    transport.Drops.ByName(),
 		Peers:        []PeerStatus{},
 		Guests:       i.guestStatus(),
 	}
