@@ -127,6 +127,8 @@ func (o *owner) change(command string, active bool) {
 }
 
 func TestPortDown(t *testing.T) {
+	// As its link goes down, rxe fails every QP. Only a new device has a QP 1 again.
+	t.Cleanup(func() { run(t, "rdma link delete rxe0 && rdma link add rxe0 type rxe netdev eth0") })
 	o := open(t)
 	defer o.change("ip link set eth0 up", true)
 	o.change("ip link set eth0 down", false)

@@ -71,8 +71,6 @@ func TestAgentsBesideKernelCM(t *testing.T) {
 	const get, response, slot = 0x01, 0x80, 512
 	run(t, "ip addr add "+agentsAddress+"/64 dev eth0 nodad")
 	defer run(t, "ip addr del "+agentsAddress+"/64 dev eth0")
-	// The GID appears at once, and the route to the address a little later.
-	run(t, "until ip -6 route show table local | grep -q 'local "+agentsAddress+" '; do sleep 0.1; done")
 	for _, config := range []verbs.AgentConfig{{Class: 0x03, Version: 2}, {Class: 0x4f, Version: 1, OUI: 0x024942}} {
 		config.Depth, config.Window = 1, patience
 		client, server := openOnIPv6(t), openOnIPv6(t)
