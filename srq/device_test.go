@@ -160,6 +160,8 @@ func (d *fakeDevice) PostRecv(id uint64, b verbs.Buffer) error {
 	return nil
 }
 
+func (*fakeDevice) Destroy() {}
+
 func (d *fakeDevice) Arm(limit int) error {
 	if limit < 1 || limit >= d.depth {
 		d.t.Fatalf("limit %d on an SRQ of %d", limit, d.depth)

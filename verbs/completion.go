@@ -17,7 +17,7 @@ const (
 	// Failed says that QPN has entered the error state. A QP whose failure shows
 	// in the status of a completion need not report this as well.
 	Failed
-	// Closed says that [RC].Close has finished with QPN.
+	// Closed says that the Close of an [RC] or a [UD] has finished with QPN.
 	Closed
 	// PortChanged says that the port's state, address or partitions may have changed.
 	PortChanged

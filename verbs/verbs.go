@@ -137,13 +137,16 @@ type Buffer struct {
 // Slice returns bytes from up to to of b.
 func (b Buffer) Slice(from, to int) Buffer { return Buffer{b.Data[from:to], b.Key} }
 
-// SRQ is a shared receive queue. It lasts as long as its device.
+// SRQ is a shared receive queue.
 type SRQ interface {
 	// PostRecv offers a buffer, whose contents are undefined from then on.
 	PostRecv(id uint64, b Buffer) error
 	// Arm asks for one SRQLimit event, when a receive leaves fewer than limit
 	// buffers posted. The limit must be below the depth.
 	Arm(limit int) error
+	// Destroy ends the queue without blocking. Its QPs must all have Closed. The
+	// buffers that it holds are the caller's again, and get no completion.
+	Destroy()
 }
 
 // RCConfig describes a new RC QP.
@@ -211,7 +214,7 @@ type UDConfig struct {
 // GRHLen is the room that a UD receive buffer keeps before the payload.
 const GRHLen = 40
 
-// UD is an unreliable-datagram queue pair. It lasts as long as its device.
+// UD is an unreliable-datagram queue pair.
 type UD interface {
 	QPN() QPN
 	// PostRecv offers a buffer. The payload will start at GRHLen. A datagram
@@ -224,6 +227,9 @@ type UD interface {
 	Attach(group GID, lid LID) error
 	// Detach undoes Attach. Set-up call.
 	Detach(group GID, lid LID) error
+	// Close leaves the QP's groups, and is then as for [RC]. It does nothing to
+	// QP 1, which lasts as long as its device.
+	Close()
 }
 
 // Destination is where a datagram goes.

@@ -37,6 +37,7 @@ func (c *Card) OpenAgent(config verbs.AgentConfig) (verbs.UD, error) {
 }
 
 func (a *agent) QPN() verbs.QPN                  { return a.qpn }
+func (*agent) Close()                            {}
 func (*agent) Attach(verbs.GID, verbs.LID) error { return errAgentMulticast }
 func (*agent) Detach(verbs.GID, verbs.LID) error { return errAgentMulticast }
 

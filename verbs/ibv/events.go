@@ -38,7 +38,9 @@ func (d *device) handle(event *cAsyncEvent) {
 			d.report(verbs.Completion{Kind: verbs.Failed, QPN: qpn})
 		}
 	case eventSRQLimit:
-		d.report(verbs.Completion{Kind: verbs.SRQLimit, ID: d.srqs.get(event.element).id})
+		if s := d.srqs.get(event.element); s != nil {
+			d.report(verbs.Completion{Kind: verbs.SRQLimit, ID: s.id})
+		}
 	case eventPortActive, eventPortError, eventLIDChange, eventPKeyChange, eventSMChange, eventReregister, eventGIDChange:
 		if port := *(*int32)(unsafe.Pointer(&event.element)); int(port) != d.info.Number {
 			return

@@ -103,6 +103,8 @@ func (d *device) addGSI(qpn verbs.QPN, receiver, sender *umad.Agent, sendDepth, 
 
 func (g *gsi) QPN() verbs.QPN { return g.qpn }
 
+func (*gsi) Close() {}
+
 func (g *gsi) Attach(verbs.GID, verbs.LID) error { return errGSIMulticast }
 
 func (g *gsi) Detach(verbs.GID, verbs.LID) error { return errGSIMulticast }

@@ -22,7 +22,7 @@ type loop struct {
 
 	// A queue joins these at its first post, so no set-up call touches them.
 	senders   map[verbs.QPN]*sendQueue
-	receivers []*recvQueue
+	receivers []*recvQueue // nil where one has ended
 	// The queues that hold posts for the next Flush.
 	dueSends []*sendQueue
 	dueRecvs []*recvQueue
@@ -31,7 +31,7 @@ type loop struct {
 	ready []verbs.Completion
 	next  int
 	// retired are the QPs that have closed. Poll has said so of retired[:heard].
-	retired []*rc
+	retired []verbs.QPN
 	heard   int
 
 	armed bool // the next completion will make the channel readable
@@ -237,7 +237,9 @@ func (d *device) lose() {
 		q.abandon()
 	}
 	for _, q := range d.receivers {
-		q.abandon()
+		if q != nil {
+			q.abandon()
+		}
 	}
 	for _, g := range d.gsis.all() {
 		g.abandon()

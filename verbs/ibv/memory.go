@@ -91,17 +91,21 @@ func checkMemlock(size int) error {
 	if err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit); err != nil {
 		return os.NewSyscallError("getrlimit", err)
 	}
-	var pinnedKiB uint64
-	_, line, _ := strings.Cut(dir("/proc/self").text("status"), "VmPin:")
-	_, _ = fmt.Sscan(line, &pinnedKiB)
-
 	page := uint64(os.Getpagesize())
-	needed := pinnedKiB<<10 + (uint64(size)+page-1)/page*page
+	needed := uint64(pinned()) + (uint64(size)+page-1)/page*page
 	if needed <= limit.Cur {
 		return nil
 	}
 	return fmt.Errorf("too little lockable memory: %d bytes are needed and the limit is %d: raise it with ulimit -l %d or systemd's LimitMEMLOCK=infinity, or grant CAP_IPC_LOCK outside any user namespace",
 		needed, limit.Cur, needed>>10)
+}
+
+// pinned returns how many bytes the process has pinned.
+func pinned() int {
+	var kiB int
+	_, line, _ := strings.Cut(dir("/proc/self").text("status"), "VmPin:")
+	_, _ = fmt.Sscan(line, &kiB)
+	return kiB << 10
 }
 
 // exemptFromMemlock reports whether the process has CAP_IPC_LOCK, which counts only in the first user namespace.

@@ -69,7 +69,7 @@ func (q *queuePair) create(init cQPInitAttr) (err error) {
 
 	// A card may reuse a number at once, while the owner has yet to see the Closed
 	// event of its last holder. Keeping this QP for a moment gets us another.
-	if d.rcs.get(q.qpn) != nil {
+	if d.rcs.get(q.qpn) != nil || d.uds.get(q.qpn) != nil {
 		early := q.qp
 		return errors.Join(q.create(init), destroy(lib.destroyQP, "a queue pair", early))
 	}

@@ -184,20 +184,21 @@ func (d *device) await(s signal) bool {
 }
 
 // closed is the owner's part of Close, once the card's QP is gone.
-func (q *rc) closed() {
+func (q *queuePair) closed() {
 	d := q.dev
 	d.reapAll()
 	q.abandon()
 	delete(d.senders, q.qpn)
 	d.room.give(1, q.entries)
 	d.report(verbs.Completion{Kind: verbs.Closed, QPN: q.qpn})
-	d.retired = append(d.retired, q)
+	d.retired = append(d.retired, q.qpn)
 }
 
 // forgetRetired frees the numbers of closed QPs, whose last word has been heard.
 func (d *device) forgetRetired() {
-	for _, q := range d.retired[:d.heard] {
-		d.rcs.remove(q.qpn, q)
+	for _, qpn := range d.retired[:d.heard] {
+		d.rcs.remove(qpn, d.rcs.get(qpn))
+		d.uds.remove(qpn, d.uds.get(qpn))
 	}
 	d.retired, d.heard = slices.Delete(d.retired, 0, d.heard), 0
 }

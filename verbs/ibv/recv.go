@@ -2,6 +2,7 @@ package ibv
 
 import (
 	"fmt"
+	"slices"
 	"unsafe"
 
 	"github.com/ipoibd/ipoibd/internal/dl"
@@ -11,11 +12,12 @@ import (
 // recvQueue is the owner's record of the buffers in an SRQ or a UD QP. They are
 // consumed in any order, so each has a slot that its work ID names.
 type recvQueue struct {
-	dev    *device
-	handle uintptr
-	postTo dl.Func
-	qpn    verbs.QPN // 0 for an SRQ
-	depth  int
+	dev     *device
+	handle  uintptr
+	postTo  dl.Func
+	qpn     verbs.QPN // 0 for an SRQ
+	depth   int
+	closing bool
 
 	base    workID // 0 until the first post
 	slots   []recv
@@ -31,12 +33,15 @@ type recv struct {
 
 func (q *recvQueue) PostRecv(id uint64, b verbs.Buffer) error {
 	d := q.dev
-	if d.lost {
+	if d.lost || q.closing {
 		return verbs.ErrNotReady
 	}
 	if q.base == 0 {
-		q.base = recvWork | workID(len(d.receivers))<<32
-		d.receivers = append(d.receivers, q)
+		at := slices.Index(d.receivers, nil)
+		if at < 0 {
+			at, d.receivers = len(d.receivers), append(d.receivers, nil)
+		}
+		q.base, d.receivers[at] = recvWork|workID(at)<<32, q
 	}
 	var slot uint32
 	switch last := len(q.free) - 1; {
@@ -106,6 +111,16 @@ func (q *recvQueue) abandon() {
 	}
 }
 
+// stop has the queue hand nothing more to the card.
+func (q *recvQueue) stop() { q.closing, q.pending = true, nil }
+
+// forget frees the queue's place among the receivers. No completion of it may be left.
+func (q *recvQueue) forget() {
+	if at := slices.Index(q.dev.receivers, q); at >= 0 {
+		q.dev.receivers[at] = nil
+	}
+}
+
 type srq struct {
 	recvQueue
 	id uint64
@@ -138,7 +153,7 @@ func (s *srq) Arm(limit int) error {
 		return fmt.Errorf("SRQ limit %d is not below the depth, %d", limit, s.depth)
 	}
 	s.flush() // or the card would count too few
-	if s.dev.lost {
+	if s.dev.lost || s.closing {
 		return verbs.ErrNotReady
 	}
 	attr := cSRQAttr{limit: uint32(limit)}
@@ -146,6 +161,19 @@ func (s *srq) Arm(limit int) error {
 		return fmt.Errorf("ibv_modify_srq: %w", err)
 	}
 	return nil
+}
+
+func (s *srq) Destroy() {
+	d := s.dev
+	if s.closing || d.enter() != nil {
+		return
+	}
+	defer d.leave()
+	s.stop()
+	s.forget()
+	d.srqs.remove(s.handle, s)
+	d.room.give(0, s.depth)
+	d.background.Go(func() { _ = d.inKernel(s.release) }) // only a dead card refuses
 }
 
 func (s *srq) release() error { return destroy(lib.destroySRQ, "an SRQ", s.handle) }

@@ -75,6 +75,8 @@ func (q *ud) PostSend(id uint64, b verbs.Buffer, to verbs.Destination) error {
 	switch {
 	case err != nil:
 		return err
+	case q.recvs.closing:
+		return verbs.ErrNotReady
 	case len(b.Data) > q.dev.port.MTU.Bytes():
 		return verbs.ErrTooLong
 	}
@@ -127,8 +129,31 @@ func (q *ud) detach(m *membership) error {
 	return errors.Join(err, m.leaveIP())
 }
 
+// Close needs no drain, unlike an RC QP's: the owner knows every buffer that this one holds.
+func (q *ud) Close() {
+	d := q.dev
+	if q.recvs.closing || d.enter() != nil {
+		return
+	}
+	defer d.leave()
+	q.due = false
+	q.recvs.stop()
+	d.background.Go(func() {
+		_ = d.inKernel(q.release) // only a dead card refuses
+		d.mailbox.send(func() {
+			d.reapAll()
+			q.recvs.abandon()
+			q.recvs.forget()
+			q.closed()
+		})
+	})
+}
+
 // release detaches the QP first, since one that is attached cannot be destroyed.
 func (q *ud) release() error {
+	if q.qp == 0 {
+		return nil
+	}
 	return errors.Join(q.groups.each(q.detach), q.queuePair.release())
 }
 

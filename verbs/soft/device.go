@@ -191,6 +191,8 @@ func (d *Device) receive(now time.Time, p *underlay.Packet) {
 	h := &d.in
 	payload, err := h.Parse(p.Data)
 	switch {
+	case err != nil && d.shutOut(now, p.Src, 0):
+		return
 	case err == roce.ErrOpcode: //nolint:errorlint // never wrapped, and this is the hot path
 		d.drops[drop.BadOpcode]++
 		return
@@ -205,6 +207,7 @@ func (d *Device) receive(now time.Time, p *underlay.Packet) {
 		d.lastRC = d.rcs[h.DestQPN]
 	}
 	switch q := d.lastRC; {
+	case (q == nil || p.Src != q.peer) && d.shutOut(now, p.Src, h.PKey):
 	case q == nil || q.state != connected || p.Dst != d.link.self:
 		d.drops[drop.UnknownQP]++
 	case p.Src != q.peer:

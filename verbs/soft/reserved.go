@@ -24,11 +24,6 @@ func (q reservedUD) Bind(pkey verbs.PKey, qkey verbs.QKey) error {
 
 func (q reservedUD) Unbind() error {
 	q.config.PKey = 0
-	for q.sends.Len() > 0 {
-		q.device.completions.Push(verbs.Completion{Kind: verbs.Sent, QPN: q.qpn, ID: q.sends.Pop().id, Status: verbs.Flushed})
-	}
-	for q.buffers.Len() > 0 {
-		q.device.completions.Push(verbs.Completion{Kind: verbs.Received, QPN: q.qpn, ID: q.buffers.Pop().id, Status: verbs.Flushed})
-	}
+	q.flush()
 	return nil
 }

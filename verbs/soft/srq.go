@@ -2,6 +2,7 @@ package soft
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/ipoibd/ipoibd/internal/ring"
@@ -70,6 +71,10 @@ func (s *srq) Arm(limit int) error {
 	}
 	s.limit = limit
 	return nil
+}
+
+func (s *srq) Destroy() {
+	s.device.srqs = slices.DeleteFunc(s.device.srqs, func(other *srq) bool { return other == s })
 }
 
 // claim takes a buffer for a new message. An empty message touches no memory, so

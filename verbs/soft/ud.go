@@ -24,6 +24,9 @@ type ud struct {
 	sends   ring.Ring[datagram]
 	buffers ring.Ring[posted]
 	groups  []netip.Addr
+	peers   []netip.Addr
+	gate    verbs.Gate
+	closed  bool
 }
 
 type datagram struct {
@@ -66,7 +69,7 @@ func (d *Device) addUD(qpn verbs.QPN, c verbs.UDConfig) (verbs.UD, error) {
 	if c.SendDepth < 1 || c.RecvDepth < 1 {
 		return nil, errors.New("a UD QP needs room to send and to receive")
 	}
-	q := &ud{device: d, config: c, qpn: qpn, psn: verbs.PSN(d.random.Uint32()).Add(0)}
+	q := &ud{device: d, config: c, qpn: qpn, peers: d.groups.peers, psn: verbs.PSN(d.random.Uint32()).Add(0)}
 	d.uds = append(d.uds, q)
 	return q, nil
 }
@@ -83,7 +86,10 @@ func (d *Device) findUD(qpn verbs.QPN) *ud {
 func (q *ud) QPN() verbs.QPN { return q.qpn }
 
 func (q *ud) PostRecv(id uint64, b verbs.Buffer) error {
-	if q.buffers.Len() == q.config.RecvDepth {
+	switch {
+	case q.closed:
+		return verbs.ErrNotReady
+	case q.buffers.Len() == q.config.RecvDepth:
 		return verbs.ErrQueueFull
 	}
 	q.buffers.Push(posted{id: id, data: b.Data})
@@ -92,6 +98,8 @@ func (q *ud) PostRecv(id uint64, b verbs.Buffer) error {
 
 func (q *ud) PostSend(id uint64, b verbs.Buffer, to verbs.Destination) error {
 	switch {
+	case q.closed:
+		return verbs.ErrNotReady
 	case len(b.Data) > q.device.port.MTU.Bytes():
 		return verbs.ErrTooLong
 	case q.sends.Len() == q.config.SendDepth:
@@ -99,6 +107,32 @@ func (q *ud) PostSend(id uint64, b verbs.Buffer, to verbs.Destination) error {
 	}
 	q.sends.Push(datagram{id, b.Data, to})
 	return nil
+}
+
+func (q *ud) Close() {
+	d := q.device
+	if q.closed || q.qpn == verbs.GSIQPN {
+		return
+	}
+	q.closed = true
+	q.flush()
+	d.uds = slices.DeleteFunc(d.uds, func(other *ud) bool { return other == q })
+	for _, group := range q.groups {
+		if !d.joined(group) {
+			d.link.Leave(group)
+		}
+	}
+	d.completions.Push(verbs.Completion{Kind: verbs.Closed, QPN: q.qpn})
+}
+
+// flush gives back all that the QP holds.
+func (q *ud) flush() {
+	for q.sends.Len() > 0 {
+		q.device.completions.Push(verbs.Completion{Kind: verbs.Sent, QPN: q.qpn, ID: q.sends.Pop().id, Status: verbs.Flushed})
+	}
+	for q.buffers.Len() > 0 {
+		q.device.completions.Push(verbs.Completion{Kind: verbs.Received, QPN: q.qpn, ID: q.buffers.Pop().id, Status: verbs.Flushed})
+	}
 }
 
 func (q *ud) transmit() {
@@ -112,7 +146,7 @@ func (q *ud) transmit() {
 		}
 		d.link.Send(ah.addr, &d.out, s.data)
 		if ah.addr.IsMulticast() {
-			for _, peer := range d.groups.peers {
+			for _, peer := range q.peers {
 				d.link.Send(peer, &d.out, s.data)
 			}
 		}
@@ -122,6 +156,9 @@ func (q *ud) transmit() {
 }
 
 func (d *Device) receiveDatagram(now time.Time, p *underlay.Packet, h *roce.Header, payload []byte) {
+	if d.shutOut(now, p.Src, h.PKey) {
+		return
+	}
 	if h.DestQPN == verbs.MulticastQPN {
 		d.receiveMulticast(now, p, h, payload)
 		return
