@@ -1,6 +1,11 @@
 package packet
 
-import "math/bits"
+import (
+	"encoding/binary"
+	"math/bits"
+)
+
+var le = binary.LittleEndian
 
 // Checksum returns the Internet checksum of b (RFC 1071). It is zero for data
 // that includes its own correct checksum.
@@ -30,7 +35,8 @@ func setV4HeaderChecksum(header []byte) {
 
 // sum adds b to a ones' complement sum, 64 bits at a time.
 func sum(s uint64, b []byte) uint64 {
-	var carry uint64
+	blocks, b := sumBlocks(b)
+	s, carry := bits.Add64(s, blocks, 0)
 	for ; len(b) >= 8; b = b[8:] {
 		s, carry = bits.Add64(s, be.Uint64(b), carry)
 	}
@@ -38,6 +44,27 @@ func sum(s uint64, b []byte) uint64 {
 	copy(tail[:], b)
 	s, carry = bits.Add64(s, be.Uint64(tail[:]), carry)
 	return s + carry // the tail ends in a zero byte, so this cannot carry again
+}
+
+// sumBlocks returns the ones' complement sum of b's whole blocks of 64 bytes, and what
+// is left of b. The sum's byte order follows that of the words (RFC 1071 §2), so they
+// are added as most machines hold them.
+func sumBlocks(b []byte) (uint64, []byte) {
+	var s uint64
+	for ; len(b) >= 64; b = b[64:] {
+		var carry uint64
+		s, carry = bits.Add64(s, le.Uint64(b), 0)
+		s, carry = bits.Add64(s, le.Uint64(b[8:]), carry)
+		s, carry = bits.Add64(s, le.Uint64(b[16:]), carry)
+		s, carry = bits.Add64(s, le.Uint64(b[24:]), carry)
+		s, carry = bits.Add64(s, le.Uint64(b[32:]), carry)
+		s, carry = bits.Add64(s, le.Uint64(b[40:]), carry)
+		s, carry = bits.Add64(s, le.Uint64(b[48:]), carry)
+		s, carry = bits.Add64(s, le.Uint64(b[56:]), carry)
+		s, carry = bits.Add64(s, 0, carry)
+		s += carry
+	}
+	return bits.ReverseBytes64(s), b
 }
 
 func fold(s uint64) uint16 {

@@ -31,6 +31,15 @@ func (r *Ring[T]) Push(v T) {
 	*r.At(r.len - 1) = v
 }
 
+// PushFront adds v at the front.
+func (r *Ring[T]) PushFront(v T) {
+	r.Push(v) // for the room
+	r.PopBack()
+	r.head = (r.head - 1) & (len(r.items) - 1)
+	r.len++
+	*r.At(0) = v
+}
+
 // Pop removes the front item.
 func (r *Ring[T]) Pop() T {
 	v := r.take(0)

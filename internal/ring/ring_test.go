@@ -10,9 +10,13 @@ func TestRingActsLikeASlice(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		var r Ring[int]
 		var model []int
-		for i, op := range rapid.SliceOf(rapid.IntRange(0, 4)).Draw(t, "ops") {
+		for i, op := range rapid.SliceOf(rapid.IntRange(0, 5)).Draw(t, "ops") {
 			var got, want int
 			switch last := len(model) - 1; {
+			case op == 5:
+				r.PushFront(i)
+				model = append([]int{i}, model...)
+				got, want = *r.At(0), i
 			case op > 1 || last < 0:
 				r.Push(i)
 				model = append(model, i)
