@@ -103,5 +103,7 @@ func (s *segment) setWindow(window uint16) {
 	sum += sum >> 16
 	s.window = window
 	binary.BigEndian.PutUint16(s.header[14:], window)
-	binary.BigEndian.PutUint16(s.header[16:], ^uint16(sum))
+	if s.unfinished == 0 {
+		binary.BigEndian.PutUint16(s.header[16:], ^uint16(sum))
+	}
 }

@@ -201,7 +201,7 @@ func (c *connection) hostSent(s *segment) {
 	}
 	if end.after(c.sent) {
 		c.sent = end
-		c.acksDue = min(c.acksDue+1, maxAcksDue)
+		c.acksDue = min(c.acksDue+max(s.unfinished, 1), maxAcksDue)
 	}
 }
 

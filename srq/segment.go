@@ -45,7 +45,9 @@ type segment struct {
 	length   int  // bytes of data in this packet
 	partial  bool // a first fragment: the segment has more data than length
 	underAH  bool
-	header   []byte // the TCP header, in the packet
+	// unfinished, unless 0, says that it has no checksum yet, and how many segments it will become.
+	unfinished int32
+	header     []byte // the TCP header, in the packet
 
 	// From a SYN's options.
 	mss   uint16
