@@ -2,32 +2,26 @@
 //
 // Each daemon listens on an abstract Unix socket. Those belong to a network
 // namespace and vanish with their process, so daemons never collide and a crash
-// leaves no file. A connection gets one JSON report; nothing is read from it.
+// leaves no file. A connection gets one JSON report; nothing is read from it, so
+// nobody can change anything through it.
+//
+// Anyone can listen under such a name. trust.go says whom Query believes.
 package control
 
 import (
-	"cmp"
-	"crypto/rand"
-	"encoding/json"
-	"errors"
-	"fmt"
-	"io"
-	"net"
-	"os"
-	"regexp"
-	"slices"
-	"syscall"
+	"sync"
 	"time"
 
 	"github.com/ipoibd/ipoibd/datapath"
 )
 
 const (
-	prefix      = "@ipoibd/"
-	timeout     = 3 * time.Second
-	maxClients  = 16
-	maxReport   = 64 << 20
-	acceptPause = 100 * time.Millisecond
+	prefix  = "@ipoibd/"
+	timeout = 3 * time.Second
+
+	// After making a report, a daemon rests restFactor times as long as that took, up to longestRest.
+	restFactor  = 4
+	longestRest = time.Second
 )
 
 // Report is the output of `ipoibd status --json`.
@@ -35,77 +29,31 @@ type Report struct {
 	Interfaces []datapath.Status `json:"interfaces"`
 }
 
-// Server is one daemon's socket.
-type Server struct{ listener net.Listener }
-
-// Listen opens a socket in the calling thread's network namespace. Its name is
-// random, so that nobody can take it first.
-func Listen() (*Server, error) {
-	l, err := net.Listen("unix", prefix+rand.Text())
-	if err != nil {
-		return nil, fmt.Errorf("open the control socket: %w", err)
-	}
-	return &Server{l}, nil
+// answer is what a connection gets.
+type answer struct {
+	Report
+	Busy bool `json:"busy,omitempty"`
 }
 
-// Serve answers until Close.
-func (s *Server) Serve(report func() (Report, error)) {
-	clients := make(chan struct{}, maxClients)
-	for {
-		conn, err := s.listener.Accept()
-		if errors.Is(err, net.ErrClosed) {
-			return
+// Pace returns f for any number of callers at any rate. Those that wait together
+// share one result, which they must not change, and none gets one older than its call.
+func Pace[T any](f func() (T, error)) func() (T, error) {
+	var (
+		turn          sync.Mutex
+		began, rested time.Time
+		result        T
+		err           error
+	)
+	return func() (T, error) {
+		asked := time.Now()
+		turn.Lock()
+		defer turn.Unlock()
+		if !began.After(asked) {
+			time.Sleep(time.Until(rested))
+			began = time.Now()
+			result, err = f()
+			rested = time.Now().Add(min(restFactor*time.Since(began), longestRest))
 		}
-		if err != nil {
-			time.Sleep(acceptPause) // out of descriptors, perhaps
-			continue
-		}
-		clients <- struct{}{}
-		go func() {
-			// A client that gets nothing reports that itself.
-			if r, err := report(); err == nil && conn.SetDeadline(time.Now().Add(timeout)) == nil {
-				_ = json.NewEncoder(conn).Encode(r)
-			}
-			_ = conn.Close()
-			<-clients
-		}()
+		return result, err
 	}
-}
-
-// Close ends Serve. Further calls do nothing.
-func (s *Server) Close() { _ = s.listener.Close() }
-
-// listening matches the lines of /proc/net/unix that have the flag of a listener and one of our names.
-var listening = regexp.MustCompile(`(?m)^\S+ \S+ \S+ 00010000 .* (` + prefix + `\w+)$`)
-
-// Query gathers the reports of all daemons in the calling thread's network
-// namespace. With an error, it still returns those that it got.
-func Query() (Report, error) {
-	all := Report{Interfaces: []datapath.Status{}}
-	table, err := os.ReadFile("/proc/thread-self/net/unix")
-	for _, match := range listening.FindAllSubmatch(table, -1) {
-		switch r, failure := ask(string(match[1])); {
-		case failure == nil:
-			all.Interfaces = append(all.Interfaces, r.Interfaces...)
-		case errors.Is(failure, io.EOF), errors.Is(failure, syscall.ECONNREFUSED), errors.Is(failure, syscall.ECONNRESET):
-			// It has just ended.
-		default:
-			err = fmt.Errorf("a daemon does not answer (%w): see whether it is stopped, with `ss -xlp | grep ipoibd`", failure)
-		}
-	}
-	slices.SortFunc(all.Interfaces, func(a, b datapath.Status) int { return cmp.Compare(a.Name, b.Name) })
-	return all, err
-}
-
-func ask(name string) (r Report, err error) {
-	conn, err := net.DialTimeout("unix", name, timeout)
-	if err != nil {
-		return r, err
-	}
-	defer func() { _ = conn.Close() }()
-	if err := conn.SetDeadline(time.Now().Add(timeout)); err != nil {
-		return r, err
-	}
-	err = json.NewDecoder(io.LimitReader(conn, maxReport)).Decode(&r)
-	return r, err
 }

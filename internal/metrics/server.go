@@ -50,7 +50,7 @@ func (s *Server) Addr() net.Addr { return s.listener.Addr() }
 // Serve answers until Close.
 func (s *Server) Serve(report func() (control.Report, error)) {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collector(report), buildInfo(),
+	registry.MustRegister(collector(control.Pace(report)), buildInfo(),
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
