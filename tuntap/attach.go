@@ -13,16 +13,13 @@ import (
 
 const cloneDevice = "/dev/net/tun"
 
-// attach gives d the only queue of the named TAP, which it makes if need be.
-func (d *Device) attach(name string) (*netlink.Tuntap, error) {
-	// The kernel lets anyone join a multi-queue TAP that is in use, and splits the
-	// frames between them. Look first, so as to take none from a live daemon.
-	found, err := d.findTAP(name, 0)
-	exists := err == nil
-	if !exists && !errors.As(err, new(netlink.LinkNotFoundError)) {
-		return nil, err
-	}
+// attach gives d the only queue of found, or of a new TAP if that is nil.
+func (d *Device) attach(c *Config, found *netlink.Tuntap) (_ *netlink.Tuntap, err error) {
+	name, exists := c.Name, found != nil
 	flags := uint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR)
+	if c.NoCarrier {
+		flags |= unix.IFF_NO_CARRIER // before Linux 6.0 it has carrier for a moment
+	}
 	multiQueue := !exists || found.Flags&netlink.TUNTAP_MULTI_QUEUE != 0
 	if multiQueue {
 		flags |= unix.IFF_MULTI_QUEUE
@@ -34,7 +31,7 @@ func (d *Device) attach(name string) (*netlink.Tuntap, error) {
 		return nil, err
 	}
 	// Look again, for a rival that started at the same moment.
-	tap, err := d.findTAP(name, 1)
+	tap, err := findTAP(name, 1)
 	if err != nil {
 		return nil, err
 	}
@@ -57,9 +54,19 @@ func (d *Device) attach(name string) (*netlink.Tuntap, error) {
 	return tap, nil
 }
 
+// restoreFormat takes the virtio header off a device that had none, so that it still counts as never served.
+func restoreFormat(was *netlink.Tuntap) {
+	if _, err := findTAP(was.Name, 0); err != nil || was.Flags&netlink.TUNTAP_VNET_HDR != 0 {
+		return
+	}
+	if fd, err := claim(was.Name, uint16(was.Mode)|uint16(was.Flags)|unix.IFF_NO_CARRIER); err == nil {
+		_ = unix.Close(fd)
+	}
+}
+
 // findTAP returns the named TAP, unless it has queues other than ours.
-func (d *Device) findTAP(name string, ours int) (*netlink.Tuntap, error) {
-	link, err := d.netlink.LinkByName(name)
+func findTAP(name string, ours int) (*netlink.Tuntap, error) {
+	link, err := netlink.LinkByName(name)
 	if err != nil {
 		return nil, fmt.Errorf("look up %s: %w", name, err)
 	}

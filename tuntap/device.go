@@ -7,11 +7,13 @@ import (
 	"net/netip"
 	"os"
 	"strings"
+	"sync"
 	"unicode"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/ipoibd/ipoibd/internal/namespace"
 	"github.com/ipoibd/ipoibd/internal/packet"
 )
 
@@ -27,12 +29,18 @@ type Config struct {
 	// MAC and MTU are left as they are where zero.
 	MAC packet.MAC
 	MTU int
+	// DefaultMAC and DefaultMTU stand in for those on a device whose own nobody has
+	// chosen: a new one, or one that is as `ip tuntap add` left it.
+	DefaultMAC packet.MAC
+	DefaultMTU int
 	// Addrs are added to any that the device has. If there are some, the link is
 	// brought up, and they work when Open returns.
 	Addrs []netip.Prefix
 	// Keep leaves a device that Open made in place, with its addresses and routes,
 	// after Close or a crash. One that was there before Open always stays.
 	Keep bool
+	// NoCarrier leaves the cable unplugged until SetCarrier.
+	NoCarrier bool
 }
 
 func (c *Config) check() error {
@@ -59,45 +67,71 @@ func (c *Config) check() error {
 }
 
 // Device is an open TAP. Its methods work from any thread, whatever namespace
-// that is in, and at the same time as each other, except for Close.
+// that or the device is in, and at the same time as each other, except for Close.
 type Device struct {
 	fd      int
-	index   int
-	netlink *netlink.Handle
+	origin  *namespace.Namespace // where it was opened
+	home    space                // the same, for netlink
 	watcher *Watcher
-	groups  groupTables
+
+	mu    sync.Mutex
+	place place
 }
 
 // Open makes a TAP in the calling thread's network namespace, or takes over a
-// persistent one that nothing serves. The device has carrier. If Open fails, the
-// error is one line with the cause and the cure, and the host is as it was.
-func Open(c Config) (*Device, error) {
+// persistent one that nothing serves. If Open fails, the error is one line with
+// the cause and the cure, and the host is as it was.
+func Open(c Config) (_ *Device, err error) {
 	if err := c.check(); err != nil {
 		return nil, err
 	}
-	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
-	if err != nil {
-		return nil, fmt.Errorf("open netlink: %w", err)
+	d := &Device{fd: -1}
+	if d.origin, err = namespace.Current(); err != nil {
+		return nil, err
 	}
-	d := &Device{fd: -1, netlink: handle, groups: openGroupTables()}
-	if err := d.open(&c); err != nil {
+	if d.home, err = openHome(); err != nil {
+		d.origin.Close()
+		return nil, err
+	}
+	// The kernel lets anyone join a multi-queue TAP that is in use, and splits the
+	// frames between them. Look first, so as to take none from a live daemon.
+	found, err := findTAP(c.Name, 0)
+	if err == nil || errors.As(err, new(netlink.LinkNotFoundError)) {
+		err = d.open(&c, found)
+	}
+	if err != nil {
+		attached := d.fd >= 0
 		_ = d.Close()
+		if attached && found != nil {
+			restoreFormat(found)
+		}
 		return nil, withCure(err)
 	}
 	return d, nil
 }
 
-func (d *Device) open(c *Config) error {
-	link, err := d.attach(c.Name)
+// open takes over found, or makes the device if that is nil.
+func (d *Device) open(c *Config, found *netlink.Tuntap) error {
+	link, err := d.attach(c, found)
 	if err != nil {
 		return err
 	}
-	d.index = link.Attrs().Index
-	if d.watcher, err = Watch(d.index); err != nil {
+	d.place = place{space: d.home, index: link.Index}
+	if err := d.watch(); err != nil {
 		return err
 	}
-	s := setup{netlink: d.netlink, link: link}
-	err = s.apply(c)
+	if c.NoCarrier {
+		if err := d.SetCarrier(false); err != nil {
+			return err
+		}
+	}
+	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
+		return fmt.Errorf("open netlink: %w", err)
+	}
+	defer handle.Close()
+	s := setup{netlink: handle, link: link}
+	err = s.apply(c, defaultsFor(c, found))
 	// Last, so that a device made by a failed Open goes with its queue.
 	if err == nil && c.Keep {
 		err = os.NewSyscallError("TUNSETPERSIST", unix.IoctlSetInt(d.fd, unix.TUNSETPERSIST, 1))
@@ -115,23 +149,36 @@ func withCure(err error) error {
 	return err
 }
 
-// Index returns the device's interface index.
-func (d *Device) Index() int { return d.index }
+// Index returns the device's interface index, in the namespace where it was last seen.
+func (d *Device) Index() int {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.place.index
+}
 
 // Watcher returns the watcher of the device's own link, which Close closes.
 func (d *Device) Watcher() *Watcher { return d.watcher }
 
 // SetCarrier plugs or unplugs the device's cable.
 func (d *Device) SetCarrier(on bool) error {
-	value := 0
-	if on {
-		value = 1
-	}
-	err := unix.IoctlSetPointerInt(d.fd, unix.TUNSETCARRIER, value)
+	err := unix.IoctlSetPointerInt(d.fd, unix.TUNSETCARRIER, bit(on))
 	if errors.Is(err, unix.EBADFD) {
 		return ErrGone
 	}
+	// Linux may put off acting on it for a second, but not once somebody has looked at the link.
+	_, _, _ = d.locate()
+	d.watcher.wake()
 	return os.NewSyscallError("TUNSETCARRIER", err)
+}
+
+// Dropped returns how many of the host's frames the kernel has dropped on their
+// way to Read: the TX dropped of `ip -s link`.
+func (d *Device) Dropped() (uint64, error) {
+	_, link, err := d.locate()
+	if err != nil || link.Statistics == nil {
+		return 0, err
+	}
+	return link.Statistics.TxDropped, nil
 }
 
 // Close removes the device, or leaves it without carrier if it is to stay.
@@ -139,8 +186,8 @@ func (d *Device) Close() error {
 	if d.watcher != nil {
 		d.watcher.Close()
 	}
-	d.netlink.Close()
-	d.groups.close()
+	d.home.close()
+	d.origin.Close()
 	fd := d.fd
 	if fd < 0 {
 		return nil

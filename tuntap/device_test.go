@@ -240,15 +240,17 @@ func dropCapabilities() error {
 	return unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &none[0])
 }
 
-// hideCloneDevice gives the calling thread a mount namespace with an empty /dev/net.
-func hideCloneDevice() error {
+func hideCloneDevice() error { return mountOver(filepath.Dir(cloneDevice), "tmpfs") }
+
+// mountOver gives the calling thread a mount namespace with a new file system at dir.
+func mountOver(dir, kind string) error {
 	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
 		return err
 	}
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
 		return err
 	}
-	return unix.Mount("none", filepath.Dir(cloneDevice), "tmpfs", 0, "")
+	return unix.Mount("none", dir, kind, 0, "")
 }
 
 func TestRefusalsNameCauseAndCure(t *testing.T) {
@@ -311,7 +313,7 @@ func TestDescriptorIsOursAlone(t *testing.T) {
 			return strings.Contains(string(info), entry)
 		})
 	}
-	if !inEpoll(int(d.watcher.events.Fd())) {
+	if !inEpoll(int(d.watcher.sockets[0].Fd())) {
 		t.Error("cannot see even the watcher in Go's poller")
 	}
 	if inEpoll(d.FD()) {

@@ -2,49 +2,56 @@ package tuntap
 
 import (
 	"encoding/binary"
-	"encoding/hex"
+	"errors"
 	"fmt"
-	"io"
-	"math"
 	"net/netip"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
 
-// groupTables are the kernel's lists of multicast memberships, which netlink gives
-// for IPv4 only since Linux 6.15. An open one stays with its network namespace.
-type groupTables struct{ v4, v6 *os.File }
-
-// openGroupTables leaves out a table that the kernel lacks.
-func openGroupTables() (t groupTables) {
-	t.v4, _ = os.Open("/proc/thread-self/net/igmp")
-	t.v6, _ = os.Open("/proc/thread-self/net/igmp6")
-	return t
-}
-
-func (t groupTables) close() { _, _ = t.v4.Close(), t.v6.Close() }
-
-func readTable(f *os.File) (string, error) {
-	if f == nil {
-		return "", nil
-	}
-	text, err := io.ReadAll(io.NewSectionReader(f, 0, math.MaxInt64))
-	return string(text), err
-}
-
 // Groups returns the IPv4 and IPv6 multicast groups that the host is in on this
-// link. It reads those of all links, so it does not belong on a packet loop.
+// link, and on a bridge or bond that it is a port of. It waits for the kernel, so
+// it does not belong on a packet loop.
 func (d *Device) Groups() ([]netip.Addr, error) {
-	v4, err := readTable(d.groups.v4)
+	in, link, err := d.locate()
 	if err != nil {
+		return nil, err
+	}
+	stack := in.stack(link)
+	v4, err4 := in.addresses(unix.RTM_GETMULTICAST, unix.AF_INET, stack...)
+	if errors.Is(err4, unix.EOPNOTSUPP) {
+		v4, err4 = d.readIGMP(stack)
+	}
+	v6, err6 := in.addresses(unix.RTM_GETMULTICAST, unix.AF_INET6, stack...)
+	if errors.Is(err6, unix.EOPNOTSUPP) {
+		err6 = nil // the kernel has no IPv6
+	}
+	if err := errors.Join(err4, err6); err != nil {
 		return nil, fmt.Errorf("list multicast groups: %w", err)
 	}
-	v6, err := readTable(d.groups.v6)
-	if err != nil {
-		return nil, fmt.Errorf("list multicast groups: %w", err)
+	groups := slices.Concat(v4, v6)
+	slices.SortFunc(groups, netip.Addr.Compare)
+	return slices.Compact(groups), nil
+}
+
+// readIGMP lists the IPv4 groups of some links, which netlink does only in recent kernels.
+func (d *Device) readIGMP(indexes []int) (groups []netip.Addr, err error) {
+	var table []byte
+	err = d.Do(func() (err error) {
+		table, err = os.ReadFile("/proc/thread-self/net/igmp")
+		return err
+	})
+	if errors.Is(err, ErrOutOfReach) || errors.Is(err, os.ErrNotExist) {
+		return []netip.Addr{netip.AddrFrom4([4]byte{224, 0, 0, 1})}, nil // every host is in that
 	}
-	return append(parseIGMP(v4, d.index), parseIGMP6(v6, d.index)...), nil
+	for _, index := range indexes {
+		groups = append(groups, parseIGMP(string(table), index)...)
+	}
+	return groups, err
 }
 
 // parseIGMP reads a line for each link, and under it an indented one for each
@@ -60,18 +67,6 @@ func parseIGMP(table string, index int) (groups []netip.Addr) {
 			ours = fields[0] == strconv.Itoa(index)
 		} else if n, err := strconv.ParseUint(fields[0], 16, 32); ours && err == nil {
 			groups = append(groups, netip.AddrFrom4([4]byte(binary.NativeEndian.AppendUint32(nil, uint32(n)))))
-		}
-	}
-	return groups
-}
-
-// parseIGMP6 reads lines that begin with a link's index, its name and a group.
-func parseIGMP6(table string, index int) (groups []netip.Addr) {
-	for line := range strings.Lines(table) {
-		if fields := strings.Fields(line); len(fields) > 2 && fields[0] == strconv.Itoa(index) {
-			if b, err := hex.DecodeString(fields[2]); err == nil && len(b) == 16 {
-				groups = append(groups, netip.AddrFrom16([16]byte(b)))
-			}
 		}
 	}
 	return groups

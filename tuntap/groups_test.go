@@ -16,6 +16,12 @@ func TestGroups(t *testing.T) {
 		t.Helper()
 		groups, err := d.Groups()
 		must(t, err)
+		fromProc, err := d.readIGMP([]int{d.Index()})
+		must(t, err)
+		slices.SortFunc(fromProc, netip.Addr.Compare)
+		if v4 := slices.DeleteFunc(slices.Clone(groups), netip.Addr.Is6); !slices.Equal(v4, fromProc) {
+			t.Errorf("got %v, but /proc has %v", v4, fromProc)
+		}
 		for group, want := range members {
 			if slices.Contains(groups, netip.MustParseAddr(group)) != want {
 				t.Errorf("%s is in %v: want %t", group, groups, want)
@@ -32,9 +38,8 @@ func TestGroups(t *testing.T) {
 
 func FuzzGroupTables(f *testing.F) {
 	f.Add("Idx\tDevice    : Count Querier\n1\tlo        :     1      V3\n\t\t\t\t010000E0     1 0:00000000\t\t0\n")
-	f.Add("1    lo              ff020000000000000000000000000001     1 0000000C 0\n")
 	f.Fuzz(func(t *testing.T, table string) {
-		if slices.ContainsFunc(parseIGMP(table, 1), netip.Addr.Is6) || slices.ContainsFunc(parseIGMP6(table, 1), netip.Addr.Is4) {
+		if slices.ContainsFunc(parseIGMP(table, 1), netip.Addr.Is6) {
 			t.Error("a group of the wrong family")
 		}
 	})

@@ -19,14 +19,25 @@ type Neighbor struct {
 	Source netip.Addr
 }
 
-// Neighbors returns what the host believes to be at mac on this link, less IPv6
-// neighbours that it has no address to ask from. It reads the host's whole table,
-// so it does not belong on a packet loop.
-func (d *Device) Neighbors(mac packet.MAC) ([]Neighbor, error) {
-	if d.fd < 0 {
-		return nil, ErrGone
-	}
-	entries, err := d.netlink.NeighList(d.index, netlink.FAMILY_ALL)
+// Neighbors returns what the host believes to be at mac on this link, or on a
+// bridge or bond that it is a port of, less IPv6 neighbours that it has no address
+// to ask from. It reads the host's whole table, so it does not belong on a packet loop.
+func (d *Device) Neighbors(mac packet.MAC) (found []Neighbor, err error) {
+	err = d.within(func(in space, link *netlink.LinkAttrs) error {
+		for _, index := range in.stack(link) {
+			more, err := neighbors(index, mac)
+			if err != nil {
+				return err
+			}
+			found = append(found, more...)
+		}
+		return nil
+	})
+	return found, err
+}
+
+func neighbors(index int, mac packet.MAC) ([]Neighbor, error) {
+	entries, err := netlink.NeighList(index, netlink.FAMILY_ALL)
 	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
 		return nil, fmt.Errorf("list neighbours: %w", err)
 	}
@@ -37,13 +48,13 @@ func (d *Device) Neighbors(mac packet.MAC) ([]Neighbor, error) {
 			continue
 		}
 		ip = ip.Unmap()
-		source, ok := d.sourceFor(ip)
+		source, ok := sourceFor(index, ip)
 		switch {
 		case ok:
 		case ip.Is4():
 			source, ok = netip.IPv4Unspecified(), true
 		default: // no route leads there; any link-local address will do
-			source, ok = d.sourceFor(netip.IPv6LinkLocalAllNodes())
+			source, ok = sourceFor(index, netip.IPv6LinkLocalAllNodes())
 		}
 		if ok {
 			found = append(found, Neighbor{IP: ip, Source: source})
@@ -53,8 +64,8 @@ func (d *Device) Neighbors(mac packet.MAC) ([]Neighbor, error) {
 }
 
 // sourceFor asks the kernel, which knows the host's rules and which addresses are tentative.
-func (d *Device) sourceFor(ip netip.Addr) (netip.Addr, bool) {
-	routes, err := d.netlink.RouteGetWithOptions(ip.AsSlice(), &netlink.RouteGetOptions{OifIndex: d.index})
+func sourceFor(index int, ip netip.Addr) (netip.Addr, bool) {
+	routes, err := netlink.RouteGetWithOptions(ip.AsSlice(), &netlink.RouteGetOptions{OifIndex: index})
 	if err != nil || len(routes) == 0 {
 		return netip.Addr{}, false
 	}

@@ -2,6 +2,7 @@ package tuntap
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -23,49 +24,59 @@ import (
 type setup struct {
 	netlink *netlink.Handle
 	link    netlink.Link // as it was found
+	added   []netip.Prefix
 	undo    []func() error
 }
 
-func (s *setup) apply(c *Config) error {
+func (s *setup) apply(c *Config, fallback defaults) error {
 	was := *s.link.Attrs()
-	mac := was.HardwareAddr
-	if c.MAC != (packet.MAC{}) && !bytes.Equal(mac, c.MAC[:]) {
-		mac = c.MAC[:]
-		if err := s.netlink.LinkSetHardwareAddr(s.link, mac); err != nil {
-			return fmt.Errorf("set the MAC of %s: %w", was.Name, err)
-		}
-		s.undo = append(s.undo, func() error { return s.netlink.LinkSetHardwareAddr(s.link, was.HardwareAddr) })
+	// The owner of a prepared TAP may not change it, and does without the defaults.
+	mac := cmp.Or(c.MAC, fallback.mac)
+	if err := s.setMAC(mac); err != nil && (mac == c.MAC || !errors.Is(err, unix.EPERM)) {
+		return fmt.Errorf("set the MAC of %s: %w", was.Name, err)
 	}
-	if c.MTU != 0 && c.MTU != was.MTU {
-		if err := s.netlink.LinkSetMTU(s.link, c.MTU); err != nil {
-			return fmt.Errorf("set the MTU of %s to %d: %w", was.Name, c.MTU, err)
-		}
-		s.undo = append(s.undo, func() error { return s.netlink.LinkSetMTU(s.link, was.MTU) })
+	mtu := cmp.Or(c.MTU, fallback.mtu)
+	if err := s.setMTU(mtu); err != nil && (mtu == c.MTU || !errors.Is(err, unix.EPERM)) {
+		return fmt.Errorf("set the MTU of %s to %d: %w", was.Name, mtu, err)
 	}
-	// Without these, losing carrier costs the neighbours, and so a second of
-	// traffic, and going down costs the IPv6 addresses.
-	s.trySysctl("ipv4", "arp_evict_nocarrier", "0")
-	s.trySysctl("ipv6", "ndisc_evict_nocarrier", "0")
-	s.trySysctl("ipv6", "keep_addr_on_down", "1")
+	s.undo = append(s.undo, tune(was.Name)...)
 
-	addrs := c.Addrs
-	if err := s.addAddrs(addrs); err != nil {
+	if err := s.addAddrs(c.Addrs); err != nil {
 		return err
 	}
 	if was.Flags&net.FlagUp == 0 {
-		if len(addrs) == 0 {
+		if len(c.Addrs) == 0 {
 			return nil
 		}
-		if own, ok := s.addLinkLocal(packet.MAC(mac)); ok {
-			addrs = append(slices.Clip(addrs), own)
-		}
+		s.addLinkLocal(cmp.Or(mac, packet.MAC(was.HardwareAddr)))
 		if err := s.netlink.LinkSetUp(s.link); err != nil {
 			return fmt.Errorf("bring %s up: %w", was.Name, err)
 		}
 		s.undo = append(s.undo, func() error { return s.netlink.LinkSetDown(s.link) })
 	}
+	if c.NoCarrier { // an address that was there may be waiting for carrier, to look for duplicates
+		return ifaddr.Await(s.netlink, s.link, s.added)
+	}
 	s.awaitRunning()
-	return ifaddr.Await(s.netlink, s.link, addrs)
+	return ifaddr.Await(s.netlink, s.link, slices.Concat(c.Addrs, s.added))
+}
+
+func (s *setup) setMAC(mac packet.MAC) error {
+	was := s.link.Attrs().HardwareAddr
+	if mac == (packet.MAC{}) || bytes.Equal(was, mac[:]) {
+		return nil
+	}
+	s.undo = append(s.undo, func() error { return s.netlink.LinkSetHardwareAddr(s.link, was) })
+	return s.netlink.LinkSetHardwareAddr(s.link, mac[:])
+}
+
+func (s *setup) setMTU(mtu int) error {
+	was := s.link.Attrs().MTU
+	if mtu == 0 || mtu == was {
+		return nil
+	}
+	s.undo = append(s.undo, func() error { return s.netlink.LinkSetMTU(s.link, was) })
+	return s.netlink.LinkSetMTU(s.link, mtu)
 }
 
 // revert takes back what apply did, as far as it can.
@@ -75,17 +86,24 @@ func (s *setup) revert() {
 	}
 }
 
-func (s *setup) sysctlPath(family, name string) string {
-	return filepath.Join("/proc/sys/net", family, "conf", s.link.Attrs().Name, name)
+func sysctlPath(link, family, name string) string {
+	return filepath.Join("/proc/sys/net", family, "conf", link, name)
 }
 
-// trySysctl changes a setting of the link, unless the kernel lacks it or, as in
-// most containers, forbids that.
-func (s *setup) trySysctl(family, name, value string) {
-	path := s.sysctlPath(family, name)
-	if old, err := os.ReadFile(path); err == nil && os.WriteFile(path, []byte(value), 0) == nil {
-		s.undo = append(s.undo, func() error { return os.WriteFile(path, old, 0) })
+// tune changes the settings by which losing carrier costs a link its neighbours,
+// and so a second of traffic, and going down costs it its IPv6 addresses. It leaves
+// out those that the kernel lacks or, as in most containers, forbids.
+func tune(link string) (undo []func() error) {
+	for path, value := range map[string]string{
+		sysctlPath(link, "ipv4", "arp_evict_nocarrier"):   "0",
+		sysctlPath(link, "ipv6", "ndisc_evict_nocarrier"): "0",
+		sysctlPath(link, "ipv6", "keep_addr_on_down"):     "1",
+	} {
+		if old, err := os.ReadFile(path); err == nil && os.WriteFile(path, []byte(value), 0) == nil {
+			undo = append(undo, func() error { return os.WriteFile(path, old, 0) })
+		}
 	}
+	return undo
 }
 
 func (s *setup) addAddrs(addrs []netip.Prefix) error {
@@ -101,9 +119,13 @@ func (s *setup) addAddrs(addrs []netip.Prefix) error {
 		if prefix.Addr().Is6() && (errors.Is(err, unix.EACCES) || errors.Is(err, unix.EOPNOTSUPP)) {
 			return fmt.Errorf("IPv6 is switched off, so %s cannot have %v: set the sysctl disable_ipv6 to 0, or leave the address out", s.link.Attrs().Name, prefix)
 		}
+		if was := s.link.Attrs(); err != nil && prefix.Addr().Is6() && was.MTU < packet.MinIPv6MTU {
+			return fmt.Errorf("%v needs IPv6, which the MTU %d of %s is too small for: use %d or more", prefix, was.MTU, was.Name, packet.MinIPv6MTU)
+		}
 		if err != nil {
 			return err
 		}
+		s.added = append(s.added, prefix)
 		s.undo = append(s.undo, func() error { return ifaddr.Delete(s.netlink, s.link, prefix) })
 	}
 	return nil
@@ -112,14 +134,13 @@ func (s *setup) addAddrs(addrs []netip.Prefix) error {
 // addLinkLocal adds the address that the kernel would derive from mac as the link
 // comes up (RFC 4291 appendix A), but without the second or two of duplicate
 // address detection. That stays switched on for other addresses.
-func (s *setup) addLinkLocal(mac packet.MAC) (netip.Prefix, bool) {
+func (s *setup) addLinkLocal(mac packet.MAC) {
 	const fromMAC = "0\n"
-	if mode, _ := os.ReadFile(s.sysctlPath("ipv6", "addr_gen_mode")); string(mode) != fromMAC {
-		return netip.Prefix{}, false
+	if mode, _ := os.ReadFile(sysctlPath(s.link.Attrs().Name, "ipv6", "addr_gen_mode")); string(mode) != fromMAC {
+		return
 	}
 	ip := [16]byte{0xfe, 0x80, 8: mac[0] ^ 0x02, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]}
-	prefix := netip.PrefixFrom(netip.AddrFrom16(ip), 64)
-	return prefix, s.addAddrs([]netip.Prefix{prefix}) == nil
+	_ = s.addAddrs([]netip.Prefix{netip.PrefixFrom(netip.AddrFrom16(ip), 64)}) // the link may have no IPv6
 }
 
 // awaitRunning gives the kernel the second that it may take to notice carrier.

@@ -2,9 +2,9 @@ package tuntap
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"sync"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -12,16 +12,46 @@ import (
 	"github.com/ipoibd/ipoibd/internal/packet"
 )
 
+// pollEvery is how often a Watcher looks while it cannot count on events.
+const pollEvery = 100 * time.Millisecond
+
 // Link is the state of an interface.
 type Link struct {
-	Name string
-	MAC  packet.MAC // zero if it has none of that size
-	MTU  int
+	Name   string
+	MAC    packet.MAC // zero if it has none of that size
+	MTU    int
+	Master string // the bridge or bond that it is a port of, if any
 	// Up is the administrator's setting. Carrier is whether the link also works.
 	Up, Carrier bool
-	// Deleted, with all else zero, means that the interface left the namespace.
-	// A TAP that only moved to another still carries frames.
+
+	// Namespace is where a Device has been moved, as lsns writes it: net:[4026532281].
+	// It is "unknown" if this process may not ask, and then only Name and MAC are kept up.
+	Namespace string
+
+	// Speed is known of an underlay alone. Unaddressed means that it lacks the address that is watched.
+	Speed       Speed
+	Unaddressed bool
+
+	// Deleted, with all else zero, means that a Device is gone, or that any other
+	// interface has left the namespace.
 	Deleted bool
+}
+
+func (s space) describe(attrs *netlink.LinkAttrs) Link {
+	const working = unix.IFF_LOWER_UP | unix.IFF_RUNNING
+	link := Link{
+		Name: attrs.Name, MTU: attrs.MTU, Namespace: s.name,
+		Up: attrs.RawFlags&unix.IFF_UP != 0, Carrier: attrs.RawFlags&working == working,
+	}
+	if len(attrs.HardwareAddr) == len(link.MAC) {
+		link.MAC = packet.MAC(attrs.HardwareAddr)
+	}
+	if attrs.MasterIndex != 0 {
+		if master, err := s.link(attrs.MasterIndex, ""); err == nil {
+			link.Master = master.Name
+		}
+	}
+	return link
 }
 
 // Watcher follows one interface. One goroutine calls Next, and any may call Close.
@@ -29,30 +59,27 @@ type Link struct {
 // An event only tells it to look again. So it needs no event's contents, and
 // loses nothing when the kernel drops some.
 type Watcher struct {
-	index  int
-	events *os.File
-	last   Link // zero before the first look, as no interface is
+	sockets []*os.File // the first has the link events
+	woken   chan struct{}
+	last    Link      // zero before the first look, as no interface is
+	heardAt time.Time // when it was last woken
 
-	mu      sync.Mutex
-	netlink *netlink.Handle // nil after Close
+	mu sync.Mutex
+	// look returns the state, and whether it may change with no event. It is nil after Close.
+	look    func() (link Link, poll bool, err error)
+	release func() // what look needs
 }
 
-// Watch follows the interface with the given index in the calling thread's
-// network namespace. The Watcher then works from any thread.
-func Watch(index int) (*Watcher, error) {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
-	if err != nil {
-		return nil, fmt.Errorf("open netlink: %w", err)
+func newWatcher(groups ...int) (*Watcher, error) {
+	w := &Watcher{woken: make(chan struct{}, 1), release: func() {}}
+	return w, w.listen(unix.NETLINK_ROUTE, append(groups, unix.RTNLGRP_LINK)...)
+}
+
+func (w *Watcher) wake() {
+	select {
+	case w.woken <- struct{}{}:
+	default: // a look is due already
 	}
-	w := &Watcher{index: index, events: os.NewFile(uintptr(fd), "netlink")}
-	if err = unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: unix.RTMGRP_LINK}); err == nil {
-		w.netlink, err = netlink.NewHandle(unix.NETLINK_ROUTE)
-	}
-	if err != nil {
-		_ = w.events.Close()
-		return nil, fmt.Errorf("follow link events: %w", err)
-	}
-	return w, nil
 }
 
 // Next returns the interface's state: at once the first time, and then when it
@@ -60,7 +87,7 @@ func Watch(index int) (*Watcher, error) {
 // is not seen. After Close, the error is os.ErrClosed.
 func (w *Watcher) Next() (Link, error) {
 	for {
-		link, err := w.look()
+		link, poll, err := w.lookUnlessClosed()
 		if err != nil {
 			return Link{}, err
 		}
@@ -68,57 +95,87 @@ func (w *Watcher) Next() (Link, error) {
 			w.last = link
 			return link, nil
 		}
-		w.awaitEvents()
-	}
-}
-
-// awaitEvents sleeps until there are events or the Watcher is closed. It empties
-// the socket, since after an overrun the kernel silently drops events until then.
-func (w *Watcher) awaitEvents() {
-	conn, err := w.events.SyscallConn()
-	if err != nil {
-		return
-	}
-	_ = conn.Read(func(fd uintptr) (woken bool) {
-		var discard [1]byte
-		for {
-			if _, err := unix.Read(int(fd), discard[:]); err != nil && !errors.Is(err, unix.ENOBUFS) {
-				return woken
-			}
-			woken = true
+		var again <-chan time.Time
+		if poll {
+			again = time.After(pollEvery)
 		}
-	})
+		select {
+		case <-w.woken:
+			w.heardAt = time.Now()
+		case <-again:
+		}
+	}
 }
 
-func (w *Watcher) look() (Link, error) {
+func (w *Watcher) lookUnlessClosed() (Link, bool, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.netlink == nil {
-		return Link{}, os.ErrClosed
+	if w.look == nil {
+		return Link{}, false, os.ErrClosed
 	}
-	found, err := w.netlink.LinkByIndex(w.index)
-	if errors.As(err, new(netlink.LinkNotFoundError)) {
-		return Link{Deleted: true}, nil
-	}
-	if err != nil {
-		return Link{}, fmt.Errorf("look up interface %d: %w", w.index, err)
-	}
-	attrs := found.Attrs()
-	const working = unix.IFF_LOWER_UP | unix.IFF_RUNNING
-	link := Link{Name: attrs.Name, MTU: attrs.MTU, Up: attrs.RawFlags&unix.IFF_UP != 0, Carrier: attrs.RawFlags&working == working}
-	if len(attrs.HardwareAddr) == len(link.MAC) {
-		link.MAC = packet.MAC(attrs.HardwareAddr)
-	}
-	return link, nil
+	return w.look()
 }
 
 // Close ends the watch, and any call of Next.
 func (w *Watcher) Close() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.netlink != nil {
-		w.netlink.Close()
-		w.netlink = nil
-		_ = w.events.Close()
+	if w.look == nil {
+		return
 	}
+	w.look = nil
+	w.release()
+	for _, socket := range w.sockets {
+		_ = socket.Close()
+	}
+	w.wake()
+}
+
+// watch gives d a Watcher that follows it from one namespace to the next.
+func (d *Device) watch() error {
+	// The end of a namespace is an event of its ID. Its links then go without any.
+	w, err := newWatcher(unix.RTNLGRP_NSID)
+	if err != nil {
+		return err
+	}
+	var abroad, hears bool
+	d.watcher, w.look = w, func() (Link, bool, error) {
+		link, err := d.look(w.last)
+		switch {
+		case errors.Is(err, ErrGone):
+			return Link{Deleted: true}, false, nil
+		case errors.Is(err, errUnsettled):
+			return w.last, true, nil
+		case err != nil:
+			return Link{}, false, err
+		}
+		// A move is news, so Next looks once more before it counts on these events.
+		if abroad != (link.Namespace != "") {
+			abroad = !abroad
+			hears = w.listenAbroad(abroad)
+		}
+		return link, abroad && !hears || link.Namespace == unknownNamespace, nil
+	}
+	return nil
+}
+
+const unknownNamespace = "unknown"
+
+// look returns the device's state, which was last.
+func (d *Device) look(last Link) (Link, error) {
+	in, attrs, err := d.locate()
+	if errors.Is(err, ErrOutOfReach) {
+		id, err := d.identify()
+		last.Name, last.MAC, last.Master, last.Namespace = id.name, id.mac, "", unknownNamespace
+		return last, err
+	}
+	if err != nil {
+		return Link{}, err
+	}
+	link := in.describe(attrs)
+	// Linux forgets a link's settings as it moves, and those of IPv6 while the MTU is too small for that.
+	if link.Namespace != last.Namespace || 0 < last.MTU && last.MTU < packet.MinIPv6MTU && link.MTU >= packet.MinIPv6MTU {
+		_ = d.Do(func() error { tune(link.Name); return nil }) // they only make things smoother
+	}
+	return link, nil
 }

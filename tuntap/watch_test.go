@@ -51,8 +51,10 @@ func TestWatcherFollowsEveryChange(t *testing.T) {
 	change("set", "tap0", "down")
 	// Leaving a bridge sends an RTM_DELLINK, though nothing is deleted.
 	ip(t, h, "link add br0 type bridge")
-	ip(t, h, "link set tap0 master br0")
-	ip(t, h, "link set tap0 nomaster")
+	want.Master = "br0"
+	change("set", "tap0", "master", "br0")
+	want.Master = ""
+	change("set", "tap0", "nomaster")
 	want.Name = "other"
 	change("set", "tap0", "name", "other")
 	want = Link{Deleted: true}
@@ -74,7 +76,7 @@ func TestWatcherSeesTheFarEndOfACable(t *testing.T) {
 	var w *Watcher
 	must(t, p.A.Do(func() (err error) { w, err = Watch(link.Attrs().Index); return err }))
 	defer w.Close()
-	want := Link{Name: host.Device, MAC: [6]byte(link.Attrs().HardwareAddr), MTU: 1500, Up: true}
+	want := Link{Name: host.Device, MAC: [6]byte(link.Attrs().HardwareAddr), MTU: 1500, Up: true, Speed: Speed{Mbps: 10000}}
 	for _, state := range []string{"up", "down", "up"} {
 		ip(t, p.B, "link set eth0 "+state)
 		want.Carrier = state == "up"
@@ -87,7 +89,7 @@ func TestWatcherSurvivesAnOverrun(t *testing.T) {
 	d := open(t, h, Config{Name: "tap0", MAC: hostMAC, MTU: 1500})
 	w, link := d.Watcher(), &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: d.Index()}}
 	// The smallest buffer holds an event or two.
-	must(t, unix.SetsockoptInt(int(w.events.Fd()), unix.SOL_SOCKET, unix.SO_RCVBUF, 0))
+	must(t, unix.SetsockoptInt(int(w.sockets[0].Fd()), unix.SOL_SOCKET, unix.SO_RCVBUF, 0))
 	for round := 1; round <= 20; round++ {
 		last := 2000 + 100*round
 		done := make(chan error)

@@ -8,6 +8,7 @@ import (
 	"runtime"
 
 	"github.com/vishvananda/netns"
+	"golang.org/x/sys/unix"
 )
 
 // Namespace is an open network namespace.
@@ -22,6 +23,15 @@ func Current() (*Namespace, error) {
 	return &Namespace{handle}, nil
 }
 
+// Adopt returns the namespace that fd refers to. Close closes fd.
+func Adopt(fd int) *Namespace { return &Namespace{netns.NsHandle(fd)} }
+
+// FD returns the namespace's descriptor, which is good until Close.
+func (n *Namespace) FD() int { return int(n.handle) }
+
+// Is reports whether n and other are the same namespace.
+func (n *Namespace) Is(other *Namespace) bool { return n.handle.Equal(other.handle) }
+
 // Do calls f inside n. That takes privilege only if the caller is not there already.
 func (n *Namespace) Do(f func() error) error {
 	runtime.LockOSThread()
@@ -31,9 +41,17 @@ func (n *Namespace) Do(f func() error) error {
 		return err
 	}
 	defer home.Close()
-	if home.handle.Equal(n.handle) {
+	if home.Is(n) {
 		defer runtime.UnlockOSThread()
 		return f()
+	}
+	// The main thread's namespace passes for the process's, and whoever ends a namespace
+	// kills the processes in it. While it waits here, no other goroutine can have it.
+	if unix.Gettid() == unix.Getpid() {
+		defer runtime.UnlockOSThread()
+		done := make(chan error)
+		go func() { done <- n.Do(f) }()
+		return <-done
 	}
 	if err := netns.Set(n.handle); err != nil {
 		runtime.UnlockOSThread()
