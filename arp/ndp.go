@@ -178,12 +178,11 @@ func ndpToHost(b []byte, r receiver) (int, Learned, error) {
 	return len(ip), learned, nil
 }
 
-// putSolicitation addresses the target's solicited-node group (RFC 4291 §2.7.1).
+// putSolicitation addresses the target's solicited-node group.
 // Only a solicitation to a group is sure to be answered with a link address.
 func putSolicitation(buf []byte, self Address, src, target netip.Addr) packet.IP {
 	t := target.As16()
-	group := netip.AddrFrom16([16]byte{0: 0xff, 1: 0x02, 11: 0x01, 12: 0xff, 13: t[13], 14: t[14], 15: t[15]})
-	ip := packet.PutIPv6Header(buf[:MaxRequestLen], src, group, packet.ICMPv6)
+	ip := packet.PutIPv6Header(buf[:MaxRequestLen], src, SolicitedNode(target), packet.ICMPv6)
 	message := ip[packet.IPv6HeaderLen:]
 	clear(message)
 	message[0] = neighborSolicitation

@@ -9,7 +9,6 @@ import (
 	"github.com/ipoibd/ipoibd/fabric/sa"
 	"github.com/ipoibd/ipoibd/internal/drop"
 	"github.com/ipoibd/ipoibd/internal/packet"
-	"github.com/ipoibd/ipoibd/internal/timer"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -32,12 +31,15 @@ type groups struct {
 
 	waiting map[verbs.GID][]message // for a join
 	ready   map[verbs.GID]struct{}  // those of which there is news
+
+	snooping
 }
 
 func newGroups() groups {
 	return groups{
 		joined: map[verbs.GID]verbs.LID{}, attached: map[verbs.GID]verbs.LID{}, unsettled: map[verbs.GID]struct{}{},
 		waiting: map[verbs.GID][]message{}, ready: map[verbs.GID]struct{}{},
+		snooping: snooping{reported: map[netip.Addr]time.Time{}},
 	}
 }
 
@@ -46,9 +48,8 @@ func (ib *infiniBand) multicast(now time.Time, i *Interface, m message) {
 	// A MAC holds too few bits of the group.
 	if wire := i.port.wire(m).Data; etherType(wire) != packet.ARP {
 		ip := packet.IP(wire[headerLen:])
-		if mgid = arp.MGID(mgid, ip.Dst()); reportsMembership(ip) {
-			member.listAt = timer.Earliest(member.listAt, member.listedAt.Add(leastListing))
-		}
+		mgid = arp.MGID(mgid, ip.Dst())
+		member.snoop(now, ip)
 	}
 	switch path, err := member.link.Group(now, mgid); {
 	case member.reason != "":
@@ -64,17 +65,6 @@ func (ib *infiniBand) multicast(now time.Time, i *Interface, m message) {
 	}
 }
 
-// reportsMembership tells IGMP and MLD, by which a host joins and leaves groups.
-func reportsMembership(ip packet.IP) bool {
-	const igmp, mldReport, mldDone, mld2Report = 2, 131, 132, 143
-	t, ok := ip.Transport()
-	if !ok || t.Protocol != packet.ICMPv6 || t.Offset == len(ip) {
-		return ok && t.Protocol == igmp
-	}
-	kind := ip[t.Offset]
-	return kind == mldReport || kind == mldDone || kind == mld2Report
-}
-
 func (m *member) turnGroups(now time.Time) {
 	for mgid := range m.ready {
 		q := m.waiting[mgid]
@@ -87,10 +77,11 @@ func (m *member) turnGroups(now time.Time) {
 	}
 }
 
-// list has the administrator's client follow the host's memberships.
+// list has the administrator's client follow the memberships of the host and its guests.
 func (m *member) list(now time.Time) {
 	i := m.ifc
 	m.listing, m.listedAt, m.listAt = true, now, now.Add(mostListing)
+	m.query(now)
 	var ips []netip.Addr
 	var err error
 	i.port.jobs.start(func() { ips, err = i.tap.Groups() }, func() {
@@ -98,12 +89,13 @@ func (m *member) list(now time.Time) {
 			return // the last list stands until the next
 		}
 		var mgids []verbs.GID
-		for _, ip := range ips {
+		now := i.port.config.clock()
+		for _, ip := range m.withGuests(now, ips) {
 			if !ip.IsInterfaceLocalMulticast() {
 				mgids = append(mgids, arp.MGID(m.broadcast, ip))
 			}
 		}
-		err := m.link.SetGroups(i.port.config.clock(), mgids)
+		err := m.link.SetGroups(now, mgids)
 		if err != nil && !m.tooMany {
 			i.port.config.Log.Warn("not all of the host's multicast groups are joined", "interface", i.link.Name, "reason", err)
 		}

@@ -214,7 +214,7 @@ func (n *node) join(groups ...netip.Addr) {
 	const igmp = 2
 	routers := netip.MustParseAddr("224.0.0.22")
 	report := n.datagram(routers, 0, 32, 0)
-	n.groups, report[9] = groups, igmp
+	n.groups, report[9], report[20] = groups, igmp, 0x22 // a report without records
 	n.sendIP(packet.MulticastMAC(routers), report)
 	n.rig.run(2 * leastListing)
 }

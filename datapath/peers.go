@@ -1,6 +1,7 @@
 package datapath
 
 import (
+	"net/netip"
 	"time"
 
 	"github.com/ipoibd/ipoibd/arp"
@@ -11,6 +12,9 @@ import (
 
 const (
 	maxPeers = 16384
+	// maxUnresolved bounds the MACs being asked for on a shared TAP, to which a bridge floods what it cannot place.
+	maxUnresolved = 64
+	maxRetired    = 1024
 	// evictionTries is how many peers of a full table are looked at for one that is idle.
 	evictionTries = 16
 )
@@ -23,6 +27,10 @@ type peers struct {
 	byID  []*peer // nil at the IDs in free
 	free  []srq.Peer
 	hand  int // where the next search for an idle peer starts
+
+	unresolved int
+	owners     map[netip.Addr]*peer   // by the claims that have not lapsed
+	retired    map[packet.MAC][]claim // of peers that were forgotten
 }
 
 func (ps *peers) find(mac packet.MAC) *peer {
@@ -60,6 +68,9 @@ func (i *Interface) addPeer(now time.Time, mac packet.MAC) *peer {
 		ps.byID = append(ps.byID, p)
 	}
 	ps.byMAC[mac] = p
+	ps.unresolved++
+	p.ips.claims = ps.retired[mac]
+	delete(ps.retired, mac)
 	p.timer.Owner = p
 	p.schedule(now)
 	return p
@@ -72,6 +83,10 @@ func (p *peer) forget() {
 	if i.srq != nil {
 		i.srq.ForgetPeer(p.id)
 	}
+	if !p.resolved() {
+		i.peers.unresolved--
+	}
+	i.peers.retire(p)
 	delete(i.peers.byMAC, p.mac)
 	i.peers.byID[p.id], i.peers.last = nil, nil
 	i.peers.free = append(i.peers.free, p.id)
@@ -96,6 +111,7 @@ func (i *Interface) learn(now time.Time, a arp.Address) *peer {
 		// It is new, or has changed its mode, so all that was tried before is void.
 		known := p.resolved()
 		if p.address = a; !known {
+			i.peers.unresolved--
 			i.port.subnet.add(p)
 		}
 		p.datagramOnly, p.failures, p.dialAt = i.srq == nil, 0, time.Time{}

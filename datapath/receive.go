@@ -45,7 +45,7 @@ func (i *Interface) identify(from verbs.Source) (packet.MAC, *peer) {
 // overRC is the source of every message that came on a connection.
 var overRC verbs.Source
 
-// deliver gives the host a message from the station src, which need not be a known peer.
+// deliver gives the TAP a message from the interface src, which need not be a known peer.
 func (i *Interface) deliver(now time.Time, src packet.MAC, peer *peer, from *verbs.Source, message []byte) {
 	if len(message) < headerLen {
 		i.drops[drop.BadMessage]++
@@ -53,50 +53,82 @@ func (i *Interface) deliver(now time.Time, src packet.MAC, peer *peer, from *ver
 	}
 	eth, body := packet.Ethernet{Dst: i.link.MAC, Src: src, Type: etherType(message)}, message[headerLen:]
 	if peer != nil {
-		peer.heard(now)
+		peer.answered(now)
 	}
 	if arp.Translates(eth.Type, body) {
-		n, learned, err := arp.ToHost(eth.Type, body, i.address, i.link.MAC)
-		if err != nil {
+		var err error
+		if body, err = i.resolution(now, &eth, from, body); err != nil {
 			i.drops[drop.BadMessage]++
 			return
 		}
-		body = body[:n]
-		if p := i.learn(now, learned.Sender); p != nil && p.sent(from) {
-			eth.Src = p.mac
-			p.heard(now)
-			i.port.subnet.heardAt(now, p, from.LID)
-		}
-		i.learn(now, learned.Target)
 	}
-
+	if from.Multicast && i.guests.shared {
+		eth.Src = i.agent() // so that another interface on the same Ethernet does not send it back
+	}
 	switch eth.Type {
 	case packet.ARP:
-		if from.Multicast {
+		i.write(eth, body)
+	case packet.IPv4, packet.IPv6:
+		i.deliverIP(now, peer, from.Multicast, eth, body)
+	default:
+		i.unsupported(eth.Type)
+	}
+}
+
+// resolution learns from ARP or NDP, returns its Ethernet form, and mends eth to suit.
+func (i *Interface) resolution(now time.Time, eth *packet.Ethernet, from *verbs.Source, body []byte) ([]byte, error) {
+	said := arp.Describe(eth.Type, body)
+	self, to := i.stationNamed(now, said)
+	n, learned, err := arp.ToHost(eth.Type, body, i.address, self)
+	if err != nil {
+		return nil, err
+	}
+	if eth.Type == packet.ARP {
+		if eth.Dst = to; from.Multicast {
 			eth.Dst = packet.Broadcast
 		}
-	case packet.IPv4, packet.IPv6:
-		ip, err := packet.ParseIP(eth.Type, body)
-		if err != nil {
-			i.drops[drop.BadMessage]++
-			return
+	}
+	if p := i.learn(now, learned.Sender); p != nil {
+		if p.sent(from) {
+			eth.Src = p.mac
+			p.answered(now)
+			i.port.subnet.heardAt(now, p, from.LID)
 		}
-		var client packet.MAC
-		if ip, client = i.dhcpToHost(now, ip); client != (packet.MAC{}) {
-			eth.Dst = client
+		if said.Claims.IsValid() {
+			i.peerSaid(now, p, said.Claims)
 		}
-		body = ip
-		if from.Multicast {
-			eth.Dst = packet.MulticastMAC(ip.Dst())
-		} else if peer != nil && peer.mayUseSRQ() {
-			// Over UD too: a connection's first segments come that way, with its window scale.
-			i.srq.Inbound(now, peer.id, ip)
+		if !from.Multicast && i.guests.shared {
+			if eth.Type == packet.IPv6 {
+				self = i.macOf(i.guests.find(packet.IP(body).Dst()))
+			}
+			p.ips.noteStation(self)
 		}
-	default:
-		i.drops[drop.UnsupportedProtocol]++
+	}
+	i.learn(now, learned.Target)
+	return body[:n], nil
+}
+
+func (i *Interface) deliverIP(now time.Time, peer *peer, multicast bool, eth packet.Ethernet, body []byte) {
+	ip, err := packet.ParseIP(eth.Type, body)
+	if err != nil {
+		i.drops[drop.BadMessage]++
 		return
 	}
-	i.write(eth, body)
+	ip, client := i.dhcpToHost(now, ip)
+	if !multicast && peer != nil && peer.mayUseSRQ() {
+		// Over UD too: a connection's first segments come that way, with its window scale.
+		i.srq.Inbound(now, peer.id, ip)
+	}
+	switch {
+	case multicast:
+		eth.Dst = packet.MulticastMAC(ip.Dst())
+	case client != packet.MAC{}:
+		eth.Dst = client
+	default:
+		i.toStation(now, peer, eth, ip)
+		return
+	}
+	i.writeIP(now, eth, ip)
 }
 
 // sent reports whether a datagram on InfiniBand that gives the peer's address is from the peer itself.

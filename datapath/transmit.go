@@ -26,6 +26,7 @@ type message struct {
 	slot srq.Slot
 	size int // without the header
 	born time.Time
+	from packet.MAC // the station that sent it
 	// flight is how many bytes its TCP flow had unacknowledged, its own included.
 	flight int
 
@@ -42,6 +43,9 @@ func (p *Port) seal(now time.Time, s srq.Slot, t packet.EtherType, size int) mes
 	binary.BigEndian.PutUint32(p.pool.Buffer(s).Data, uint32(t)<<16)
 	return message{slot: s, size: size, born: now}
 }
+
+// ip returns the packet of a message that is not ARP.
+func (p *Port) ip(m message) packet.IP { return p.body(m.slot)[:m.size] }
 
 func (p *Port) wire(m message) verbs.Buffer { return p.pool.Buffer(m.slot).Slice(0, headerLen+m.size) }
 
@@ -68,43 +72,74 @@ func (i *Interface) readFrames(now time.Time) {
 	}
 }
 
-// transmit sends a frame from the host on its way.
+// transmit sends a frame from the TAP on its way.
 func (i *Interface) transmit(now time.Time, eth packet.Ethernet, m message) {
+	if m.from = eth.Src; !i.admit(eth, m) {
+		return
+	}
 	body := i.port.body(m.slot)
 	var err error
 	switch {
 	case arp.Translates(eth.Type, body[:m.size]):
+		said := arp.Describe(eth.Type, body[:m.size])
 		m.control = true
-		m.size, err = arp.ToFabric(eth, body, m.size, i.address, i.peers.address)
+		if m.size, err = arp.ToFabric(eth, body, m.size, i.address, i.peers.address); err == nil {
+			i.stationSaid(now, eth, said)
+		}
 	case eth.Type == packet.IPv4 || eth.Type == packet.IPv6:
 		var ip packet.IP
-		ip, err = packet.ParseIP(eth.Type, body[:m.size])
-		if m.size = len(ip); err == nil {
-			m.size, err = i.dhcpToFabric(now, &eth, body, m.size)
+		if ip, err = packet.ParseIP(eth.Type, body[:m.size]); err == nil {
+			if i.guests.shared {
+				i.stationSent(now, eth, ip)
+			}
+			m.size, err = i.dhcpToFabric(now, &eth, body, len(ip))
 		}
 	default:
-		i.discard(m, drop.UnsupportedProtocol)
-		return
-	}
-	if err != nil {
-		i.discard(m, drop.BadFrame)
-		return
-	}
-
-	if eth.Dst.IsMulticast() {
-		i.multicast(now, m)
-		return
-	}
-	peer := i.peers.find(eth.Dst)
-	switch {
-	case eth.Type == packet.ARP && (peer == nil || !peer.resolved()):
-		i.multicast(now, m) // the host is checking a neighbour that only it remembers
-		return
-	case peer == nil:
-		if peer = i.addPeer(now, eth.Dst); peer == nil {
-			i.discard(m, drop.PeerLimit)
-			return
+		if eth.Type == rarp && i.member != nil {
+			i.member.querySoon() // a virtual machine has moved here, with its groups
 		}
+		i.unsupported(eth.Type)
+		i.port.pool.Put(m.slot)
+		return
+	}
+	switch {
+	case err != nil:
+		i.discard(m, drop.BadFrame)
+	case eth.Dst.IsMulticast():
+		i.multicast(now, m)
+	default:
+		i.unicast(now, eth, m)
+	}
+}
+
+func (i *Interface) unicast(now time.Time, eth packet.Ethernet, m message) {
+	peer, shared := i.peers.find(eth.Dst), i.guests.shared
+	if peer == nil || !peer.resolved() {
+		switch {
+		case isAgent(eth.Dst), shared && eth.Type != packet.ARP && i.isLocal(now, eth.Dst, i.port.ip(m)):
+			i.port.pool.Put(m.slot) // it has reached its station
+			return
+		case eth.Type == packet.ARP && shared && !arp.Sought(eth.Type, i.port.body(m.slot)[:m.size]).IsValid():
+			i.discard(m, drop.UnknownNeighbor) // a reply that nobody on the fabric asked for
+			return
+		case eth.Type == packet.ARP:
+			i.multicast(now, m) // the sender is checking a neighbour that only it remembers
+			return
+		case peer == nil && shared && i.peers.unresolved >= maxUnresolved:
+			i.discard(m, drop.UnknownNeighbor)
+			return
+		case peer == nil:
+			if peer = i.addPeer(now, eth.Dst); peer == nil {
+				i.discard(m, drop.PeerLimit)
+				return
+			}
+		}
+	}
+	if m.control {
+		peer.ips.noteStation(eth.Src)
+	}
+	if eth.Type != packet.ARP {
+		peer.checkSender(now, m)
 	}
 	peer.send(now, m)
 }
@@ -126,16 +161,16 @@ func (i *Interface) multicast(now time.Time, m message) {
 }
 
 // oversize deals with a unicast packet that is longer than its path allows: it
-// passes its fragments to send, or tells the host the limit.
+// passes its fragments to send, or tells its sender the limit.
 func (i *Interface) oversize(now time.Time, m message, mtu int, from packet.MAC, send func(message)) {
-	ip := packet.IP(i.port.body(m.slot)[:m.size])
+	ip := i.port.ip(m)
 	if ip.MayFragment() {
 		i.split(now, m, mtu, packet.IP.Fragment, send)
 		return
 	}
 	if s, ok := i.port.pool.Get(now); ok {
 		if answer := ip.TooBig(i.port.body(s), mtu); answer != nil {
-			i.write(packet.Ethernet{Dst: i.link.MAC, Src: from, Type: ip.Type()}, answer)
+			i.write(packet.Ethernet{Dst: m.from, Src: from, Type: ip.Type()}, answer)
 		}
 		i.port.pool.Put(s)
 	}
@@ -144,7 +179,7 @@ func (i *Interface) oversize(now time.Time, m message, mtu int, from packet.MAC,
 
 func (i *Interface) split(now time.Time, m message, mtu int, how func(packet.IP, int, uint32) (packet.Fragments, error), send func(message)) {
 	p := i.port
-	ip := packet.IP(p.body(m.slot)[:m.size])
+	ip := p.ip(m)
 	p.fragmentID++
 	fragments, err := how(ip, mtu, p.fragmentID)
 	if err != nil {
@@ -157,7 +192,9 @@ func (i *Interface) split(now time.Time, m message, mtu int, how func(packet.IP,
 			i.discard(m, drop.QueueFull)
 			return
 		}
-		send(p.seal(m.born, s, ip.Type(), fragments.Next(p.body(s))))
+		piece := p.seal(m.born, s, ip.Type(), fragments.Next(p.body(s)))
+		piece.from = m.from
+		send(piece)
 	}
 	p.pool.Put(m.slot)
 }

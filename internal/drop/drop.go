@@ -37,6 +37,8 @@ const (
 	HostRefused
 	NoPath
 	NoGroup
+	GuestLimit
+	Loop
 
 	count
 )
@@ -69,6 +71,8 @@ var names = [count]string{
 	HostRefused:         "host_refused",
 	NoPath:              "no_path",
 	NoGroup:             "no_group",
+	GuestLimit:          "guest_limit",
+	Loop:                "loop",
 }
 
 func (r Reason) String() string { return names[r] }
