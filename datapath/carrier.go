@@ -84,7 +84,11 @@ func (p *Port) manage(now time.Time) {
 		c := p.byCM[e.Conn]
 		switch e.Kind {
 		case cm.Requested:
-			p.interfaceAt(e.Interface).accept(now, e)
+			if i := p.interfaceAt(e.Interface); i != nil && i.stage == serving {
+				i.accept(now, e)
+			} else {
+				p.cm.Reject(now, e.Conn, cm.NoResources)
+			}
 		case cm.Replied:
 			c.replied(now, e)
 		case cm.Established:
@@ -98,23 +102,30 @@ func (p *Port) manage(now time.Time) {
 
 func (p *Port) sendMADs(now time.Time) {
 	for out, ok := p.cm.NextMAD(); ok; out, ok = p.cm.NextMAD() {
-		if r := out.Route; r.Via == verbs.GSIQPN {
+		r := out.Route
+		if r.Via == verbs.GSIQPN {
 			p.gsi.sendMAD(now, &out.MAD, r.Path, r.QPN, r.QKey)
-		} else if s, ok := p.pool.Get(now); ok {
+			continue
+		}
+		i := p.interfaceAt(r.Via)
+		if i == nil {
+			continue // a repeat of the farewell of one that has gone
+		}
+		if s, ok := p.pool.Get(now); ok {
 			m := p.seal(now, s, packet.InBandCM, copy(p.body(s), out.MAD[:]))
-			p.interfaceAt(r.Via).ud.send(now, m, r.Path, r.QPN, r.QKey)
+			i.ud.send(now, m, r.Path, r.QPN, r.QKey)
 		} else {
 			p.drops[drop.QueueFull]++ // the manager repeats what matters
 		}
 	}
 }
 
-// interfaceAt returns the interface with a UD QPN that the port itself gave the connection manager.
+// interfaceAt returns the interface that has a UD QPN, or nil.
 func (p *Port) interfaceAt(qpn verbs.QPN) *Interface {
 	for _, i := range p.interfaces {
-		if i.address.QPN == qpn {
+		if i.address.QPN == qpn && i.stage != closing {
 			return i
 		}
 	}
-	panic(fmt.Sprintf("datapath: no interface has QPN %v", qpn))
+	return nil
 }

@@ -27,6 +27,8 @@ type datagrams struct {
 	depth, size int // of the buffers
 	receive     func(now time.Time, from verbs.Source, payload []byte)
 	drops       *drop.Counts
+	fail        func(error)
+	waiting     int                // sends that wait for their address handle
 	sending     ring.Ring[*handle] // of each send that has not completed
 }
 
@@ -38,13 +40,21 @@ type datagram struct {
 	qkey verbs.QKey
 }
 
+// newDatagrams starts a QP that the port cannot do without.
 func (p *Port) newDatagrams(qp verbs.UD, depth, size int, drops *drop.Counts, receive func(time.Time, verbs.Source, []byte)) (*datagrams, error) {
-	region, err := p.device.Alloc(depth * size)
-	if err != nil {
+	d := &datagrams{port: p, depth: depth, size: size, receive: receive, drops: drops, fail: func(err error) { p.fatal = err }}
+	if err := d.alloc(p.device); err != nil {
 		return nil, err
 	}
-	d := &datagrams{port: p, buffers: region.Buffer(), depth: depth, size: size, receive: receive, drops: drops}
 	return d, d.start(qp)
+}
+
+func (d *datagrams) alloc(from verbs.Device) error {
+	region, err := from.Alloc(d.depth * d.size)
+	if err == nil {
+		d.buffers = region.Buffer()
+	}
+	return err
 }
 
 // start gives all the buffers to a QP.
@@ -77,6 +87,21 @@ func (d *datagrams) stop() {
 	}
 }
 
+// resume undoes stop, once the QP is drained.
+func (d *datagrams) resume() {
+	if err := d.start(d.provided()); err != nil {
+		d.die(err)
+	}
+}
+
+// provided returns the provider's QP, stopped or not.
+func (d *datagrams) provided() verbs.UD {
+	if q, stopped := d.qp.(*stoppedQP); stopped {
+		return q.UD
+	}
+	return d.qp
+}
+
 func (d *datagrams) stopped() bool {
 	_, stopped := d.qp.(*stoppedQP)
 	return stopped
@@ -94,6 +119,10 @@ func (d *datagrams) buffer(id uint64) verbs.Buffer {
 
 // send takes m, and sends it as soon as there is an address handle for the path.
 func (d *datagrams) send(now time.Time, m message, path verbs.Path, qpn verbs.QPN, key verbs.QKey) {
+	if g := d.port.gateOf(path.PKey); !path.DGID.IsMulticast() && !g.Admits(path.DGID) {
+		g.ifc.discard(m, drop.NotAllowed) // whoever named that host was not it
+		return
+	}
 	d.port.handles.send(now, path, datagram{m, d, qpn, key})
 }
 
@@ -159,7 +188,7 @@ func (d *datagrams) complete(now time.Time, c *verbs.Completion) {
 	}
 }
 
-// die ends the loop. The QPN is the interface's address, so there is no replacing this QP.
+// die ends the QP's owner. The QPN is an interface's address, so there is no replacing this QP.
 func (d *datagrams) die(err error) {
-	d.port.fatal = fmt.Errorf("datagram QP %v on %s: %w", d.qp.QPN(), d.port.info.Name, err)
+	d.fail(fmt.Errorf("datagram QP %v on %s: %w", d.qp.QPN(), d.port.info.Name, err))
 }

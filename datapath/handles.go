@@ -47,6 +47,7 @@ func (hs *handles) send(now time.Time, path verbs.Path, g datagram) {
 		g.discard(drop.QueueFull)
 	case h != nil:
 		hs.waiting++
+		g.via.waiting++
 		h.waiting = append(h.waiting, g)
 	case hs.creating == maxCreating || len(hs.byPath) >= maxHandles && !hs.evict():
 		g.discard(drop.PeerLimit)
@@ -59,6 +60,7 @@ func (hs *handles) create(now time.Time, path verbs.Path, first datagram) {
 	h := &handle{waiting: []datagram{first}, used: true}
 	hs.byPath[path] = h
 	hs.waiting++
+	first.via.waiting++
 	hs.creating++
 	if hs.sweepAt.IsZero() {
 		hs.sweepAt = now.Add(handleLife)
@@ -74,7 +76,7 @@ func (hs *handles) create(now time.Time, path verbs.Path, first datagram) {
 			delete(hs.byPath, path)
 		}
 		for _, g := range waiting {
-			if err != nil {
+			if g.via.waiting--; err != nil {
 				g.discard(drop.SendFailed)
 			} else {
 				g.post(h)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -61,11 +62,13 @@ type Config struct {
 	Flight int
 }
 
-// MostMemory returns the most that a port with this one interface allocates from its device.
-func MostMemory(c Config) int64 {
-	most := int64(sendSlots*srq.SlotSize + (udRecvDepth+gsiDepth)*udBuffer + 2*agentDepth*agentBuffer)
-	if c.Mode != Datagram {
-		most += cmp.Or(c.SRQ.MemoryLimit, srq.DefaultMemoryLimit)
+// MostMemory returns the most that a port with these interfaces allocates from its device.
+func MostMemory(interfaces ...Config) int64 {
+	most := int64(sendSlots*srq.SlotSize + gsiDepth*udBuffer + 2*agentDepth*agentBuffer)
+	for _, c := range interfaces {
+		if most += udRecvDepth * udBuffer; c.Mode != Datagram {
+			most += cmp.Or(c.SRQ.MemoryLimit, srq.DefaultMemoryLimit)
+		}
 	}
 	return most
 }
@@ -87,6 +90,11 @@ type Interface struct {
 	address arp.Address
 	ud      *datagrams
 	srq     *srq.Queue // nil in datagram mode
+
+	share *share
+	gate  *gate // nil if all hosts get in
+	life
+	slots int // of the send pool, that its frames hold
 
 	ackTimeoutGiven bool // so paths have no say in it
 
@@ -115,33 +123,80 @@ type Interface struct {
 }
 
 // AddInterface makes an interface's queues, and so its address. It carries
-// nothing until it is given a TAP. Call both before Run.
+// nothing until it is given a TAP. It is for any goroutine but the loop's, before
+// Run or during it, and does not hold the loop up for a card's set-up calls.
 func (p *Port) AddInterface(c Config) (*Interface, error) {
-	if c.PathMTU > p.info.MTU {
-		return nil, fmt.Errorf("path MTU %v is above the %v that %s carries: lower it, or raise the MTU of the network", c.PathMTU, p.info.MTU, p.info.Name)
+	if err := p.Check(c); err != nil {
+		return nil, err
 	}
-	i := &Interface{port: p, config: c, pkey: c.PKey, ackTimeoutGiven: c.AckTimeout != 0}
-	i.config.AckTimeout = cmp.Or(c.AckTimeout, p.info.AckTimeout)
+	i := &Interface{port: p, config: c, pkey: c.PKey, life: life{ended: make(chan struct{})}}
+	i.tune(c)
 	i.peers.byMAC = map[packet.MAC]*peer{}
+	i.share = newShare(p)
+	defer i.share.made()
 
-	err := p.subnet.open(i)
+	qp, err := p.subnet.open(i)
 	if err != nil {
 		return nil, err
 	}
-	i.address = arp.Address{QPN: i.ud.qp.QPN(), GID: p.info.GID}
-	if c.Mode == Datagram {
-		return i, nil
-	}
-	// Linux never falls back to UD, so promise RC only where its requests can be heard.
-	if p.gsi != nil {
-		i.address.Flags = arp.FlagRC
-	}
-	c.SRQ.ID, c.SRQ.PKey, c.SRQ.Setup = uint64(i.address.QPN), c.PKey, p.setup
-	if i.srq, err = srq.New(p.config.clock(), p.device, c.SRQ); err != nil {
+	i.address = arp.Address{QPN: qp.QPN(), GID: p.info.GID}
+	i.ud = &datagrams{port: p, qp: &stoppedQP{UD: qp, buffers: udRecvDepth}, depth: udRecvDepth, size: udBuffer, receive: i.receiveDatagram, drops: &i.drops}
+	i.ud.fail = i.end
+	p.interfaces, p.fds = append(p.interfaces, i), append(p.fds, unix.PollFd{Fd: -1})
+	if err := i.makeQueues(); err != nil {
+		i.end(err)
 		return nil, err
 	}
-	i.config.SRQ.Policy = i.srq.Stats().Policy // as the queue has read it
 	return i, nil
+}
+
+// Check returns why the port cannot serve such an interface, as far as that is known without trying.
+func (p *Port) Check(c Config) error {
+	if c.PathMTU > p.info.MTU {
+		return fmt.Errorf("path MTU %v is above the %v that %s carries: lower it, or raise the MTU of the network", c.PathMTU, p.info.MTU, p.info.Name)
+	}
+	return nil
+}
+
+func (i *Interface) makeQueues() error {
+	if err := i.ud.alloc(i.share); err != nil || i.config.Mode == Datagram {
+		return err
+	}
+	// Linux never falls back to UD, so promise RC only where its requests can be heard.
+	if i.port.gsi != nil {
+		i.address.Flags = arp.FlagRC
+	}
+	c := i.config.SRQ
+	c.ID, c.PKey, c.Setup = uint64(i.address.QPN), i.config.PKey, i.setup
+	queue, err := srq.New(i.port.config.clock(), i.share, c)
+	if err == nil {
+		i.srq, i.config.SRQ.Policy = queue, queue.Stats().Policy // as the queue has read it
+	}
+	return err
+}
+
+// Reconfigure takes the neighbours, the path MTU, the timers and the counts of c,
+// which [Port.Check] must have passed. The rest needs a new interface. Connections
+// keep the terms that they were made on, so a change of those replaces them.
+func (i *Interface) Reconfigure(c Config) {
+	was := i.config
+	i.tune(c)
+	if c = i.config; c.PathMTU == was.PathMTU && c.RNRTimer == was.RNRTimer && c.RNRRetry == was.RNRRetry && c.AckTimeout == was.AckTimeout && c.Retry == was.Retry {
+		return
+	}
+	i.listen()
+	now := i.port.config.clock()
+	for _, p := range i.peers.byID {
+		if p != nil {
+			p.hangUp(now)
+		}
+	}
+}
+
+func (i *Interface) tune(c Config) {
+	own := &i.config
+	own.Neighbors, own.PathMTU, own.RNRTimer, own.RNRRetry, own.Retry = c.Neighbors, c.PathMTU, c.RNRTimer, c.RNRRetry, c.Retry
+	own.AckTimeout, i.ackTimeoutGiven = cmp.Or(c.AckTimeout, i.port.info.AckTimeout), c.AckTimeout != 0
 }
 
 // Address returns the interface's link address.
@@ -159,11 +214,16 @@ func (i *Interface) datagramMTU() int { return i.mtu.Bytes() - headerLen }
 
 // Serve connects the interface to the host.
 func (i *Interface) Serve(tap TAP, link tuntap.Link) {
-	i.tap = tap
-	i.port.interfaces = append(i.port.interfaces, i)
-	i.port.fds = append(i.port.fds, unix.PollFd{Fd: int32(tap.FD())})
+	if i.stage != waiting {
+		return // it has failed already, as Wait tells
+	}
+	i.tap, i.stage = tap, serving
+	i.pollFD().Fd = int32(tap.FD())
+	i.port.subnet.serve(i)
 	i.SetLink(link)
 }
+
+func (i *Interface) pollFD() *unix.PollFd { return &i.port.fds[1+slices.Index(i.port.interfaces, i)] }
 
 // SetLink tells the interface what has become of its TAP. A peer learns the MTU
 // only as it connects, so a new one ends the connections that peers have made.
@@ -181,7 +241,7 @@ func (i *Interface) SetLink(link tuntap.Link) {
 }
 
 func (i *Interface) listen() {
-	if i.srq != nil {
+	if i.srq != nil && i.stage == serving {
 		i.port.cm.Listen(i.terms())
 	}
 }
@@ -195,11 +255,14 @@ func (i *Interface) terms() cm.Interface {
 
 // ApplyCensus passes on a census of the host's sockets, of which ours says whether they use this interface.
 func (i *Interface) ApplyCensus(began time.Time, sockets []srq.Socket, ours func(srq.Socket) bool) {
+	if i.srq == nil || i.stage != serving {
+		return
+	}
 	i.srq.ApplyCensus(i.port.config.clock(), began, sockets, func(s srq.Socket) (srq.Peer, bool) { return srq.UnknownPeer, ours(s) })
 }
 
 func (i *Interface) tick(now time.Time) {
-	if i.srq == nil {
+	if i.srq == nil || i.stage != serving {
 		return
 	}
 	if due(i.srq.Deadline(), now) {

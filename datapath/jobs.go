@@ -37,10 +37,8 @@ func newJobs(inline bool) (*jobs, error) {
 
 // start runs work on another goroutine, and then done in a later turn of the loop.
 func (j *jobs) start(work, done func()) {
-	select {
-	case <-j.ended:
+	if j.stopped() {
 		return
-	default:
 	}
 	if j.inline {
 		j.post(func() { work(); done() })
@@ -55,6 +53,15 @@ func (j *jobs) start(work, done func()) {
 		case <-j.ended:
 		}
 	})
+}
+
+func (j *jobs) stopped() bool {
+	select {
+	case <-j.ended:
+		return true
+	default:
+		return false
+	}
 }
 
 // post has the loop call f. It is for any goroutine.

@@ -12,9 +12,10 @@ import (
 )
 
 // Run is the loop. It returns nil when ctx ends, or the reason why it cannot go
-// on, which wraps [tuntap.ErrGone] if an interface was deleted. By then nothing
-// uses the TAPs any more.
+// on. By then nothing uses the TAPs any more. It outlasts its interfaces.
 func (p *Port) Run(ctx context.Context) error {
+	p.owner.Lock()
+	defer p.owner.Unlock()
 	defer p.jobs.stop()
 	stopped := false
 	defer context.AfterFunc(ctx, func() { p.jobs.post(func() { stopped = true }) })()
@@ -30,8 +31,8 @@ func (p *Port) Run(ctx context.Context) error {
 				p.fds[1+i].Events = unix.POLLIN
 			}
 		}
-		if err := p.device.Wait(p.fds, p.deadline()); err != nil {
-			return err
+		if p.fatal = p.device.Wait(p.fds, p.deadline()); p.fatal != nil {
+			return p.fatal
 		}
 	}
 }
@@ -46,10 +47,13 @@ func (p *Port) turn() {
 		p.complete(now, &p.completions[i])
 	}
 	for n, i := range p.interfaces {
+		if i.stage != serving {
+			continue
+		}
 		// The host often answers a frame while it is being written, so look without being told.
 		if p.fds[1+n].Revents != 0 || i.delivered {
 			i.delivered = false
-			i.readFrames(now)
+			p.readFrom(now, i)
 		}
 		i.tick(now)
 	}
@@ -63,10 +67,27 @@ func (p *Port) turn() {
 		p.handles.sweep(now)
 	}
 	p.manage(now)
+	for _, i := range p.interfaces {
+		if i.stage == draining {
+			i.drain(now)
+		}
+	}
 	p.subnet.turn(now)
 	p.takeSpare(now)
 	// ACK timers start here, so they get the true time.
 	p.device.Flush(p.config.clock())
+}
+
+// readFrom reads an interface's frames on its account. A TAP that fails ends that interface alone.
+func (p *Port) readFrom(now time.Time, i *Interface) {
+	fatal := p.fatal
+	p.pool.serve(i, p.interfaces)
+	i.readFrames(now)
+	p.pool.serve(nil, nil)
+	if err := p.fatal; fatal == nil && err != nil {
+		p.fatal = nil
+		i.end(err)
+	}
 }
 
 func due(deadline, now time.Time) bool { return !deadline.IsZero() && !deadline.After(now) }
@@ -76,7 +97,7 @@ func (p *Port) deadline() time.Time {
 	next = timer.Earliest(next, timer.Earliest(p.pool.Deadline(), p.handles.sweepAt))
 	next = timer.Earliest(next, p.subnet.deadline())
 	for _, i := range p.interfaces {
-		if i.srq != nil {
+		if i.srq != nil && i.stage == serving {
 			next = timer.Earliest(next, i.srq.Deadline())
 		}
 	}
@@ -86,6 +107,8 @@ func (p *Port) deadline() time.Time {
 func (p *Port) takeSpare(now time.Time) bool {
 	if !p.hasSpare {
 		p.spare, p.hasSpare = p.pool.Get(now)
+	} else {
+		p.pool.charge(p.spare)
 	}
 	return p.hasSpare
 }
@@ -110,9 +133,15 @@ func (p *Port) complete(now time.Time, c *verbs.Completion) {
 		return
 	}
 	for _, i := range p.interfaces {
-		if c.QPN == i.address.QPN {
+		switch own := c.QPN == i.address.QPN; {
+		case own && c.Kind == verbs.Closed:
+			i.release()
+			return
+		case own:
 			i.ud.complete(now, c)
 			return
+		case c.Kind == verbs.Closed:
+			i.share.closed(c.QPN)
 		}
 		if i.srq != nil && i.srq.Handle(now, *c) {
 			return

@@ -7,6 +7,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/arp"
 	"github.com/ipoibd/ipoibd/fabric/sa"
+	"github.com/ipoibd/ipoibd/internal/drop"
 	"github.com/ipoibd/ipoibd/internal/timer"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -45,22 +46,37 @@ type keys struct {
 	qkey  verbs.QKey
 }
 
-func (ib *infiniBand) open(i *Interface) error {
-	p := ib.port
-	qp, err := ib.device.ReserveUD(udSendDepth, udRecvDepth)
-	if err != nil {
-		return err
-	}
-	if i.ud, err = p.newDatagrams(&stoppedQP{UD: qp}, udRecvDepth, udBuffer, &i.drops, i.receiveDatagram); err != nil {
-		return err
+func (ib *infiniBand) open(i *Interface) (_ verbs.UD, err error) {
+	m := &member{ib: ib, ifc: i, broadcast: arp.BroadcastMGID(i.config.PKey), changed: true, carrier: true, reason: preparing, groups: newGroups()}
+	if i.share.aside(func() { m.qp, err = ib.device.ReserveUD(udSendDepth, udRecvDepth) }); err != nil {
+		return nil, err
 	}
 	// Until the group tells, the MTU is the one that all must support (RFC 4391 §7).
-	i.mtu, i.senders = min(verbs.MTU2048, p.info.MTU), map[sender]*peer{}
-	m := &member{ib: ib, ifc: i, qp: qp, broadcast: arp.BroadcastMGID(i.config.PKey), changed: true, carrier: true, groups: newGroups()}
-	m.link = ib.sa.Open(p.config.clock(), m.broadcast)
-	m.reason = preparing
-	i.member, ib.members = m, append(ib.members, m)
-	return nil
+	i.member, i.mtu, i.senders = m, min(verbs.MTU2048, ib.port.info.MTU), map[sender]*peer{}
+	return m.qp, nil
+}
+
+func (ib *infiniBand) serve(i *Interface) {
+	i.member.link = ib.sa.Open(ib.port.config.clock(), i.member.broadcast)
+	ib.members = append(ib.members, i.member)
+}
+
+func (ib *infiniBand) shut(now time.Time, i *Interface) bool {
+	m := i.member
+	if at := slices.Index(ib.members, m); at >= 0 {
+		ib.members, m.reason = slices.Delete(ib.members, at, at+1), "the interface is ending"
+		m.link.Close(now)
+	}
+	lose := func(held message) { i.discard(held, drop.LinkDown) }
+	for _, q := range m.waiting {
+		ib.release(now, i, q, lose)
+	}
+	clear(m.waiting)
+	for _, p := range i.peers.byMAC {
+		ib.release(now, i, p.unrouted, lose)
+		p.unrouted = nil
+	}
+	return !m.busy && !m.listing && !m.settingCarrier
 }
 
 func (*infiniBand) linkChanged(i *Interface) { i.member.listAt = i.port.config.clock() }
@@ -80,7 +96,7 @@ func (m *member) handle(e sa.Event) {
 }
 
 func (m *member) turn(now time.Time) {
-	if m.ifc.tap == nil {
+	if m.ifc.stage != serving {
 		return
 	}
 	if m.changed {
@@ -164,9 +180,7 @@ func (m *member) rekey() bool {
 	case m.bound != want && ud.drained():
 		m.change(func() error { return m.qp.Bind(want.pkey, want.qkey) }, func() {
 			m.bound = want
-			if err := ud.start(m.qp); err != nil {
-				ud.die(err)
-			}
+			ud.resume()
 		})
 	default:
 		return false

@@ -85,6 +85,9 @@ func (ib *infiniBand) unicast(now time.Time, to *peer, m message) {
 func noPath(err error) error { return fmt.Errorf("path query: %w", err) }
 
 func (ib *infiniBand) route(now time.Time, p *peer) bool {
+	if p.ifc.stage != serving {
+		return false
+	}
 	err := ib.lookUp(now, p)
 	if err != nil && !errors.Is(err, sa.ErrPending) {
 		p.lastError, p.dialAt = noPath(err).Error(), now.Add(mostRedial)

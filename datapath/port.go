@@ -19,6 +19,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -61,11 +62,12 @@ type PortConfig struct {
 
 // Port is a device with the interfaces that it serves.
 type Port struct {
+	owner  sync.Mutex // held by Run, and before that by whoever uses the port
 	config PortConfig
 	device verbs.Device
 	info   verbs.Port
 	jobs   *jobs
-	pool   *srq.Pool
+	pool   sendPool
 	subnet subnet
 
 	cm  *cm.Manager
@@ -117,7 +119,7 @@ func NewPort(device verbs.Device, c PortConfig) (*Port, error) {
 		fragmentID: uint32(c.random.Uint64()),
 	}
 	p.handles = handles{port: p, byPath: map[verbs.Path]*handle{}}
-	if p.pool, err = srq.NewPool(device, sendSlots*srq.SlotSize, p.setup); err == nil {
+	if p.pool.Pool, err = srq.NewPool(device, sendSlots*srq.SlotSize, p.setup); err == nil {
 		err = p.openCarrier()
 	}
 	if p.subnet = (&roce{p}); err == nil && info.LinkLayer == verbs.InfiniBand {
@@ -148,7 +150,16 @@ func (p *Port) Close() error {
 var ErrClosed = errors.New("the port has stopped")
 
 // Do runs f on the loop, and waits for it. It is for any goroutine but the loop's.
+// Before Run, the caller's goroutine stands in for the loop.
 func (p *Port) Do(f func()) error {
+	if p.owner.TryLock() {
+		defer p.owner.Unlock()
+		if p.jobs.stopped() {
+			return ErrClosed
+		}
+		f()
+		return nil
+	}
 	done := make(chan struct{})
 	p.jobs.post(func() { f(); close(done) })
 	select {
@@ -156,6 +167,22 @@ func (p *Port) Do(f func()) error {
 		return nil
 	case <-p.jobs.ended:
 		return ErrClosed
+	}
+}
+
+// borrow makes the calling goroutine the port's owner, while the loop stands still.
+func (p *Port) borrow() (giveBack func()) {
+	if p.owner.TryLock() {
+		return p.owner.Unlock
+	}
+	lent, back := make(chan struct{}), make(chan struct{})
+	p.jobs.post(func() { close(lent); <-back })
+	select {
+	case <-lent:
+		return func() { close(back) }
+	case <-p.jobs.ended:
+		p.owner.Lock()
+		return p.owner.Unlock
 	}
 }
 

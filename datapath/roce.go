@@ -22,18 +22,23 @@ func (r *roce) path(gid verbs.GID, pkey verbs.PKey) verbs.Path {
 	return verbs.Path{DGID: gid, PKey: pkey, MTU: r.port.info.MTU, Global: true, HopLimit: hopLimit}
 }
 
-func (r *roce) open(i *Interface) error {
+func (r *roce) open(i *Interface) (qp verbs.UD, err error) {
 	p, pkey := r.port, i.config.PKey
 	i.qkey, i.mtu, i.group = qkey, p.info.MTU, r.path(arp.UnderlayGroup(pkey, p.info.GID), pkey)
-	qp, err := p.device.CreateUD(verbs.UDConfig{PKey: pkey, QKey: qkey, SendDepth: udSendDepth, RecvDepth: udRecvDepth})
-	if err != nil {
-		return err
+	i.share.aside(func() {
+		if qp, err = p.device.CreateUD(verbs.UDConfig{PKey: pkey, QKey: qkey, SendDepth: udSendDepth, RecvDepth: udRecvDepth}); err != nil {
+			qp = nil
+		} else {
+			err = qp.Attach(i.group.DGID, i.group.DLID)
+		}
+	})
+	if err != nil && qp != nil {
+		qp.Close()
 	}
-	if i.ud, err = p.newDatagrams(qp, udRecvDepth, udBuffer, &i.drops, i.receiveDatagram); err != nil {
-		return err
-	}
-	return qp.Attach(i.group.DGID, i.group.DLID)
+	return qp, err
 }
+
+func (*roce) serve(i *Interface) { i.ud.resume() }
 
 func (*roce) unicast(now time.Time, to *peer, m message) {
 	to.ifc.ud.send(now, m, to.path, to.address.QPN, qkey)
@@ -47,10 +52,21 @@ func (r *roce) back(from verbs.Source, pkey verbs.PKey) verbs.Path { return r.pa
 
 func (r *roce) add(p *peer) { p.path = r.path(p.address.GID, p.ifc.config.PKey) }
 
-func (*roce) route(time.Time, *peer) bool { return true }
+func (*roce) route(_ time.Time, p *peer) bool {
+	return p.ifc.stage == serving && p.ifc.gate.Admits(p.address.GID)
+}
 
-func (*roce) settle(now time.Time, _ *conn, done func(time.Time, error)) { done(now, nil) }
+// settle stops a request that came by way of a partition which does admit its sender.
+func (*roce) settle(now time.Time, c *conn, done func(time.Time, error)) {
+	if g, gid := c.peer.ifc.gate, c.params.Path.DGID; !g.Admits(gid) {
+		g.Refused(now, gid)
+		done(now, errNotAllowed)
+		return
+	}
+	done(now, nil)
+}
 
+func (*roce) shut(time.Time, *Interface) bool       { return true }
 func (*roce) linkChanged(*Interface)                {}
 func (*roce) describe(*Interface, *Status)          {}
 func (*roce) remove(*peer)                          {}

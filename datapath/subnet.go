@@ -10,8 +10,11 @@ import (
 // and on InfiniBand from the subnet's administrator. Messages on a connection
 // never come here.
 type subnet interface {
-	// open gives an interface its UD QP.
-	open(i *Interface) error
+	// open makes an interface's UD QP, and serve sets about starting it.
+	open(i *Interface) (verbs.UD, error)
+	serve(i *Interface)
+	// shut ends the interface's part in the subnet, and reports whether no job has its QP or its TAP. It is called until then.
+	shut(now time.Time, i *Interface) bool
 	// linkChanged follows news of an interface's TAP.
 	linkChanged(i *Interface)
 	// describe adds what the subnet knows to an interface's status.

@@ -173,10 +173,14 @@ func (d *Device) receiveDatagram(now time.Time, p *underlay.Packet, h *roce.Head
 	}
 }
 
-// admits checks a packet's P_Key. QP 1 serves every partition that has a QP.
+// admits checks a packet's P_Key. QP 1 serves every partition that has a QP, with that QP's membership.
 func (q *ud) admits(key verbs.PKey) bool {
 	if q.qpn == verbs.GSIQPN {
-		return slices.ContainsFunc(q.device.uds, func(other *ud) bool { return other.config.PKey.Admits(key) })
+		for _, other := range q.device.uds {
+			if other != q && other.config.PKey.Full() == key.Full() {
+				return other.config.PKey.Admits(key)
+			}
+		}
 	}
 	return q.config.PKey.Admits(key)
 }
