@@ -30,31 +30,39 @@ type Config struct {
 	GIDIndex *int
 	Memory   int
 
-	// These are for the embedded engine: see [soft.Config]. Peers are names or addresses.
-	Peers     []string
+	// NoOffload is for the embedded engine: see [soft.Config].
 	NoOffload bool
+}
+
+// Place is a port, by whichever name it was asked for.
+type Place struct {
+	Provider verbs.Provider
+	Name     string
+	GID      verbs.GID
+}
+
+// Locate returns the port that Open would open.
+func Locate(c Config) (Place, error) {
+	if ibv.IsDevice(c.Device) {
+		name, gid, err := ibv.Locate(ibv.Config{Device: c.Device, GIDIndex: c.GIDIndex})
+		return Place{verbs.IBV, name, gid}, err
+	}
+	endpoint, err := FindEndpoint(c.Device)
+	if err == nil && c.GIDIndex != nil {
+		err = fmt.Errorf("--gid-index is for RDMA ports, and %s is a network interface: to choose an address, give it to --device", endpoint.Name)
+	}
+	return Place{verbs.Soft, endpoint.Name, verbs.GIDFromAddr(endpoint.Addr)}, err
 }
 
 // Open opens the provider that the device's name calls for, and never the other in its place.
 func Open(c Config) (verbs.Device, error) {
 	if ibv.IsDevice(c.Device) {
-		if len(c.Peers) > 0 || c.NoOffload {
-			return nil, fmt.Errorf("--peer and --no-udp-offload are for the embedded engine, and %s is an RDMA port: leave them out", c.Device)
-		}
 		return ibv.Open(ibv.Config{Device: c.Device, GIDIndex: c.GIDIndex, Memory: c.Memory})
 	}
-	endpoint, err := FindEndpoint(c.Device)
-	if err != nil {
+	if _, err := Locate(c); err != nil {
 		return nil, err
 	}
-	if c.GIDIndex != nil {
-		return nil, fmt.Errorf("--gid-index is for RDMA ports, and %s is a network interface: to choose an address, give it to --device", endpoint.Name)
-	}
-	peers, err := resolvePeers(c.Peers, endpoint.Addr)
-	if err != nil {
-		return nil, err
-	}
-	device, err := soft.Open(soft.Config{Device: c.Device, Peers: peers, NoOffload: c.NoOffload})
+	device, err := soft.Open(soft.Config{Device: c.Device, NoOffload: c.NoOffload})
 	if err != nil {
 		return nil, err
 	}
@@ -88,8 +96,8 @@ func FindEndpoint(device string) (underlay.Endpoint, error) {
 	return endpoint, err
 }
 
-// resolvePeers turns names and addresses into addresses of self's family, less this host's own.
-func resolvePeers(hosts []string, self netip.Addr) ([]netip.Addr, error) {
+// ResolvePeers turns names and addresses into addresses of self's family, less this host's own.
+func ResolvePeers(hosts []string, self netip.Addr) ([]netip.Addr, error) {
 	own, err := net.InterfaceAddrs()
 	if err != nil {
 		return nil, fmt.Errorf("list this host's addresses: %w", err)

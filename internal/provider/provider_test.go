@@ -47,7 +47,7 @@ func TestResolvePeers(t *testing.T) {
 	} {
 		var got []netip.Addr
 		err := pair.A.Do(func() (err error) {
-			got, err = resolvePeers(strings.Fields(tc.peers), netip.MustParseAddr(tc.self))
+			got, err = ResolvePeers(strings.Fields(tc.peers), netip.MustParseAddr(tc.self))
 			return err
 		})
 		if fmt.Sprint(got) != tc.want || (err == nil) != (tc.refusal == "") || !strings.Contains(fmt.Sprint(err), tc.refusal) {

@@ -1,0 +1,115 @@
+package daemon
+
+import (
+	"context"
+	"log/slog"
+	"sync"
+
+	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/internal/namespace"
+	"github.com/ipoibd/ipoibd/tuntap"
+)
+
+// iface is an interface as the host knows it. It lasts as long as its TAP, through
+// any number of attachments: a reload may rebuild what is beneath it.
+type iface struct {
+	log   *slog.Logger
+	home  *namespace.Namespace // the daemon's
+	tap   *tuntap.Device
+	links links
+
+	following sync.WaitGroup // followTAP
+	followed  bool
+
+	mu      sync.Mutex
+	link    tuntap.Link // as setLink was last told
+	current *attachment // nil while it is being rebuilt
+}
+
+// attachment is an interface on a port. Its first fields never change.
+type attachment struct {
+	*iface
+	port     *port
+	ifc      *datapath.Interface
+	underlay *tuntap.Watcher // nil if the port has no network interface
+	census   chan struct{}
+
+	want    *want         // as it was last applied
+	made    tuntap.Config // what the TAP was last given
+	helpers sync.WaitGroup
+	stop    context.CancelFunc // nil before start
+	last    datapath.Status
+}
+
+// setLink passes on news of the TAP. It is for any goroutine.
+func (i *iface) setLink(link tuntap.Link) {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	i.link = link
+	if a := i.current; a != nil {
+		_ = a.port.Do(func() { a.ifc.SetLink(link) }) // it fails if the port is ending
+	}
+}
+
+// close removes the TAP, unless it is to be kept. The interface must be on no port.
+func (i *iface) close() error {
+	i.tap.Watcher().Close()
+	i.following.Wait()
+	return i.tap.Close()
+}
+
+// serve lets frames pass.
+func (a *attachment) serve() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.current = a
+	_ = a.port.Do(func() { // if the port is ending, so will the interface
+		a.port.admit(a.ifc, a.want.hosts)
+		a.ifc.Serve(a.tap, a.link)
+	})
+}
+
+// start runs what follows the links and takes the censuses.
+func (a *attachment) start() {
+	var ctx context.Context
+	ctx, a.stop = context.WithCancel(context.Background())
+	s, _ := a.status() // it fails if the port is ending
+	a.log.Info("ready", "mac", s.MAC, "mtu", s.MTU, "mode", s.Mode, "provider", s.Provider, "device", s.Device, "gid", s.GID, "qpn", s.QPN)
+	if !a.followed {
+		a.followed = true
+		a.following.Go(a.followTAP)
+	}
+	a.helpers.Go(func() { a.takeCensuses(ctx) })
+	if a.underlay != nil {
+		a.helpers.Go(func() { a.followUnderlay(s.DatagramMTU) })
+	}
+}
+
+func (a *attachment) status() (s datapath.Status, err error) {
+	err = a.port.Do(func() { s = a.ifc.Status() })
+	return s, err
+}
+
+// detach gives back all but the TAP.
+func (a *attachment) detach() {
+	if a.iface != nil {
+		a.mu.Lock()
+		a.current = nil
+		a.mu.Unlock()
+	}
+	if a.underlay != nil {
+		a.underlay.Close()
+	}
+	if a.stop != nil {
+		a.stop()
+	}
+	a.helpers.Wait()
+	leave := func() { a.last = a.ifc.Status(); delete(a.port.hosts, a.ifc) }
+	switch err := a.port.Do(leave); {
+	case err != nil:
+		<-a.port.stopped
+		a.last = a.ifc.Status()
+	case closed(a.port.started): // or else the start has failed, and the port will be closed
+		a.ifc.Remove()
+	}
+}

@@ -1,0 +1,114 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"os"
+	"slices"
+	"sync"
+
+	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/fabric/pathd"
+	"github.com/ipoibd/ipoibd/internal/provider"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+// portSettings are those that hold for all of a port's interfaces.
+type portSettings struct {
+	noOffload bool
+	cm        datapath.Carrier
+	pathd     verbs.GID
+	pathdKey  pathd.Key
+}
+
+// port is an open device with its loop.
+type port struct {
+	*datapath.Port
+	info     verbs.Port
+	place    provider.Place
+	settings portSettings
+
+	ctx context.Context
+	// fail ends the loop, and so all of the port's interfaces, for a reason. It is for any goroutine.
+	fail    context.CancelCauseFunc
+	started <-chan struct{} // the group's: from then on the loop runs, or is about to
+	stopped chan struct{}
+
+	following sync.WaitGroup
+	// The loop's own, on the embedded engine.
+	subnets []netip.Prefix
+	hosts   map[*datapath.Interface]datapath.Hosts // as configured
+}
+
+// openPort opens the port that w is for.
+func (g *Group) openPort(w *want) (*port, error) {
+	open := w.Open
+	if open == nil {
+		open = provider.Open
+	}
+	c := provider.Config{Device: w.Device, GIDIndex: w.GIDIndex, Memory: w.memory, NoOffload: w.NoOffload}
+	if addr := w.place.GID.Addr(); w.place.Provider == verbs.Soft {
+		c.Device = addr.WithZone(w.place.Name).String() // the interface may have another primary address by now
+	}
+	device, err := open(c)
+	if err != nil {
+		return nil, err
+	}
+	if w.Wrap != nil {
+		device = w.Wrap(device)
+	}
+	p := &port{
+		info: device.Port(), place: w.place, settings: w.settings,
+		started: g.started, stopped: make(chan struct{}), hosts: map[*datapath.Interface]datapath.Hosts{},
+	}
+	p.Port, err = datapath.NewPort(device, datapath.PortConfig{CM: w.CM, Log: g.log, Alone: noKernelIPoIB, Pathd: w.Pathd, PathdKey: w.settings.pathdKey})
+	if err != nil {
+		return nil, errors.Join(err, device.Close())
+	}
+	p.ctx, p.fail = context.WithCancelCause(context.Background())
+	if closed(g.started) {
+		g.helpers.Go(p.run)
+	}
+	if p.place.Provider == verbs.Soft {
+		if err := p.followSubnets(g.home, g.log); err != nil {
+			return nil, errors.Join(err, p.close())
+		}
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.ports = append(g.ports, p)
+	return p, nil
+}
+
+// noKernelIPoIB asks after the driver, since its interfaces may be in any network namespace.
+func noKernelIPoIB() bool {
+	_, err := os.Stat("/sys/module/ib_ipoib")
+	_, noSysfs := os.Stat("/sys/module")
+	return errors.Is(err, os.ErrNotExist) && noSysfs == nil
+}
+
+func (p *port) run() {
+	p.fail(p.Run(p.ctx))
+	close(p.stopped)
+}
+
+func (p *port) stop() {
+	if p.fail(nil); closed(p.started) {
+		<-p.stopped
+	}
+}
+
+func (p *port) close() error {
+	p.stop()
+	p.following.Wait()
+	return p.Close()
+}
+
+// admit lets in an interface's hosts, and the port's subnets. It belongs on the loop.
+func (p *port) admit(ifc *datapath.Interface, hosts datapath.Hosts) {
+	if p.place.Provider == verbs.Soft {
+		p.hosts[ifc] = hosts
+		ifc.SetHosts(datapath.Hosts{Peers: hosts.Peers, Networks: slices.Concat(p.subnets, hosts.Networks)})
+	}
+}
