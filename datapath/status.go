@@ -3,7 +3,9 @@ package datapath
 import (
 	"bytes"
 	"cmp"
+	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/ipoibd/ipoibd/arp"
 	"github.com/ipoibd/ipoibd/internal/packet"
@@ -128,6 +130,8 @@ type PeerStatus struct {
 	MAC packet.MAC `json:"mac"`
 	GID verbs.GID  `json:"gid"`
 	QPN verbs.QPN  `json:"qpn"`
+	// IPs are the addresses that it has claimed in ARP and NDP.
+	IPs []netip.Addr `json:"ips"`
 	// LID is where its packets are sent on InfiniBand, once that is known.
 	LID       verbs.LID `json:"lid,omitempty"`
 	Transport Transport `json:"transport"`
@@ -137,12 +141,58 @@ type PeerStatus struct {
 	MTU     int `json:"mtu"`
 	Queued  int `json:"queued"`
 	// FlightBytes is the most that we have promised one TCP flow will have in flight, if the peer relies on that.
-	FlightBytes int    `json:"flight_bytes,omitempty"`
-	LastError   string `json:"last_error,omitempty"`
+	FlightBytes int `json:"flight_bytes,omitempty"`
+	// Outbound is what governs our packets to it, and Inbound its packets to us. Each is nil without that connection.
+	Outbound            *ConnRetries `json:"outbound"`
+	Inbound             *ConnRetries `json:"inbound"`
+	LastError           string       `json:"last_error,omitempty"`
+	LastErrorAgeSeconds *float64     `json:"last_error_age_seconds,omitempty"`
 }
+
+// ConnRetries are the timers, as their codes, and the counts in force on a connection.
+// One that setting it up does not tell is nil.
+type ConnRetries struct {
+	// RNRTimer is the receiver's, and the others are the sender's.
+	RNRTimer   *uint8         `json:"rnr_timer"`
+	RNRRetry   verbs.Retries  `json:"rnr_retry"`
+	AckTimeout *verbs.Timeout `json:"ack_timeout"`
+	Retry      verbs.Retries  `json:"retry"`
+}
+
+// snapshotStep is how many peers Snapshot looks at in one turn of the loop.
+const snapshotStep = 256
 
 // Status returns a snapshot of the interface. Its drops include the port's.
 func (i *Interface) Status() Status {
+	s := i.ownStatus()
+	s.Peers = sortPeers(i.appendPeers(s.Peers, i.peers.byID))
+	return s
+}
+
+// Snapshot is Status for any goroutine but the loop's. It takes the peers a few at a time,
+// so packets never wait long for it. Once the loop has ended it returns [ErrClosed].
+func (i *Interface) Snapshot() (Status, error) {
+	var s Status
+	var count int
+	if err := i.port.Do(func() { s, count = i.ownStatus(), len(i.peers.byID) }); err != nil {
+		return Status{}, err
+	}
+	s.Peers = slices.Grow(s.Peers, count)
+	for from := 0; from < count; from += snapshotStep {
+		if err := i.port.Do(func() {
+			all := i.peers.byID
+			s.Peers = i.appendPeers(s.Peers, all[min(from, len(all)):min(from+snapshotStep, len(all))])
+		}); err != nil {
+			return Status{}, err
+		}
+	}
+	// One that was forgotten and came back meanwhile is there twice.
+	s.Peers = slices.CompactFunc(sortPeers(s.Peers), func(a, b PeerStatus) bool { return a.MAC == b.MAC })
+	return s, nil
+}
+
+// ownStatus is Status without the peers.
+func (i *Interface) ownStatus() Status {
 	p, c := i.port, &i.config
 	transport := p.device.Counters()
 	transport.Drops.Add(p.drops)
@@ -176,35 +226,46 @@ func (i *Interface) Status() Status {
 			s.SRQError = err.Error()
 		}
 	}
-	for _, peer := range i.peers.byMAC {
-		if peer.resolved() {
-			s.Peers = append(s.Peers, peer.status())
-		}
-	}
-	slices.SortFunc(s.Peers, func(a, b PeerStatus) int {
-		return cmp.Or(bytes.Compare(a.GID[:], b.GID[:]), cmp.Compare(a.QPN, b.QPN))
-	})
 	return s
 }
 
-func (p *peer) status() PeerStatus {
+func (i *Interface) appendPeers(list []PeerStatus, peers []*peer) []PeerStatus {
+	now := i.port.config.clock()
+	for _, p := range peers {
+		if p != nil && p.resolved() {
+			list = append(list, p.status(now))
+		}
+	}
+	return list
+}
+
+func sortPeers(list []PeerStatus) []PeerStatus {
+	slices.SortFunc(list, func(a, b PeerStatus) int {
+		return cmp.Or(bytes.Compare(a.GID[:], b.GID[:]), cmp.Compare(a.QPN, b.QPN))
+	})
+	return list
+}
+
+func (p *peer) status(now time.Time) PeerStatus {
 	i := p.ifc
 	s := PeerStatus{
-		MAC: p.mac, GID: p.address.GID, QPN: p.address.QPN, LID: p.path.DLID, Transport: RC, State: PeerIdle,
+		MAC: p.mac, GID: p.address.GID, QPN: p.address.QPN, IPs: p.ips.list(), LID: p.path.DLID, Transport: RC, State: PeerIdle,
 		PathMTU: i.mtu.Bytes(), MTU: i.datagramMTU(), Queued: p.queued(), LastError: p.lastError,
 	}
 	var agreed *conn
 	if len(p.in) > 0 {
 		agreed = p.in[len(p.in)-1]
+		s.Inbound = agreed.inbound()
 	}
 	switch {
 	case p.out != nil && p.out.ready:
 		s.State, s.FlightBytes, agreed = PeerConnected, p.out.flight, p.out
+		s.Outbound = p.out.outbound()
 	case p.datagramOnly:
 		s.Transport, s.State, agreed = UD, PeerDatagram, nil
 	case p.out != nil:
 		s.State = PeerConnecting
-	case p.dialAt.After(i.port.config.clock()):
+	case p.dialAt.After(now):
 		s.State = PeerBackoff
 	}
 	if s.State != PeerConnected && !p.address.RC() && !p.marked {
@@ -215,4 +276,24 @@ func (p *peer) status() PeerStatus {
 	}
 	s.MTU = min(s.MTU, i.link.MTU)
 	return s
+}
+
+// outbound describes a connection that we dialled. No CM message has the peer's RNR timer.
+func (c *conn) outbound() *ConnRetries {
+	return &ConnRetries{RNRRetry: c.params.RNRRetry, AckTimeout: new(c.params.AckTimeout), Retry: c.params.Retry}
+}
+
+// inbound describes one that the peer dialled.
+func (c *conn) inbound() *ConnRetries {
+	i := c.peer.ifc
+	// Our REP gives the RNR retry count. An ipoibd keeps to its own if that is lower, as we do.
+	r := &ConnRetries{RNRTimer: new(c.params.RNRTimer.Code()), RNRRetry: i.config.RNRRetry, Retry: c.params.Retry}
+	if c.peer.marked {
+		r.RNRRetry = c.params.RNRRetry
+	}
+	// Our QP's timeout is the REQ's, unless it was raised to the port's.
+	if c.params.AckTimeout > max(i.port.info.AckTimeout, 1) {
+		r.AckTimeout = new(c.params.AckTimeout)
+	}
+	return r
 }

@@ -27,10 +27,20 @@ func sampleStatus() datapath.Status {
 			RNRNaksSent: new(uint64(0)), RNRNaksReceived: new(uint64(7)), Retransmits: new(uint64(8)),
 			RNRRetryExceeded: 1, RetryExceeded: 2, Reconnects: 3,
 		},
-		Drops: map[string]uint64{"queue_full": 4, "bad_mad": 1, "stray_mad": 0},
+		Traffic: map[datapath.Transport]datapath.Traffic{
+			datapath.RC: {Sent: datapath.Volume{Packets: 32, Bytes: 2 << 20}, Received: datapath.Volume{Packets: 16, Bytes: 1 << 10}},
+			datapath.UD: {},
+		},
+		Guests: []datapath.GuestStatus{{IP: netip.MustParseAddr("198.51.100.77"), MAC: packet.MAC{2, 0, 0, 0, 0, 0x77}}},
+		Drops:  map[string]uint64{"queue_full": 4, "bad_mad": 1, "stray_mad": 0},
 		Peers: []datapath.PeerStatus{
-			{MAC: packet.MAC{2, 0, 0, 0, 0, 2}, GID: gid("192.0.2.2"), QPN: 0x11, Transport: datapath.RC, State: datapath.PeerConnected, PathMTU: 4096, MTU: 65520},
-			{MAC: packet.MAC{2, 0, 0, 0, 0, 3}, GID: gid("192.0.2.30"), QPN: 0x12, Transport: datapath.UD, State: datapath.PeerBackoff, PathMTU: 1024, MTU: 1020, LastError: "no answer"},
+			{
+				MAC: packet.MAC{2, 0, 0, 0, 0, 2}, GID: gid("192.0.2.2"), QPN: 0x11, Transport: datapath.RC, State: datapath.PeerConnected, PathMTU: 4096, MTU: 65520,
+				IPs:      []netip.Addr{netip.MustParseAddr("198.51.100.2"), netip.MustParseAddr("2001:db8::2")},
+				Outbound: &datapath.ConnRetries{RNRRetry: 4, AckTimeout: new(verbs.Timeout(14)), Retry: 5},
+				Inbound:  &datapath.ConnRetries{RNRTimer: new(uint8(18)), RNRRetry: 4, AckTimeout: new(verbs.Timeout(12)), Retry: 3},
+			},
+			{MAC: packet.MAC{2, 0, 0, 0, 0, 3}, GID: gid("192.0.2.30"), QPN: 0x12, Transport: datapath.UD, State: datapath.PeerBackoff, PathMTU: 1024, MTU: 1020, LastError: "no answer", LastErrorAgeSeconds: new(75.4)},
 		},
 	}
 }
@@ -38,7 +48,7 @@ func sampleStatus() datapath.Status {
 func statusText(t *testing.T, s datapath.Status) string {
 	t.Helper()
 	var text strings.Builder
-	if err := printStatus(&text, s); err != nil {
+	if err := printStatus(&text, s, 0); err != nil {
 		t.Fatal(err)
 	}
 	return text.String()
@@ -60,11 +70,23 @@ func TestStatusText(t *testing.T) {
     RNR NAKs:      0 sent, 7 received
     Retransmits:   8
     QP failures:   1 IBV_WC_RNR_RETRY_EXC_ERR, 2 IBV_WC_RETRY_EXC_ERR; reconnects 3
+    RC packets:    32 sent (2MiB), 16 received (1KiB)
+    UD packets:    0 sent (0B), 0 received (0B)
     Drops:         bad_mad 1, queue_full 4
+    Guests:        1
+        02:00:00:00:00:77  198.51.100.77
     Peers:         2
-        MAC                GID                QPN       TRANSPORT  STATE      PATH MTU  MTU    LAST ERROR
-        02:00:00:00:00:02  ::ffff:192.0.2.2   0x000011  rc         connected  4096      65520  -
-        02:00:00:00:00:03  ::ffff:192.0.2.30  0x000012  ud         backoff    1024      1020   no answer
+    Peer 02:00:00:00:00:02
+        IPs:        198.51.100.2, 2001:db8::2
+        GID:        ::ffff:192.0.2.2, QPN 0x000011
+        Transport:  rc, connected; MTU 65520, path MTU 4096
+        Outbound:   RNR timer unknown, retry 4; ACK timeout 14 (67.109ms), retry 5
+        Inbound:    RNR timer 18 (5.12ms), retry 4; ACK timeout 12 (16.777ms), retry 3
+    Peer 02:00:00:00:00:03
+        IPs:        none seen
+        GID:        ::ffff:192.0.2.30, QPN 0x000012
+        Transport:  ud, backoff; MTU 1020, path MTU 1024
+        Last error: 1m15s ago: no answer
 `
 	if got := statusText(t, sampleStatus()); got != want {
 		t.Errorf("got\n%s\nwant\n%s", got, want)
@@ -84,13 +106,13 @@ func TestStatusTextVaries(t *testing.T) {
 		{func(s *s) { s.Subnet = &datapath.SubnetStatus{Pathd: s.GID, PathdError: "no answer"} }, "192.0.2.1: no answer", "in use"},
 		{func(s *s) { s.Provider = verbs.IBV }, "through umad", "embedded"},
 		{func(s *s) { s.CM = datapath.InBand }, "kernel peers get datagrams", "QP 1"},
-		{func(s *s) { s.Counters = datapath.Counters{} }, "unknown sent, unknown received", "0 sent"},
+		{func(s *s) { s.Counters = datapath.Counters{} }, "unknown sent, unknown received", "0 sent,"},
 		{func(s *s) { s.PortCounters = true }, "7 received (the whole port's)", "reconnects 3 (the"},
 		{func(s *s) { s.Retries.RNRTimer = 0 }, "timer 0 (655.36ms)", "(0s)"},
 		{func(s *s) { s.Mode = datapath.Datagram }, "datagram, MTU", "SRQ"},
-		{func(s *s) { s.Drops, s.Peers = nil, nil }, "none", "TRANSPORT"},
+		{func(s *s) { s.Drops, s.Peers = nil, nil }, "none", "Transport"},
 		{func(s *s) { s.SRQError = "100% of\nthe memory" }, "SRQ error:     100% of the memory\n", "%!"},
-		{func(s *s) { s.Peers[0].LastError = "first\nsecond\tthird" }, "65520  first second third\n", "\nsecond"},
+		{func(s *s) { s.Peers[0].LastError = "first\nsecond\tthird" }, "error: first second third\n", "\nsecond"},
 		{func(s *s) { s.Name = "a\x1b[2Jb" }, "Interface 'a [2Jb'", "\x1b"},
 	} {
 		status := sampleStatus()
