@@ -12,7 +12,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/bench/internal/record"
 	"github.com/ipoibd/ipoibd/bench/internal/report"
 )
 
@@ -26,33 +25,29 @@ type outputFlags struct {
 	Plots string `placeholder:"DIR" help:"Save each plot as SVG."`
 }
 
-type output struct {
-	path  string
-	write func(io.Writer, record.Result) error
-}
-
-func (f *outputFlags) outputs() []output {
-	all := []output{{f.JSON, report.JSON}, {f.CSV, report.CSV}, {f.HTML, report.HTML}}
-	if !slices.ContainsFunc(all, func(o output) bool { return o.path == stdout }) {
-		all = append(all, output{stdout, report.Table})
+// paths returns where the JSON, the CSV, the page and the table go. It is empty for one that is not wanted.
+func (f *outputFlags) paths() []string {
+	paths := []string{f.JSON, f.CSV, f.HTML}
+	if slices.Contains(paths, stdout) {
+		return paths
 	}
-	return slices.DeleteFunc(all, func(o output) bool { return o.path == "" })
+	return append(paths, stdout)
 }
 
-// check finds out before a long sweep whether its results, and its capture if it
+// check finds out before a long run whether its results, and its capture if it
 // has one, can be saved. It changes no file, but makes the directory for plots.
 func (f *outputFlags) check(capture string) error {
-	outputs, seen := f.outputs(), map[string]bool{}
-	if capture != "" {
-		outputs = append(outputs, output{path: capture})
-	}
-	for _, o := range outputs {
-		path, err := filepath.Abs(o.path)
-		if seen[path] {
-			return fmt.Errorf("two outputs would go to %s: give each its own file", o.path)
+	seen := map[string]bool{}
+	for _, given := range append(f.paths(), capture) {
+		if given == "" {
+			continue
 		}
-		if seen[path] = true; err == nil && o.path != stdout {
-			err = writable(o.path)
+		path, err := filepath.Abs(given)
+		if seen[path] {
+			return fmt.Errorf("two outputs would go to %s: give each its own file", given)
+		}
+		if seen[path] = true; err == nil && given != stdout {
+			err = writable(given)
 		}
 		if err != nil {
 			return fmt.Errorf("the result could not be saved: %w", err)
@@ -82,19 +77,36 @@ func writable(path string) error {
 	return nil
 }
 
-// write tries every output, whatever becomes of the others.
-func (f *outputFlags) write(r record.Result) (err error) {
-	for _, o := range f.outputs() {
-		if o.path == stdout {
-			err = errors.Join(err, o.write(os.Stdout, r))
-		} else {
-			err = errors.Join(err, create(o.path, func(file *os.File) error { return o.write(file, r) }))
+// save tries every output, whatever becomes of the others.
+func save[R any](f *outputFlags, formats report.Formats[R], r R) (err error) {
+	writers := []func(io.Writer, R) error{formats.JSON, formats.CSV, formats.HTML, formats.Table}
+	for i, path := range f.paths() {
+		if path == stdout {
+			err = errors.Join(err, writers[i](os.Stdout, r))
+		} else if path != "" {
+			err = errors.Join(err, create(path, func(file *os.File) error { return writers[i](file, r) }))
 		}
 	}
 	if f.Plots != "" {
-		err = errors.Join(err, report.Plots(f.Plots, r))
+		err = errors.Join(err, formats.Plots(f.Plots, r))
 	}
 	return err
+}
+
+// redraw shows and returns a result that was saved.
+func redraw[R any](f *outputFlags, formats report.Formats[R], path string) (r R, err error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return r, err
+	}
+	defer func() { _ = file.Close() }()
+	if r, err = formats.Read(file); err != nil {
+		return r, fmt.Errorf("%s: %w", path, err)
+	}
+	if err := f.check(""); err != nil {
+		return r, err
+	}
+	return r, save(f, formats, r)
 }
 
 func create(path string, fill func(*os.File) error) error {

@@ -77,7 +77,8 @@ func (c *rnrCommand) Run(ctx context.Context, parsed *kong.Context) error {
 	signal.Ignore(unix.SIGPIPE)
 	switch {
 	case c.From != "":
-		return c.redraw()
+		_, err := redraw(&c.Output, report.Sweep, c.From)
+		return err
 	case c.level() == record.Verbs && c.Host == "":
 		if c.Sweep.Given() || c.Output != (outputFlags{}) {
 			// perftest wants the same flags on both hosts, so people will give them.
@@ -115,9 +116,9 @@ func (c *rnrCommand) Run(ctx context.Context, parsed *kong.Context) error {
 		}
 		result.Sender, result.Receiver = h.Machines()
 		err := c.withCapture(h.Run, func(run sweep.Runner) (err error) {
-			bar := newProgress(cases, estimate)
+			bar := newProgress("Cases", len(cases), estimate)
 			defer bar.close()
-			result.Rows, err = sweep.Run(ctx, cases, bar.around(run))
+			result.Rows, err = sweep.Run(ctx, cases, bar.around(run, cases))
 			return err
 		})
 		if ctx.Err() != nil {
@@ -126,7 +127,7 @@ func (c *rnrCommand) Run(ctx context.Context, parsed *kong.Context) error {
 		if len(result.Rows) == 0 {
 			return err
 		}
-		return errors.Join(err, c.Output.write(result))
+		return errors.Join(err, save(&c.Output, report.Sweep, result))
 	})
 }
 
@@ -167,20 +168,4 @@ func (c *rnrCommand) room() (plan.Room, error) {
 		return plan.Room{}, err
 	}
 	return plan.Room{Time: c.TimeLimit, Memory: int64(*memory.MemAvailableBytes), Files: files.Cur}, nil
-}
-
-func (c *rnrCommand) redraw() error {
-	file, err := os.Open(c.From)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = file.Close() }()
-	result, err := report.Read(file)
-	if err != nil {
-		return fmt.Errorf("%s: %w", c.From, err)
-	}
-	if err := c.Output.check(c.Pcap); err != nil {
-		return err
-	}
-	return c.Output.write(result)
 }

@@ -1,4 +1,4 @@
-// Package record is what a sweep asks for and what it finds. Its types are the
+// Package record is what a sweep asks for, and what it or a comparison finds. Its types are the
 // JSON that users keep, so fields may be added but never changed.
 package record
 

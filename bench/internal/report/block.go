@@ -101,13 +101,15 @@ func (g group) figures(t topic) block {
 			b = append(b, spreads)
 		}
 	}
-	return slices.DeleteFunc(b, func(c column) bool {
-		return !slices.ContainsFunc(c.Cells, func(c cell) bool { return c.Text != unknown })
-	})
+	return slices.DeleteFunc(b, column.empty)
+}
+
+func (c column) empty() bool {
+	return !slices.ContainsFunc(c.Cells, func(c cell) bool { return c.Text != unknown })
 }
 
 func (c column) width() int {
-	width := max(len(c.Head.Top), len(c.Head.Bottom))
+	width := max(utf8.RuneCountInString(c.Head.Top), utf8.RuneCountInString(c.Head.Bottom))
 	for _, cell := range c.Cells {
 		width = max(width, utf8.RuneCountInString(cell.Text))
 	}

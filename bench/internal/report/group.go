@@ -43,6 +43,19 @@ func groupsOf(r record.Result) []group {
 	return groups
 }
 
+func sweepDocument(r record.Result) document {
+	d := document{origin: originOf(r), Legend: legend}
+	for _, g := range groupsOf(r) {
+		d.Sections = append(d.Sections, section{g.Heading, g.Shared(), g.blocks(), g.Notes(), func() [][]chart { return g.charts(r.Level) }})
+	}
+	for _, t := range topics {
+		for _, m := range t.measures {
+			d.Terms = append(d.Terms, m.term())
+		}
+	}
+	return d
+}
+
 // Shared returns the settings that all rows have in common, as a sentence.
 func (g group) Shared() string { return shared(g.cases) }
 

@@ -1,4 +1,4 @@
-// Package report shows the result of a sweep: as a table, CSV, JSON, a page and
+// Package report shows the result of a sweep or a comparison: as a table, CSV, JSON, a page and
 // plots. A result may come from a file, so none of its text or numbers is trusted.
 package report
 
@@ -21,7 +21,14 @@ const (
 )
 
 // JSON writes r in the form that [Read] takes.
-func JSON(w io.Writer, r record.Result) error {
+func JSON(w io.Writer, r record.Result) error { return encode(w, r) }
+
+// saved is what has a JSON.
+type saved interface {
+	record.Result | record.Comparison
+}
+
+func encode[R saved](w io.Writer, r R) error {
 	out := json.NewEncoder(w)
 	out.SetIndent("", "  ")
 	return out.Encode(r)
@@ -29,45 +36,62 @@ func JSON(w io.Writer, r record.Result) error {
 
 // Read returns a result that [JSON] wrote. It ignores fields that it does not know.
 func Read(r io.Reader) (record.Result, error) {
-	data, err := io.ReadAll(io.LimitReader(r, maxBytes+1))
-	if err != nil {
-		return record.Result{}, err
-	}
-	if len(data) > maxBytes {
-		return record.Result{}, fmt.Errorf("the file is larger than %s, the most that a result may be", units.BytesSize(maxBytes))
-	}
-	data = bytes.TrimPrefix(data, []byte("\uFEFF"))
-	if err := checkHead(data); err != nil {
-		return record.Result{}, err
-	}
-	var result record.Result
-	if err := json.Unmarshal(data, &result); err != nil {
-		return record.Result{}, fmt.Errorf("the result is damaged: %s", clip(err.Error(), headingLength))
-	}
-	return result, nil
+	return decode[record.Result](r, maxBytes, "rnr", func(h fileHead) error {
+		switch {
+		case h.Version > record.Version && h.Level != "":
+			return h.tooNew()
+		case h.Version < 1 || h.Level != record.IP && h.Level != record.Verbs:
+			return errors.New("the file is not a result of the RNR harness: " + cure("rnr"))
+		case len(h.Rows) > maxRows:
+			return fmt.Errorf("the result has %d rows, and the most is %d", len(h.Rows), maxRows)
+		}
+		return nil
+	})
 }
 
-// checkHead refuses a file before its rows take any memory. It judges the
-// version first, since a newer one may have changed all the rest.
-func checkHead(data []byte) error {
-	const cure = "give a file that `ipoibd bench rnr --json` wrote"
-	var head struct {
-		Version int          `json:"version"`
-		Level   record.Level `json:"level"`
-		Rows    []struct{}   `json:"rows"`
+// fileHead is enough of a file to refuse it before its rows take any memory.
+// Its version is judged first, since a newer one may have changed all the rest.
+type fileHead struct {
+	Version   int               `json:"version"`
+	Level     record.Level      `json:"level"`
+	Rows      []struct{}        `json:"rows"`
+	Benchmark string            `json:"benchmark"`
+	Targets   []struct{}        `json:"targets"`
+	Warnings  []json.RawMessage `json:"warnings"`
+	Measures  []struct {
+		Paths []struct{} `json:"paths"`
+	} `json:"measures"`
+}
+
+func (h fileHead) tooNew() error {
+	return fmt.Errorf("the result is of version %d, and this ipoibd reads up to version %d: use a newer ipoibd", h.Version, record.Version)
+}
+
+func cure(command string) string {
+	return "give a file that `ipoibd bench " + command + " --json` wrote"
+}
+
+func decode[R saved](r io.Reader, most int, command string, check func(fileHead) error) (R, error) {
+	var none, result R
+	data, err := io.ReadAll(io.LimitReader(r, int64(most)+1))
+	if err != nil {
+		return none, err
 	}
-	err := json.Unmarshal(data, &head) // fills what it can if only types are wrong
+	if len(data) > most {
+		return none, fmt.Errorf("the file is larger than %s, the most that a result may be", units.BytesSize(float64(most)))
+	}
+	data = bytes.TrimPrefix(data, []byte("\uFEFF"))
+	var head fileHead
+	err = json.Unmarshal(data, &head) // fills what it can if only types are wrong
 	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
 		line := 1 + bytes.Count(data[:syntax.Offset], []byte("\n"))
-		return fmt.Errorf("the file is not JSON, or is cut off (line %d: %w): %s", line, err, cure)
+		return none, fmt.Errorf("the file is not JSON, or is cut off (line %d: %w): %s", line, err, cure(command))
 	}
-	switch {
-	case head.Version > record.Version && head.Level != "":
-		return fmt.Errorf("the result is of version %d, and this ipoibd reads up to version %d: use a newer ipoibd", head.Version, record.Version)
-	case head.Version < 1 || head.Level != record.IP && head.Level != record.Verbs:
-		return errors.New("the file is not a result of the RNR harness: " + cure)
-	case len(head.Rows) > maxRows:
-		return fmt.Errorf("the result has %d rows, and the most is %d", len(head.Rows), maxRows)
+	if err := check(head); err != nil {
+		return none, err
 	}
-	return nil
+	if err := json.Unmarshal(data, &result); err != nil {
+		return none, fmt.Errorf("the result is damaged: %s", clip(err.Error(), headingLength))
+	}
+	return result, nil
 }

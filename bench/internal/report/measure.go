@@ -2,6 +2,7 @@ package report
 
 import (
 	"math"
+	"strings"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 )
@@ -13,6 +14,7 @@ type head struct{ Top, Bottom string }
 const (
 	gigabit     = 1e9
 	millisecond = 1e-3
+	microsecond = 1e-6
 	mebibyte    = 1 << 20
 	percent     = 0.01
 )
@@ -104,4 +106,8 @@ func (m measure) spread(row record.Row) string {
 		return m.format(s.Min) + ".." + m.format(s.Max)
 	}
 	return unknown
+}
+
+func (m measure) term() term {
+	return term{strings.TrimSpace(m.head.Top + " " + m.head.Bottom), m.meaning}
 }

@@ -3,6 +3,7 @@ package report
 import (
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -22,8 +23,8 @@ func originOf(r record.Result) origin {
 	o := origin{
 		Title:    "RNR sweep: kernel TCP and UDP through ipoibd, on one machine",
 		Machines: []string{describeMachine(r.Receiver)},
-		Run:      fmt.Sprintf("Started %s, by %s", r.Started.UTC().Format("2006-01-02 15:04 MST"), clip(r.Program, headingLength)),
-		Command:  clip(command(r), noteLength),
+		Run:      started(r.Started, r.Program),
+		Command:  command(r.Args),
 	}
 	if r.Level == record.Verbs {
 		o.Title = "RNR sweep: SENDs between two hosts, at the verbs level"
@@ -42,8 +43,12 @@ func originOf(r record.Result) origin {
 
 func emulated(r record.Result) bool { return r.Sender.Emulated || r.Receiver.Emulated }
 
-func command(r record.Result) string {
-	return strings.Join(append([]string{"ipoibd"}, r.Args...), " ")
+func started(at time.Time, program string) string {
+	return fmt.Sprintf("Started %s, by %s", at.UTC().Format("2006-01-02 15:04 MST"), clip(program, headingLength))
+}
+
+func command(args []string) string {
+	return clip(strings.Join(append([]string{"ipoibd"}, args...), " "), noteLength)
 }
 
 func describeMachine(m record.Machine) string {

@@ -14,19 +14,21 @@ import (
 // Plots writes each plot of the page into dir, which it makes if need be. A
 // file is named for its group and its kind, like stalls-latency.svg, and further
 // ones of the same name end in -2, -3 and so on.
-func Plots(dir string, r record.Result) error {
+func Plots(dir string, r record.Result) error { return sweepDocument(r).plots(dir) }
+
+func (d document) plots(dir string) error {
 	if err := os.MkdirAll(dir, 0o777); err != nil {
 		return err
 	}
-	o, seen := originOf(r), map[string]int{}
-	for _, g := range groupsOf(r) {
-		for _, kind := range g.charts(r.Level) {
+	seen := map[string]int{}
+	for _, s := range d.Sections {
+		for _, kind := range s.charts() {
 			for _, c := range kind {
-				file := slug(g.Heading + " " + c.kind)
+				file := slug(s.Heading + " " + c.kind)
 				if seen[file]++; seen[file] > 1 {
 					file = fmt.Sprintf("%s-%d", file, seen[file])
 				}
-				if err := os.WriteFile(filepath.Join(dir, file+".svg"), []byte(c.svg(o)), 0o666); err != nil {
+				if err := os.WriteFile(filepath.Join(dir, file+".svg"), []byte(c.svg(d.origin)), 0o666); err != nil {
 					return err
 				}
 			}

@@ -10,17 +10,7 @@ import (
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 )
 
-const (
-	barsPerChart           = 24
-	barPitch     vg.Length = 28
-	barHeight    vg.Length = 14
-)
-
-// bar is one value of a summary. Its line runs from least to most, and its pale part to peak.
-type bar struct {
-	value, least, most, peak float64
-	text                     string
-}
+const barsPerChart = 24
 
 type barPanel struct {
 	title, unit string
@@ -70,85 +60,47 @@ func memoryBar(r record.Row) bar {
 	return bar{value: mean.value, peak: peak.value, text: mean.text + " / " + peak.text}
 }
 
-func (b bar) end() float64 { return max(b.value, b.most, b.peak) }
-
 // summaries returns the charts that compare the profiles of g, if it has several.
 func summaries(g group) []chart {
 	if !slices.ContainsFunc(g.cases, func(c record.Case) bool { return c.Profile != g.cases[0].Profile }) {
 		return nil
 	}
-	var (
-		panels    []barPanel
-		scales    []barScale
-		nameWidth vg.Length
-	)
+	var panels []panel
 	for _, p := range barPanels {
-		if slices.ContainsFunc(g.rows, func(r row) bool { return p.bar(r.Row).text != unknown }) {
-			scale := barScale{top: 1e-9}
-			for _, r := range g.rows {
-				b := p.bar(r.Row)
-				scale = barScale{max(scale.top, b.end()), max(scale.textWidth, bodyText.Width(b.text))}
-			}
-			panels, scales = append(panels, p), append(scales, scale)
+		drawn := panel{title: p.title, unit: p.unit}
+		for _, r := range g.rows {
+			b := p.bar(r.Row)
+			b.colour = p.colour
+			drawn.add(b)
+		}
+		if slices.ContainsFunc(drawn.bars, func(b bar) bool { return b.text != unknown }) {
+			panels = append(panels, drawn)
 		}
 	}
 	if len(panels) == 0 {
 		return nil
 	}
+	var nameWidth vg.Length
 	for _, r := range g.rows {
-		nameWidth = min(max(nameWidth, bodyText.Width(r.label)), 170)
+		nameWidth = min(max(nameWidth, bodyText.Width(r.label)), mostNameWidth)
 	}
 
 	var charts []chart
 	for rows := range evenly(g.rows, barsPerChart) {
+		first := rows[0].number - g.rows[0].number
 		charts = append(charts, chart{
 			kind: "summary", title: "RNR, goodput and memory",
 			caption: "Bars are means, and thin lines run from the least to the most of the repeats. Shorter is better, except for goodput. " +
 				"Memory is dark up to its mean and pale up to its peak.",
 			height: barPitch * vg.Length(len(rows)+1),
-			draw:   func(c draw.Canvas) { drawSummary(c, rows, nameWidth, panels, scales) },
+			draw: func(c draw.Canvas) {
+				var names [][]string
+				for _, r := range rows {
+					names = append(names, rowName(r, nameWidth, 2))
+				}
+				drawBars(c, names, nameWidth, panels, first)
+			},
 		})
 	}
 	return charts
-}
-
-// barScale is the greatest value of a panel, and its longest text.
-type barScale struct {
-	top       float64
-	textWidth vg.Length
-}
-
-func drawSummary(c draw.Canvas, rows []row, nameWidth vg.Length, panels []barPanel, scales []barScale) {
-	middle := func(i int) vg.Length { return c.Max.Y - barPitch*(vg.Length(i)+1.5) }
-	for i, r := range rows {
-		c.StrokeLine2(draw.LineStyle{Color: faint, Width: 0.5}, c.Min.X, middle(i)+barPitch/2, c.Max.X, middle(i)+barPitch/2)
-		write(c, bodyText, c.Min.X, middle(i), draw.XLeft, rowName(r, nameWidth, 2)...)
-	}
-	const padding = 14 // of a panel's text
-	x := c.Min.X + nameWidth + margin
-	room := c.Max.X - x
-	for _, s := range scales {
-		room -= s.textWidth + padding
-	}
-	length := max(room/vg.Length(len(panels)), 1)
-	for j, p := range panels {
-		write(c, strongText, x, c.Max.Y-6, draw.XLeft, p.title)
-		write(c, smallText, x, c.Max.Y-18, draw.XLeft, p.unit)
-		at := func(v float64) vg.Length { return length * vg.Length(v/scales[j].top) }
-		for i, r := range rows {
-			b, y := p.bar(r.Row), middle(i)
-			if b.peak > 0 {
-				fill(c, sky, rectangle(x, y-barHeight/2, at(b.peak), barHeight))
-			}
-			if b.value > 0 {
-				fill(c, p.colour, rectangle(x, y-barHeight/2, max(at(b.value), 1), barHeight))
-			}
-			if b.least < b.most {
-				c.StrokeLine2(draw.LineStyle{Color: ink, Width: 1}, x+at(b.least), y, x+at(b.most), y)
-			}
-			write(c, bodyText, x+at(b.end())+4, y, draw.XLeft, b.text)
-		}
-		c.StrokeLine2(draw.LineStyle{Color: grey, Width: 0.5}, x, c.Min.Y, x, c.Max.Y-barPitch)
-		x += length + scales[j].textWidth + padding
-	}
 }

@@ -17,7 +17,9 @@ const legend = `Figures are means over the repeats, and counts are for one run o
 	`SRQ size is the fixed count of buffers, or the policy's floor.`
 
 // Table writes r for a terminal of 120 columns.
-func Table(w io.Writer, r record.Result) error {
+func Table(w io.Writer, r record.Result) error { return sweepDocument(r).table(w) }
+
+func (d document) table(w io.Writer) error {
 	out := bufio.NewWriter(w)
 	say := func(paragraphs ...string) {
 		for _, p := range paragraphs {
@@ -33,21 +35,20 @@ func Table(w io.Writer, r record.Result) error {
 		}
 	}
 
-	o := originOf(r)
-	say(slices.Concat([]string{o.Title}, o.Machines, []string{o.Run + ": " + o.Command}, o.Warnings)...)
-	for _, g := range groupsOf(r) {
-		if g.Heading == "" {
-			section(g.Shared())
+	say(slices.Concat([]string{d.Title}, d.Machines, []string{d.Run + ": " + d.Command}, d.Warnings)...)
+	for _, s := range d.Sections {
+		if s.Heading == "" {
+			section(s.Lead)
 		} else {
-			section("== "+g.Heading+" ==", g.Shared())
+			section("== "+s.Heading+" ==", s.Lead)
 		}
-		for _, b := range g.blocks() {
+		for _, b := range s.Blocks {
 			_, _ = fmt.Fprintf(out, "\n%s\n", b.text())
 		}
-		section(g.Notes()...)
+		section(s.Notes...)
 	}
-	if len(r.Rows) > 0 {
-		section(legend)
+	if len(d.Sections) > 0 {
+		section(d.Legend)
 	}
 	return out.Flush()
 }

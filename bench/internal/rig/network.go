@@ -73,17 +73,17 @@ func newNetwork(c record.Case, offload bool, cpus *cpus) (_ *network, err error)
 		n.all = append(n.all, s)
 	}
 	n.receiver, n.bystander, n.senders = n.all[0], n.all[1], n.all[2:]
-	return n, n.limit(c.Rate)
+	return n, Limit(n.ethernet, n.receiver.Host, c.Rate)
 }
 
-// limit slows the switch's port toward the receiver.
-func (n *network) limit(bitsPerSecond int64) error {
+// Limit slows the switch's port toward a host.
+func Limit(ethernet *host.Network, to *host.Host, bitsPerSecond int64) error {
 	if bitsPerSecond == 0 {
 		return nil
 	}
-	rate, sw := uint64(bitsPerSecond/8), n.ethernet.Switch.Netlink()
+	rate, sw := uint64(bitsPerSecond/8), ethernet.Switch.Netlink()
 	bucket := min(largestSend, max(leastBucket, uint32(float64(rate)*linkBurst.Seconds())))
-	port, err := sw.LinkByName(n.ethernet.Port(n.receiver.Host))
+	port, err := sw.LinkByName(ethernet.Port(to))
 	if err == nil {
 		err = sw.QdiscAdd(&netlink.Tbf{
 			QdiscAttrs: netlink.QdiscAttrs{LinkIndex: port.Attrs().Index, Handle: netlink.MakeHandle(1, 0), Parent: netlink.HANDLE_ROOT},

@@ -1,0 +1,114 @@
+package compare
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"gonum.org/v1/gonum/stat"
+
+	"github.com/ipoibd/ipoibd/bench/internal/record"
+)
+
+// transfer is what iperf3's server received.
+type transfer struct{ Bytes, Seconds float64 }
+
+func (t transfer) bitsPerSecond() float64 { return 8 * t.Bytes / t.Seconds }
+
+// parseIperf3 reads the output of --json, which warnings may stand around.
+func parseIperf3(out string) (transfer, error) {
+	var result struct {
+		Error string
+		End   struct {
+			Received *transfer `json:"sum_received"`
+		}
+	}
+	err := json.NewDecoder(strings.NewReader(out[max(0, strings.IndexByte(out, '{')):])).Decode(&result)
+	switch got := result.End.Received; {
+	case result.Error != "":
+		return transfer{}, errors.New("iperf3: " + lastWords(result.Error))
+	case err != nil:
+		return transfer{}, errors.New("iperf3 gave no result: " + lastWords(out))
+	case got == nil || got.Bytes < 0 || got.Seconds < 1e-3:
+		return transfer{}, errors.New("iperf3 does not say what was received: use version 3.11 or later")
+	default:
+		return *got, nil
+	}
+}
+
+var sockperfPercentile = regexp.MustCompile(`percentile (50|99)\.000 = +(\d{1,12}\.\d+)`)
+
+// parseSockperf reads the round trips of `ping-pong --full-rtt`.
+func parseSockperf(out string) (figures, error) {
+	found := figures{}
+	for _, match := range sockperfPercentile.FindAllStringSubmatch(out, -1) {
+		micros, _ := strconv.ParseFloat(match[2], 64) // the pattern is of a number
+		found[map[string]record.Figure{"50": record.P50, "99": record.P99}[match[1]]] = micros / 1e6
+	}
+	if len(found) < 2 {
+		return nil, errors.New("sockperf gave no round trips: " + lastWords(out))
+	}
+	return found, nil
+}
+
+var (
+	pingReply = regexp.MustCompile(`(?m) time=(\d{1,12}(?:\.\d+)?) ms$`) // a duplicate has more after it
+	pingSent  = regexp.MustCompile(`(?m)^(\d{1,12}) packets transmitted`)
+)
+
+// parsePing reads the output of iputils' ping.
+func parsePing(out string) (figures, error) {
+	var seconds []float64
+	for _, match := range pingReply.FindAllStringSubmatch(out, -1) {
+		millis, _ := strconv.ParseFloat(match[1], 64) // the pattern is of a number
+		seconds = append(seconds, millis/1e3)
+	}
+	sent := 0
+	if match := pingSent.FindStringSubmatch(out); match != nil {
+		sent, _ = strconv.Atoi(match[1])
+	}
+	if len(seconds) == 0 || len(seconds) > sent {
+		return nil, errors.New("ping gave no round trips: " + lastWords(out))
+	}
+	return figures{
+		record.P50: quantile(0.5, seconds), record.P99: quantile(0.99, seconds),
+		record.ProbesLost: float64(sent-len(seconds)) / float64(sent),
+	}, nil
+}
+
+func quantile(fraction float64, values []float64) float64 {
+	return stat.Quantile(fraction, stat.Empirical, slices.Sorted(slices.Values(values)), nil)
+}
+
+// status is the little that is read of `ipoibd status --json`, so that any version's will do.
+type status struct {
+	lostQPs   uint64
+	connected int
+}
+
+func parseStatus(out string) (s status, err error) {
+	var report struct {
+		Interfaces []struct {
+			Counters struct {
+				RNR   uint64 `json:"rnr_retry_exceeded"`
+				Retry uint64 `json:"retry_exceeded"`
+			}
+			Peers []struct{ State string }
+		}
+	}
+	if err := json.Unmarshal([]byte(out), &report); err != nil || len(report.Interfaces) != 1 {
+		return s, fmt.Errorf("this is not the status of one interface: %s", lastWords(out))
+	}
+	ifc := report.Interfaces[0]
+	s.lostQPs = ifc.Counters.RNR + ifc.Counters.Retry
+	for _, p := range ifc.Peers {
+		if p.State == "connected" {
+			s.connected++
+		}
+	}
+	return s, nil
+}

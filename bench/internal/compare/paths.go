@@ -1,0 +1,130 @@
+package compare
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os/exec"
+	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/internal/host"
+)
+
+const (
+	// device is the interface of every path but the underlay.
+	device = "path0"
+	// socketBuffer is what socat and the receiver of UDP ask for.
+	socketBuffer = 4 << 20
+)
+
+// path is a way to join hosts.
+type path struct {
+	name  record.Path
+	label string
+	tools []*tool
+	// ours is ipoibd; inKernel has no process; and pairOnly joins just two hosts.
+	ours, inKernel, pairOnly bool
+	// start sets one host up, after all those before it.
+	start func(ctx context.Context, t *trial, i int) error
+}
+
+var paths = []*path{
+	{name: record.Underlay, label: "bare underlay", inKernel: true, start: func(_ context.Context, t *trial, _ int) error {
+		t.settings = fmt.Sprintf("veth, MTU %d", t.measure.wire.mtu())
+		return nil
+	}},
+	{name: record.VXLAN, label: "kernel VXLAN", inKernel: true, start: startVXLAN},
+	{name: record.Socat, label: "socat relay", tools: []*tool{socat}, pairOnly: true, start: startSocat},
+	{name: record.WireGuard, label: "wireguard-go", tools: []*tool{wireguard, mount}, start: startWireGuard},
+	{name: record.Connected, label: "ipoibd", ours: true, start: startOurs()},
+	{name: record.MTU1500, label: "ipoibd, MTU 1500", ours: true, start: startOurs("--mtu", "1500")},
+	{name: record.Datagram, label: "ipoibd, datagram", ours: true, start: startOurs("--mode", "datagram")},
+	{name: record.Other, label: "other ipoibd", ours: true, start: func(ctx context.Context, t *trial, i int) error {
+		return t.startIpoibd(ctx, i, cmp.Or(t.Other, t.Binary), t.OtherFlags)
+	}},
+}
+
+func startOurs(flags ...string) func(context.Context, *trial, int) error {
+	return func(ctx context.Context, t *trial, i int) error {
+		return t.startIpoibd(ctx, i, t.Binary, slices.Concat(t.Flags, flags))
+	}
+}
+
+func (t *trial) startIpoibd(ctx context.Context, i int, binary string, flags []string) error {
+	line := slices.Concat([]string{binary}, words("run %s --device %s --addr %v", device, host.Device, subnet(overlayAddr(i))), flags)
+	link, err := t.startDaemon(ctx, i, command(ctx, line...))
+	if err == nil {
+		err = t.daemons[i].awaitText(ctx, "msg=ready")
+	}
+	if err == nil {
+		link, err = t.hosts[i].Netlink().LinkByIndex(link.Attrs().Index)
+	}
+	if err == nil && i == 0 {
+		t.settings = fmt.Sprintf("ipoibd %s, MTU %d", strings.Join(line[1:], " "), link.Attrs().MTU)
+	}
+	return err
+}
+
+// startDaemon starts the path's program on a host, and returns the interface that it makes.
+func (t *trial) startDaemon(ctx context.Context, i int, cmd *exec.Cmd) (netlink.Link, error) {
+	p, err := t.start(t.hosts[i], cmd)
+	if err != nil {
+		return nil, err
+	}
+	t.daemons = append(t.daemons, p)
+	var link netlink.Link
+	err = p.await(ctx, func() bool {
+		link, _ = t.hosts[i].Netlink().LinkByName(device)
+		return link != nil
+	})
+	return link, err
+}
+
+// raise brings a host's end of the path up, and notes how it was made.
+func (t *trial) raise(i int, link netlink.Link, mtu int, how string) error {
+	if i == 0 {
+		t.settings = fmt.Sprintf("%s, MTU %d", how, mtu)
+	}
+	n, addr := t.hosts[i].Netlink(), &net.IPNet{IP: overlayAddr(i).AsSlice(), Mask: net.CIDRMask(24, 32)}
+	return errors.Join(n.LinkSetMTU(link, mtu), n.AddrAdd(link, &netlink.Addr{IPNet: addr}), n.LinkSetUp(link))
+}
+
+func startVXLAN(_ context.Context, t *trial, i int) error {
+	const overhead = 20 + 8 + 8 + 14
+	n := t.hosts[i].Netlink()
+	beneath, err := n.LinkByName(host.Device)
+	if err != nil {
+		return err
+	}
+	link := &netlink.Vxlan{
+		LinkAttrs: netlink.NewLinkAttrs(), VxlanId: 1, Port: 4789, VtepDevIndex: beneath.Attrs().Index,
+		Group: net.IPv4(233, 252, 0, 1), Learning: true, UDPCSum: true,
+	}
+	link.Name = device
+	if err := n.LinkAdd(link); err != nil {
+		return fmt.Errorf("make a VXLAN interface (%w): the kernel needs its vxlan module", err)
+	}
+	return t.raise(i, link, t.measure.wire.mtu()-overhead, "VXLAN with learning, UDP checksums and all offloads")
+}
+
+// startSocat leaves large frames to IP's fragmentation, which is fastest, unless the wire is to lose packets.
+func startSocat(ctx context.Context, t *trial, i int) error {
+	const overhead = 20 + 8 + 14
+	mtu := 65000
+	if w := t.measure.wire; w.single {
+		mtu = w.mtu() - overhead
+	}
+	line := words("socat -b 65536 TUN,tun-name=%s,tun-type=tap,iff-no-pi UDP-DATAGRAM:%v:5000,bind=:5000,rcvbuf=%[3]d,sndbuf=%[3]d",
+		device, underlayAddr(1-i), socketBuffer)
+	link, err := t.startDaemon(ctx, i, command(ctx, line...))
+	if err != nil {
+		return err
+	}
+	return t.raise(i, link, mtu, strings.Join(line, " "))
+}

@@ -1,0 +1,124 @@
+package compare
+
+import (
+	"context"
+	"fmt"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/ipoibd/ipoibd/internal/host"
+)
+
+const (
+	// mostOutput bounds what is kept of a program's output, and mostQuoted what an error shows of it.
+	mostOutput = 4 << 20
+	mostQuoted = 300
+	// grace is the time from SIGTERM to SIGKILL.
+	grace = 2 * time.Second
+)
+
+// process is a program that runs in a host, until the context of its command ends.
+type process struct {
+	cmd   *exec.Cmd
+	ended chan struct{}
+	err   error
+
+	mu  sync.Mutex
+	out []byte
+}
+
+// command returns a program that does not get the terminal's Ctrl-C, which would look like its failure.
+func command(ctx context.Context, words ...string) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, words[0], words[1:]...)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(syscall.SIGTERM) }, grace
+	return cmd
+}
+
+func startProcess(h *host.Host, cmd *exec.Cmd) (*process, error) {
+	p := &process{cmd: cmd, ended: make(chan struct{})}
+	if cmd.Stderr = p; cmd.Stdout == nil {
+		cmd.Stdout = p
+	}
+	if err := h.Start(cmd); err != nil {
+		return nil, err
+	}
+	go func() {
+		p.err = cmd.Wait()
+		close(p.ended)
+	}()
+	return p, nil
+}
+
+func (p *process) Write(b []byte) (int, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.out = append(p.out, b[:min(len(b), mostOutput-len(p.out))]...)
+	return len(b), nil
+}
+
+func (p *process) output() string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return string(p.out)
+}
+
+// gone returns an error, with the program's last words, if it has ended.
+func (p *process) gone() error {
+	select {
+	case <-p.ended:
+		return fmt.Errorf("%s ended (%v): %s", filepath.Base(p.cmd.Path), p.cmd.ProcessState, lastWords(p.output()))
+	default:
+		return nil
+	}
+}
+
+func lastWords(out string) string {
+	out = strings.Join(strings.Fields(out), " ")
+	return strings.ToValidUTF8(out[max(0, len(out)-mostQuoted):], "")
+}
+
+// await waits until the program has made ready true.
+func (p *process) await(ctx context.Context, ready func() bool) error {
+	for !ready() {
+		if err := p.gone(); err != nil {
+			return err
+		}
+		if err := sleep(ctx, 5*time.Millisecond); err != nil {
+			return fmt.Errorf("%s did not get ready: %w", filepath.Base(p.cmd.Path), err)
+		}
+	}
+	return nil
+}
+
+func (p *process) awaitText(ctx context.Context, text string) error {
+	return p.await(ctx, func() bool { return strings.Contains(p.output(), text) })
+}
+
+// run runs a program to its end, and returns its output even if it fails.
+func run(ctx context.Context, h *host.Host, words ...string) (string, error) {
+	p, err := startProcess(h, command(ctx, words...))
+	if err != nil {
+		return "", err
+	}
+	if <-p.ended; p.err != nil {
+		err = p.gone()
+	}
+	return p.output(), err
+}
+
+// words splits a command line that holds none of the user's text.
+func words(format string, args ...any) []string { return strings.Fields(fmt.Sprintf(format, args...)) }
+
+func sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	case <-time.After(d):
+		return nil
+	}
+}

@@ -1,0 +1,61 @@
+package compare
+
+import "github.com/ipoibd/ipoibd/bench/internal/record"
+
+// target is a bound on a figure of one path, or on its ratio to that of another.
+type target struct {
+	name, measure string
+	figure        record.Figure
+	path, over    record.Path
+	atMost        bool
+	bound         float64
+}
+
+const atLeast, atMost = false, true
+
+// targets is what the project asks of ipoibd.
+var targets = []target{
+	{"Throughput over the socat relay's", "flow", record.Goodput, record.Connected, record.Socat, atLeast, 1.1},
+	{"Throughput over wireguard-go's", "flow", record.Goodput, record.Connected, record.WireGuard, atLeast, 2.2},
+	{"Throughput over kernel VXLAN's", "flow", record.Goodput, record.Connected, record.VXLAN, atLeast, 0.4},
+	{"Throughput at MTU 1500 over that at 65520", "flow", record.Goodput, record.MTU1500, record.Connected, atLeast, 0.8},
+	{"Round trip over the socat relay's", "request", record.P50, record.Connected, record.Socat, atMost, 1},
+	{"Throughput kept under 1% loss", "loss", record.Kept, record.Connected, "", atLeast, 0.25},
+	{"Bottleneck filled", "bottleneck", record.Filled, record.Connected, "", atLeast, 0.8},
+	{"QPs lost in the bottleneck", "bottleneck", record.QPsLost, record.Connected, "", atMost, 0},
+	{"QPs lost to the round trip", "delay", record.QPsLost, record.Connected, "", atMost, 0},
+	{"Bottleneck filled across the round trip", "wan", record.Filled, record.Connected, "", atLeast, 0.8},
+	{"QPs lost to both together", "wan", record.QPsLost, record.Connected, "", atMost, 0},
+	{"Least of eight senders over its fair share", "incast", record.LeastShare, record.Connected, "", atLeast, 0.5},
+	{"p99 of a ping beside bulk over kernel VXLAN's", "ping", record.P99, record.Connected, record.VXLAN, atMost, 2},
+	{"Rate kept beside a frozen peer", "freeze", record.Kept, record.Connected, "", atLeast, 0.85},
+	{"TCP connections lost to the freeze", "freeze", record.TCPLost, record.Connected, "", atMost, 0},
+	{"MiB resident with 63 idle peers", "memory", record.Resident, record.Connected, "", atMost, 64},
+}
+
+// judge returns the targets that have been measured.
+func judge(measured []record.Measure) []record.Target {
+	judged := []record.Target{}
+	for _, m := range measured {
+		for _, t := range targets {
+			if value, known := t.value(m); known && t.measure == m.Name {
+				met := t.atMost && value <= t.bound || !t.atMost && value >= t.bound
+				judged = append(judged, record.Target{Name: t.name, Value: value, Bound: t.bound, AtMost: t.atMost, Met: met})
+			}
+		}
+	}
+	return judged
+}
+
+func (t target) value(m record.Measure) (float64, bool) {
+	s, known := m.Spread(t.path, t.figure)
+	switch {
+	case t.over != "":
+		return m.Ratio(t.path, t.over, t.figure)
+	case t.bound == 0: // what must never happen is judged by the worst round
+		return s.Max, known
+	case t.figure == record.Resident:
+		return s.Median / (1 << 20), known
+	}
+	return s.Median, known
+}
