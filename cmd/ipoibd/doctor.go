@@ -8,7 +8,7 @@ import (
 )
 
 type doctorCommand struct {
-	Device string `arg:"" optional:"" name:"dev" help:"What you would give to run --device (every RDMA port, and every interface but loopback)."`
+	Device string `arg:"" optional:"" name:"dev" predictor:"device" help:"What you would give to run --device (every RDMA port, and every interface but loopback)."`
 }
 
 func (*doctorCommand) Help() string {

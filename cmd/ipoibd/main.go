@@ -14,19 +14,22 @@ import (
 	"github.com/alecthomas/kong"
 
 	"github.com/ipoibd/ipoibd/bench"
+	"github.com/ipoibd/ipoibd/internal/conffile"
 	"github.com/ipoibd/ipoibd/internal/daemon"
 )
 
 type commands struct {
 	Version kong.VersionFlag `help:"Print the version."`
 
-	Run    runCommand    `cmd:"" help:"Run an interface in the foreground."`
+	Run    runCommand    `cmd:"" help:"Run interfaces in the foreground."`
+	Check  checkCommand  `cmd:"" help:"Print the settings that a config file means."`
 	Status statusCommand `cmd:"" help:"Show the interfaces of this network namespace."`
 	Doctor doctorCommand `cmd:"" help:"Show what would stop it from running here, and the cure."`
 	Path   pathCommand   `cmd:"" help:"Ask an InfiniBand subnet for the path to a port."`
 	Pathd  pathdCommand  `cmd:"" help:"Run the path cache service of an InfiniBand subnet."`
 	Demo   demoCommand   `cmd:"" help:"Run two hosts on this machine, with TCP between them."`
 	Bench  bench.Command `cmd:"" help:"Benchmarks."`
+	Man    manCommand    `cmd:"" hidden:"" help:"Print the manual page."`
 }
 
 const description = `IP over InfiniBand in connected mode, on RDMA cards or on any Ethernet.
@@ -41,6 +44,7 @@ Examples:
 const (
 	exitFailure = 1
 	exitUsage   = 2
+	exitConfig  = 78 // sysexits.h; it tells a service manager that starting again will not help
 )
 
 func version() string {
@@ -48,8 +52,9 @@ func version() string {
 	return fmt.Sprintf("ipoibd %s (%s)", info.Main.Version, info.GoVersion)
 }
 
-func newParser(c *commands) *kong.Kong {
-	return kong.Must(c, append(valueReaders(),
+// newParser returns a parser that fills in the flags of a struct.
+func newParser[T any](flags *T) *kong.Kong {
+	return kong.Must(flags, append(valueReaders(),
 		kong.Name("ipoibd"), kong.Description(description), kong.Vars{
 			"version": version(), "rnr_timer": daemon.DefaultRNRTimer.Duration().String(),
 			"rnr_retry": fmt.Sprint(daemon.DefaultRNRRetry), "retry": fmt.Sprint(daemon.DefaultRetry),
@@ -62,7 +67,9 @@ func main() {
 	if len(args) == 0 || args[0] == "help" {
 		args = append(args[min(1, len(args)):], "--help")
 	}
-	parsed, err := newParser(&commands{}).Parse(args)
+	parser := newParser(&commands{})
+	completeIfAsked(parser)
+	parsed, err := parser.Parse(args)
 	if err != nil {
 		exit(exitUsage, fmt.Errorf("%w (see --help)", err))
 	}
@@ -72,6 +79,9 @@ func main() {
 	err = parsed.Run()
 	if rerun, ok := errors.AsType[*exec.ExitError](err); ok && rerun.Exited() {
 		os.Exit(rerun.ExitCode())
+	}
+	if _, bad := errors.AsType[*conffile.Error](err); bad && parsed.Selected().Name == "run" {
+		exit(exitConfig, err)
 	}
 	if err != nil {
 		exit(exitFailure, err)

@@ -18,7 +18,7 @@ import (
 
 type pathCommand struct {
 	GID    portGID    `arg:"" name:"gid" help:"The far port, like fe80::2:c903:b:6521, or an IPoIB interface's 20-byte address."`
-	Device string     `placeholder:"DEV" help:"The port to ask from, like mlx5_0:1 (the first active InfiniBand port)."`
+	Device string     `placeholder:"DEV" predictor:"device" help:"The port to ask from, like mlx5_0:1 (the first active InfiniBand port)."`
 	PKey   verbs.PKey `name:"pkey" default:"0xffff" placeholder:"KEY" help:"Partition, like 0x8001 (${default})."`
 	Pathd  portGID    `placeholder:"GID" help:"Ask the path cache service on this port first."`
 	JSON   bool       `help:"Print JSON."`

@@ -3,17 +3,16 @@ package main
 import (
 	"context"
 	"fmt"
-	"log/slog"
-	"os"
 
 	"github.com/ipoibd/ipoibd/fabric/pathd"
 	"github.com/ipoibd/ipoibd/internal/pathquery"
 )
 
 type pathdCommand struct {
-	Device string `placeholder:"DEV" help:"The port to serve on, like mlx5_0:1 (the first active InfiniBand port)."`
+	Device string `placeholder:"DEV" predictor:"device" help:"The port to serve on, like mlx5_0:1 (the first active InfiniBand port)."`
 	// A pointer, so that an empty name is not taken for the wish to have no key.
-	KeyFile *string `placeholder:"FILE" help:"File with the key that hosts need to subscribe: 64 bits in hex (no key)."`
+	KeyFile *string  `placeholder:"FILE" predictor:"file" help:"File with the key that hosts need to subscribe: 64 bits in hex (no key)."`
+	Log     logFlags `embed:""`
 }
 
 func (*pathdCommand) Help() string {
@@ -32,5 +31,7 @@ func (c *pathdCommand) Run(ctx context.Context) (err error) {
 			return fmt.Errorf("--key-file: %w", err)
 		}
 	}
-	return pathquery.Serve(ctx, c.Device, key, slog.New(slog.NewTextHandler(os.Stderr, nil)))
+	log := newLogger(c.Log)
+	defer log.close()
+	return pathquery.Serve(ctx, c.Device, key, log.Logger)
 }

@@ -3,10 +3,13 @@ package main
 import (
 	"errors"
 	"fmt"
+	"log/slog"
+	"net"
 	"net/netip"
 	"reflect"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/alecthomas/kong"
@@ -36,6 +39,10 @@ func valueReaders() []kong.Option {
 		reads(verbs.ParsePKey), reads(verbs.ParseMTU), reads(verbs.ParseRNRTimer), reads(verbs.ParseAckTimeout),
 		reads(srq.ParsePolicy), reads(parseRetries), reads(parseMTU), reads(arg.SRQMemory[byteSize]), reads(parsePrefix), reads(parseNeighbor),
 		reads(arg.Between[bufferCount](1, arg.MostSRQMemory/srq.SlotSize)), reads(arg.Between[gidIndex](0, 255)),
+		reads(parseAllowed), reads(parseListenAddress), reads(arg.OneOf(map[string]logFormat{"text": textLog, "json": jsonLog}, "text or json")),
+		reads(arg.OneOf(map[string]slog.Level{
+			"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "warning": slog.LevelWarn, "error": slog.LevelError,
+		}, "debug, info, warn or error")),
 		reads(arg.OneOf(map[string]datapath.Mode{"connected": datapath.Connected, "datagram": datapath.Datagram}, "connected or datagram")),
 		reads(arg.OneOf(map[string]datapath.Carrier{
 			"auto": datapath.AutoCarrier, "qp1": datapath.QP1, "umad": datapath.QP1, "in-band": datapath.InBand, "inband": datapath.InBand,
@@ -83,11 +90,51 @@ func parsePrefix(text string) (netip.Prefix, error) {
 	return p, nil
 }
 
+// allowed is a network whose packets are accepted.
+type allowed struct{ netip.Prefix }
+
+func parseAllowed(text string) (allowed, error) {
+	p, err := netip.ParsePrefix(text)
+	if host, notHost := netip.ParseAddr(text); notHost == nil {
+		p, err = host.Prefix(host.BitLen())
+	}
+	if err != nil {
+		return allowed{}, fmt.Errorf("%q is not a network or an address: write it like 192.0.2.0/24 or 192.0.2.7", text)
+	}
+	const mappedBits = 96
+	if p = p.Masked(); p.Addr().Is4In6() {
+		p = netip.PrefixFrom(p.Addr().Unmap(), p.Bits()-mappedBits)
+	}
+	if p.Addr().IsMulticast() || p.IsSingleIP() && p.Addr().IsUnspecified() {
+		return allowed{}, fmt.Errorf("no host sends from %s: name the senders, or all of them as 0.0.0.0/0 or ::/0", text)
+	}
+	return allowed{p}, nil
+}
+
+// listenAddress is HOST:PORT, where an empty HOST means all addresses.
+type listenAddress string
+
+func parseListenAddress(text string) (listenAddress, error) {
+	host, digits, _ := net.SplitHostPort(text)
+	port, err := strconv.ParseUint(digits, 10, 16)
+	if err != nil || port == 0 || strings.ContainsAny(host, "/ ") {
+		return "", fmt.Errorf("%q is not a host and a port from 1 to 65535: write it like 127.0.0.1:9791 or [::1]:9791, or :9791 for all addresses", text)
+	}
+	if ip, err := netip.ParseAddr(host); err == nil {
+		host = ip.String()
+	} else {
+		host = strings.ToLower(host)
+	}
+	return listenAddress(net.JoinHostPort(host, strconv.FormatUint(port, 10))), nil
+}
+
 // neighbor is a peer's IP address with its link address.
 type neighbor struct {
 	ip      netip.Addr
 	address arp.Address
 }
+
+func (n neighbor) String() string { return fmt.Sprintf("%v=%v", n.ip, n.address) }
 
 func parseNeighbor(text string) (n neighbor, err error) {
 	ip, address, paired := strings.Cut(text, "=")
