@@ -44,9 +44,6 @@ func Listen(address string) (*Server, error) {
 	return s, nil
 }
 
-// Addr returns the address that it listens on.
-func (s *Server) Addr() net.Addr { return s.listener.Addr() }
-
 // Serve answers until Close.
 func (s *Server) Serve(report func() (control.Report, error)) {
 	registry := prometheus.NewRegistry()
