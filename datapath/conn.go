@@ -1,11 +1,13 @@
 package datapath
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/cm"
+	"github.com/ipoibd/ipoibd/internal/advice"
 	"github.com/ipoibd/ipoibd/internal/drop"
 	"github.com/ipoibd/ipoibd/internal/ring"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -21,6 +23,8 @@ type conn struct {
 	peer *peer
 	qp   verbs.RC
 	cm   *cm.Conn
+	// adviser is qp again, if it watches its path.
+	adviser advice.Source
 
 	dialled verbs.Path             // the peer's, when it was
 	settled func(time.Time, error) // what waits for its path by a router
@@ -30,6 +34,7 @@ type conn struct {
 	flight  int // the dialler's declaration, or 0; once ready, only if the peer relies on it
 	sending ring.Ring[message]
 
+	tooWide bool // failed for its path MTU, through no fault of its messages
 	probing bool // dialled in-band, to a peer that may not understand
 	ready   bool // dialled, and able to send
 	busy    bool // a set-up job has the QP
@@ -65,6 +70,7 @@ func (c *conn) prepare(params *verbs.RCParams, done func(now time.Time, err erro
 		c.busy, c.qp = false, qp
 		if qp != nil {
 			i.port.byQPN[qp.QPN()] = c
+			c.adviser, _ = qp.(advice.Source)
 		}
 		if c.closed {
 			c.release()
@@ -113,9 +119,9 @@ func (c *conn) fail(now time.Time, why string) {
 	}
 }
 
-// post hands m to the QP, unless that is full.
+// post hands m to the QP, unless that has enough to do.
 func (c *conn) post(m message) bool {
-	if c.qp.PostSend(uint64(m.slot), c.peer.ifc.port.wire(m)) != nil {
+	if c.adviser != nil && c.adviser.Backlogged() || c.qp.PostSend(uint64(m.slot), c.peer.ifc.port.wire(m)) != nil {
 		return false
 	}
 	c.sending.Push(m)
@@ -149,11 +155,15 @@ func (c *conn) complete(now time.Time, w *verbs.Completion) {
 
 func (c *conn) sent(now time.Time, status verbs.Status) {
 	p, i, m := c.peer, c.peer.ifc, c.sending.Pop()
+	narrowed := c.heed(now)
 	if status == verbs.Success {
 		i.port.pool.Put(m.slot)
 		i.port.cm.Seen(now, c.cm)
 		p.heard(now)
 		p.failures = 0
+		if c.mayWiden(now) && c.sending.Len() == 0 {
+			c.close(now)
+		}
 		if p.queued() > 0 {
 			p.pump(now)
 		}
@@ -161,7 +171,7 @@ func (c *conn) sent(now time.Time, status verbs.Status) {
 	}
 	// It may have arrived, but IP allows duplicates. Once more is enough: TCP has
 	// its own copy, and a packet that kills QPs must not do so for ever.
-	if m.resent {
+	if m.resent && !c.tooWide {
 		i.discard(m, drop.ConnectionLost)
 	} else {
 		m.resent = true
@@ -175,5 +185,5 @@ func (c *conn) sent(now time.Time, status verbs.Status) {
 		i.port.subnet.doubt(now, p)
 	default:
 	}
-	c.fail(now, status.String())
+	c.fail(now, cmp.Or(narrowed, status.String()))
 }

@@ -28,9 +28,10 @@ func (p *peer) dial(now time.Time) {
 	}
 	c := p.newConn()
 	p.out, c.dialled = c, p.path
+	p.narrows.expire(now)
 	c.prepare(nil, func(now time.Time, err error) {
 		d := cm.Dial{
-			Route: p.route(c.dialled), PeerQPN: p.address.QPN, Interface: i.terms(),
+			Route: p.route(p.narrows.limit(c.dialled)), PeerQPN: p.address.QPN, Interface: i.terms(),
 			AckTimeout: p.ackTimeout(), Retry: i.config.Retry, RNRRetry: i.config.RNRRetry,
 			ResponseTimeout: max(leastResponseTimeout, i.config.AckTimeout), MaxRetries: requestRetries,
 		}

@@ -39,8 +39,9 @@ type peer struct {
 	timer  timer.Timer[*peer]
 	usedAt time.Time
 
-	// Packets leave from urgent first: those back from a failed QP, and fragments.
+	// Packets leave from urgent first: those back from a failed QP, fragments, and those that may pass.
 	urgent, queue ring.Ring[message]
+	backlog       backlog
 	gated         bool // is in Interface.gated
 
 	out   *conn   // the connection that we dialled, in any state
@@ -81,9 +82,13 @@ func (p *peer) send(now time.Time, m message) {
 	if !p.resolved() {
 		limit = min(limit, unresolvedQueue)
 	}
+	passes := p.mayPass(m)
 	if held >= limit {
-		i.discard(m, drop.QueueFull)
-		return
+		if !passes {
+			i.discard(m, drop.QueueFull)
+			return
+		}
+		i.discard(p.queue.Pop(), drop.QueueFull)
 	}
 	if !m.control && p.mayUseSRQ() {
 		ready, flight := i.srq.Outbound(now, p.id, i.port.body(m.slot)[:m.size])
@@ -91,8 +96,15 @@ func (p *peer) send(now time.Time, m message) {
 	} else if !m.control && i.srq != nil {
 		i.srq.ForgetPeer(p.id) // a ledger that has missed a window must not clamp the next
 	}
+	if passes {
+		p.urgent.Push(m)
+		p.pump(now)
+		return
+	}
 	p.queue.Push(m)
-	p.pump(now)
+	if p.pump(now); p.queue.Len() > 0 {
+		p.noteWaiting(m)
+	}
 }
 
 // pump sends as much of the queue as can go, in order, and sees that the rest will.
@@ -135,14 +147,18 @@ func (p *peer) dispatch(now time.Time, q *ring.Ring[message]) bool {
 	case connected && c.flight != 0 && m.flight > c.flight:
 		c.outgrown(now, m.flight)
 		return false
+	case connected && c.mayWiden(now) && c.sending.Len() > 0:
+		return false
 	case connected && m.size > c.mtu:
 		i.oversize(now, q.Pop(), c.mtu, p.mac, p.urgent.Push)
 	case connected:
 		if !c.post(*m) {
 			return false
 		}
-		q.Pop()
-	case p.datagramOnly || m.control || m.size <= i.datagramMTU():
+		if sent := q.Pop(); q == &p.queue && p.backlog.standing(now, now.Sub(sent.born)) && q.Len() > 0 {
+			i.discard(q.Pop(), drop.Expired)
+		}
+	case p.datagramOnly || m.control || m.size <= p.datagramMTU(now):
 		p.sendDatagram(now, q.Pop())
 	default:
 		// A large packet waits for the connection: told "too big", the host
@@ -155,10 +171,10 @@ func (p *peer) dispatch(now time.Time, q *ring.Ring[message]) bool {
 func (p *peer) sendDatagram(now time.Time, m message) {
 	i := p.ifc
 	send := func(m message) { i.port.subnet.unicast(now, p, m) }
-	if m.size <= i.datagramMTU() {
+	if mtu := p.datagramMTU(now); m.size <= mtu {
 		send(m)
 	} else {
-		i.oversize(now, m, i.datagramMTU(), p.mac, send)
+		i.oversize(now, m, mtu, p.mac, send)
 	}
 }
 

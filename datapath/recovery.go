@@ -24,6 +24,7 @@ type recovery struct {
 	marked       bool      // it has shown itself to be an ipoibd
 	brokenAt     time.Time // when the last connection failed, until it is replaced
 	lastError    string
+	narrows      narrows
 }
 
 func backoff(failures int, least, most time.Duration) time.Duration {

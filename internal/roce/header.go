@@ -4,6 +4,7 @@ package roce
 import (
 	"encoding/binary"
 	"errors"
+	"math"
 
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -105,6 +106,26 @@ const (
 
 // RNRNak returns the syndrome that asks a sender to wait for t.
 func RNRNak(t verbs.RNRTimer) Syndrome { return rnrNak | Syndrome(t.Code()) }
+
+// AckWithCredits returns the ACK that grants the most credits up to n.
+func AckWithCredits(n int) Syndrome {
+	s := Ack - 1
+	for s > 0 && s.Credits() > n {
+		s--
+	}
+	return s
+}
+
+// Credits returns what an ACK grants: 0, 1, 2, 3, 4, 6, 8, 12 and so on to 32768, or no limit.
+func (s Syndrome) Credits() int {
+	switch {
+	case s >= Ack:
+		return math.MaxInt
+	case s < 2:
+		return int(s)
+	}
+	return int(2+s&1) << (s/2 - 1)
+}
 
 // IsAck reports whether s is an ACK, with any credit count.
 func (s Syndrome) IsAck() bool { return s <= Ack }

@@ -38,6 +38,20 @@ type Link interface {
 	Close() error
 }
 
+// IP is what a [Link] on an IP network has besides, where packets leave in
+// segmented sends and routes differ in their MTU.
+type IP interface {
+	// Bundled reports whether the last packet queued shares a segmented send with the one before.
+	Bundled() bool
+	// SendAlone is Send for a packet that is to share with none.
+	SendAlone(dst netip.Addr, h *roce.Header, payload []byte)
+	// TooLarge returns the least payload that was refused as too large for the route
+	// to dst since the last call, or 0.
+	TooLarge(dst netip.Addr) int
+	// OffloadError returns, once, why the link has given up segmented sends.
+	OffloadError() error
+}
+
 // Packet is an intact packet, from its BTH to the end of its padding.
 type Packet struct {
 	Src, Dst netip.Addr

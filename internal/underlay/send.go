@@ -48,16 +48,30 @@ type run struct {
 	dst            netip.Addr
 	size           int
 	packets, bytes int
+	payload        int // of the first
 	firstVector    int
+	alone          bool
 }
 
 func (r *run) takes(dst netip.Addr, size int) bool {
-	return r.dst == dst && size <= r.size && r.bytes == r.packets*r.size &&
+	return r.dst == dst && !r.alone && size <= r.size && r.bytes == r.packets*r.size &&
 		r.packets < maxRunPackets && r.bytes+size <= maxRunBytes
 }
 
 // Send implements [Link].
 func (u *UDP) Send(dst netip.Addr, h *roce.Header, payload []byte) {
+	u.queue(dst, h, payload, !u.out.segment)
+}
+
+// SendAlone implements [IP].
+func (u *UDP) SendAlone(dst netip.Addr, h *roce.Header, payload []byte) {
+	u.queue(dst, h, payload, true)
+}
+
+// Bundled implements [IP].
+func (u *UDP) Bundled() bool { return u.out.count > 0 && u.out.runs[u.out.count-1].packets > 1 }
+
+func (u *UDP) queue(dst netip.Addr, h *roce.Header, payload []byte, alone bool) {
 	o := &u.out
 	if dst.Is4() != u.endpoint.Addr.Is4() {
 		u.drops[drop.SendFailed]++
@@ -70,8 +84,8 @@ func (u *UDP) Send(dst netip.Addr, h *roce.Header, payload []byte) {
 	pad := roce.Pad(len(payload))
 	size := len(headers) + len(payload) + pad + roce.ICRCLen
 
-	if !o.segment || o.count == 0 || !o.runs[o.count-1].takes(dst, size) {
-		o.runs[o.count] = run{dst: dst, size: size, firstVector: o.used}
+	if alone || o.count == 0 || !o.runs[o.count-1].takes(dst, size) {
+		o.runs[o.count] = run{dst: dst, size: size, payload: len(payload), firstVector: o.used, alone: alone}
 		o.count++
 		o.inArena = false
 	}
@@ -138,11 +152,7 @@ func (u *UDP) transmit() {
 			sent += n
 			continue
 		}
-		// To the transport this is loss: it resends, and slows down.
-		u.drops[drop.SendFailed] += uint64(o.runs[sent].packets)
-		if errno == unix.EIO && o.runs[sent].packets > 1 {
-			o.segment = false // the device cannot checksum, or IPsec is in the way
-		}
+		u.refused(&o.runs[sent], &o.messages[sent], errno)
 		sent++
 	}
 	o.count, o.used, o.filled = 0, 0, 0

@@ -120,6 +120,14 @@ type message struct {
 	n uint32
 }
 
+// gather returns a copy of all that m would send.
+func (m *message) gather() (data []byte) {
+	for _, v := range unsafe.Slice(m.Iov, m.Iovlen) {
+		data = append(data, unsafe.Slice(v.Base, v.Len)...)
+	}
+	return data
+}
+
 // move calls sendmmsg or recvmmsg. The socket never blocks, so the scheduler need not hear of it.
 func (s *socket) move(call uintptr, messages []message) (int, unix.Errno) {
 	n, _, errno := unix.RawSyscall6(call, uintptr(s.fd), uintptr(unsafe.Pointer(&messages[0])), uintptr(len(messages)), 0, 0, 0)

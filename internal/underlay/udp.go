@@ -34,7 +34,10 @@ type UDP struct {
 	drops    drop.Counts
 	out      outbox
 	in       inbox
+	refusals
 }
+
+var _ IP = (*UDP)(nil)
 
 // Listen opens the RoCEv2 port on e, in the calling thread's namespace. With
 // offload, runs of packets cross the kernel as one (UDP GSO and GRO) where it can do that.

@@ -11,19 +11,20 @@ const (
 	// find a dead peer in about half a second.
 	backoffCeiling = 128 * time.Millisecond
 	// mostCarried bounds the timeout that lateness alone can establish.
-	mostCarried = time.Second
+	mostCarried = 2 * backoffCeiling
+	// leastProbeWait is about what it takes to wake a peer.
+	leastProbeWait = 200 * time.Microsecond
 )
 
 // ackClock makes the ACK timeout follow the round trip, as RFC 6298 does for TCP.
 type ackClock struct {
 	least              time.Duration
 	smoothed, variance time.Duration
-
-	timing  bool // one packet at a time is timed, and never a resent one
-	timed   verbs.PSN
-	timedAt time.Time
+	latest             time.Duration
+	floor              time.Duration // the shortest round trip: that of the path with its queues empty
 
 	misses int // timeouts since the last progress
+	probes int // early probes since then
 	// carried is the backed-off timeout that last saw progress. It holds until the
 	// next sample, or a path that became slower could never yield one (RFC 6298 §5).
 	carried time.Duration
@@ -34,28 +35,30 @@ func (c *ackClock) timeout() time.Duration {
 	return min(base<<c.misses, max(backoffCeiling, 2*base))
 }
 
-func (c *ackClock) sent(now time.Time, psn verbs.PSN) {
-	if !c.timing {
-		c.timing, c.timed, c.timedAt = true, psn, now
-	}
-}
+// probeWait is how long to wait before an early probe (RFC 8985 §7.2).
+func (c *ackClock) probeWait() time.Duration { return max(2*c.smoothed, leastProbeWait) << c.probes }
+
+// recent is the round trip of late. One slow answer does not raise it, and one quick answer lowers it.
+func (c *ackClock) recent() time.Duration { return min(c.latest, c.smoothed) }
 
 func (c *ackClock) expired() { c.misses = min(c.misses+1, int(verbs.RetryForever)) }
 
-// acknowledged takes note of progress up to psn.
-func (c *ackClock) acknowledged(now time.Time, psn verbs.PSN) {
-	if c.misses > 0 {
+func (c *ackClock) progressed() {
+	if c.probes = 0; c.misses > 0 {
 		c.carried, c.misses = min(c.timeout(), mostCarried), 0
 	}
-	if !c.timing || psn.Sub(c.timed) <= 0 {
-		return
+}
+
+// sample takes the round trip of a packet that was sent only once.
+func (c *ackClock) sample(trip time.Duration) {
+	c.latest, c.carried = trip, 0
+	if c.floor == 0 || trip < c.floor {
+		c.floor = trip
 	}
-	sample := now.Sub(c.timedAt)
-	c.timing, c.carried = false, 0
 	if c.smoothed == 0 {
-		c.smoothed, c.variance = sample, sample/2
+		c.smoothed, c.variance = trip, trip/2
 		return
 	}
-	c.variance += ((c.smoothed - sample).Abs() - c.variance) / 4
-	c.smoothed += (sample - c.smoothed) / 8
+	c.variance += ((c.smoothed - trip).Abs() - c.variance) / 4
+	c.smoothed += (trip - c.smoothed) / 8
 }

@@ -9,26 +9,31 @@ import (
 )
 
 // complete acts on an ACK or NAK.
-func (q *rc) complete(now time.Time, h *roce.Header) {
-	if h.PSN.Sub(q.unacked) < 0 {
-		return // old news: duplicates draw repeated ACKs
-	}
-	if h.PSN.Sub(q.high) >= 0 {
+func (q *rc) complete(now time.Time, h *roce.Header, bitmap []byte) {
+	n := h.PSN.Sub(q.unacked) // a NAK acknowledges all before the packet that it names
+	if n >= q.flight.Len() {
 		q.device.drops[drop.OutOfSequence]++
 		return
 	}
 	if h.Syndrome.IsAck() {
-		if q.beforeTimeout.size > 0 && h.PSN.Sub(q.next) >= 0 {
-			q.resume()
+		n++
+	}
+	if n < 0 {
+		return // old news
+	}
+	if h.Syndrome.IsAck() {
+		if q.toEngine() {
+			q.window.share(h.Syndrome.Credits())
+		} else {
+			bitmap = nil
 		}
-		q.acknowledge(now, h.PSN.Add(1))
+		q.watch.answered()
+		q.acknowledge(now, n, bitmap)
 		q.schedule()
 		return
 	}
 
-	// A NAK acknowledges all before the packet that it names.
-	q.beforeTimeout = window{}
-	q.acknowledge(now, h.PSN)
+	q.acknowledge(now, n, nil)
 	wait, isRNR := h.Syndrome.RNRTimer()
 	switch {
 	case isRNR:
@@ -37,8 +42,7 @@ func (q *rc) complete(now time.Time, h *roce.Header) {
 		// Linux's rxe follows an RNR NAK with this one, for the packets behind the
 		// refused one. It is no loss, and can be slower than a short RNR timer.
 		if q.rnr == flowing {
-			q.window.lost(q.high)
-			q.retry()
+			q.outOfSequence(now)
 		}
 	case h.Syndrome == roce.NakInvalidRequest:
 		q.fail(verbs.RemoteInvalidRequest)
@@ -51,41 +55,105 @@ func (q *rc) complete(now time.Time, h *roce.Header) {
 	}
 }
 
-// resume undoes a timeout, when an ACK has covered packets that were not sent
-// again: the peer was only slow, and the rest is most likely in its socket. If
-// not, the next packet draws a NAK. TCP does the same (RFC 5682).
-func (q *rc) resume() {
-	q.window, q.beforeTimeout = q.beforeTimeout, window{}
-	for q.next = q.high; q.cursor < q.sends.Len() && q.sends.At(q.cursor).end().Sub(q.next) <= 0; {
-		q.cursor++
+// acknowledge retires the oldest n packets. Bitmap has a bit for each of the next, set if the responder holds it.
+func (q *rc) acknowledge(now time.Time, n int, bitmap []byte) {
+	f, at := &q.flight, now.Sub(q.epoch)
+	inFlight, newest, arrived := f.count[flying], f.newest.serial, 0
+	arrive := func(t *transmission) {
+		if t.fate == held {
+			return
+		}
+		arrived++
+		q.watch.arrived(t)
+		if t.after(&f.newest) > 0 {
+			f.newest = *t
+		}
+	}
+	for range n {
+		arrive(f.At(0))
+		f.retire()
+	}
+	gaps := 0 // all are before this packet
+	for i := range min(8*len(bitmap), f.Len()) {
+		// A packet that drew an RNR NAK has to ask again, even though it is held.
+		if bitmap[i/8]>>(i%8)&1 != 0 && (i > 0 || q.rnr == flowing) {
+			arrive(f.At(i))
+			f.mark(i, held)
+			gaps = i
+		}
+	}
+	if n > 0 {
+		q.progress(n)
+	}
+	if f.newest.serial != newest && !f.newest.resent {
+		first := q.clock.floor == 0
+		if q.clock.sample(at - f.newest.at); first && q.clock.floor >= paceBurst {
+			q.window.blind = f.serial
+		}
+	}
+	if arrived > 0 {
+		q.window.arrived(arrived, inFlight, f, &q.clock)
+		q.judgeOffload(now)
+	}
+	q.findLost(gaps, at)
+
+	switch {
+	case f.Len() == 0:
+		q.device.timers.Stop(&q.timer)
+	case n > 0:
+		q.await(now)
+	case arrived > 0 && q.rnr != waiting:
+		q.arm(now)
 	}
 }
 
-// acknowledge retires all packets before psn.
-func (q *rc) acknowledge(now time.Time, psn verbs.PSN) {
-	n := psn.Sub(q.unacked)
-	if n == 0 {
-		return
-	}
-	q.window.acknowledged(n, q.high.Sub(q.unacked), psn)
-	q.clock.acknowledged(now, psn)
-	q.unacked = psn
-	if !q.window.recovering {
-		q.beforeTimeout = window{}
-	}
+// progress moves on by n packets, and completes the messages that they end.
+func (q *rc) progress(n int) {
+	q.unacked = q.unacked.Add(n)
+	q.clock.progressed()
 	q.retries, q.rnrRetries, q.rnr = q.params.Retry, q.params.RNRRetry, flowing
-
-	for q.sends.Len() > 0 && q.sends.At(0).end().Sub(psn) <= 0 {
+	q.probeOwed, q.watch.echoes = false, 0
+	for q.sends.Len() > 0 && q.sends.At(0).end().Sub(q.unacked) <= 0 {
 		q.report(verbs.Sent, q.sends.Pop().id, verbs.Success)
 		q.cursor--
 	}
-	if q.next.Sub(psn) <= 0 {
-		// Nothing is in flight. After going back, the ACK may even be ahead.
-		q.next, q.cursor = psn, 0
-		q.device.timers.Stop(&q.timer)
-	} else {
-		q.device.timers.Set(&q.timer, now.Add(q.clock.timeout()))
+}
+
+// findLost looks among the oldest n packets for those that others have overtaken for good.
+func (q *rc) findLost(n int, at time.Duration) {
+	overdue, found, last := at-max(q.clock.smoothed, q.clock.latest)*9/8, 0, uint64(0)
+	for i := range n {
+		if t := q.flight.At(i); q.flight.overtaken(t, overdue) {
+			q.watch.missed(t)
+			q.flight.mark(i, lost)
+			found, last = found+1, max(last, t.serial)
+		}
 	}
+	if found > 0 {
+		q.window.lost(found, last, &q.flight, &q.clock)
+	}
+}
+
+// outOfSequence acts on the NAK of a responder that drops all behind a gap.
+func (q *rc) outOfSequence(now time.Time) {
+	if !q.spendRetry() {
+		return
+	}
+	q.watch.missed(q.flight.At(0))
+	q.window.wentBack(&q.flight)
+	q.goBack()
+	q.await(now)
+	q.schedule()
+}
+
+// goBack has the oldest packet sent again, and all behind it that the responder does not hold.
+func (q *rc) goBack() {
+	for i := range q.flight.Len() {
+		if i == 0 || q.flight.At(i).fate == flying {
+			q.flight.mark(i, lost)
+		}
+	}
+	q.unasked, q.probeOwed = 0, false
 }
 
 func (q *rc) notReady(now time.Time, wait verbs.RNRTimer) {
@@ -99,33 +167,39 @@ func (q *rc) notReady(now time.Time, wait verbs.RNRTimer) {
 	case q.rnrRetries != verbs.RetryForever:
 		q.rnrRetries--
 	}
-	q.retries = q.params.Retry // the peer is alive
+	q.retries, q.watch.echoes = q.params.Retry, 0 // the packet has arrived
 	q.goBack()
 	q.rnr = waiting
 	q.device.timers.Set(&q.timer, now.Add(wait.Duration()))
 }
 
-// expire ends an RNR wait, or gives up waiting for an ACK.
-func (q *rc) expire() {
-	if q.rnr == waiting {
+// expire ends an RNR wait, or a wait for an ACK.
+func (q *rc) expire(now time.Time) {
+	switch {
+	case q.rnr == waiting:
 		q.rnr = probing
-		q.schedule()
-		return
+		q.await(now)
+	case now.Before(q.timeoutAt):
+		q.clock.probes++
+		q.probeOwed = true
+		q.arm(now)
+	case q.refusedByKernel():
+		q.fail(verbs.RetryExceeded)
+	case q.spendRetry():
+		q.clock.expired()
+		q.probeOwed = true
+		q.await(now)
 	}
-	q.clock.expired()
-	if q.beforeTimeout.size == 0 {
-		q.beforeTimeout = q.window
-	}
-	q.window.timedOut(q.high)
-	q.retry()
+	q.schedule()
 }
 
-func (q *rc) retry() {
+// spendRetry reports whether there was one left. If not, the QP has failed.
+func (q *rc) spendRetry() bool {
 	if q.retries == 0 {
+		q.judgeSize()
 		q.fail(verbs.RetryExceeded)
-		return
+		return false
 	}
 	q.retries--
-	q.goBack()
-	q.schedule()
+	return true
 }

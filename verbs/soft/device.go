@@ -76,7 +76,13 @@ type Device struct {
 	sending ring.Ring[*rc] // QPs that can transmit, in turn
 	acking  []*rc          // QPs that owe an ACK
 	timers  timer.Heap[*rc]
+	paced   timer.Heap[*rc] // QPs that wait for their next packet's time
 	trimAt  time.Time
+
+	crowd     crowd
+	held      int           // early packets, of all QPs
+	unblocked *rc           // one whose next packet is among those
+	lastSent  *transmission // within a Flush, the data packet that an ACK would follow
 
 	// Scratch, kept here because what is passed to the link would escape to the heap.
 	packet  underlay.Packet
@@ -132,7 +138,7 @@ func New(link underlay.Link, peers []netip.Addr, seed uint64) (*Device, error) {
 			AckTimeout:   leastAckTimeout,
 			Burst:        link.Burst(),
 		},
-		link:    &loopLink{Link: link, self: e.Addr},
+		link:    newLoopLink(link),
 		random:  random,
 		rcs:     map[verbs.QPN]*rc{},
 		nextQPN: verbs.QPN(random.Uint32()),
@@ -146,7 +152,7 @@ func (d *Device) Port() verbs.Port { return d.port }
 
 // Deadline returns when the engine next has work even if no packet comes, or the zero time.
 func (d *Device) Deadline() time.Time {
-	if d.completions.Len() > 0 || d.sending.Len() > 0 || d.link.pending() {
+	if d.completions.Len() > 0 || d.sending.Len() > 0 || d.unblocked != nil || d.link.pending() {
 		return poll.Now
 	}
 	for _, q := range d.uds {
@@ -154,7 +160,7 @@ func (d *Device) Deadline() time.Time {
 			return poll.Now
 		}
 	}
-	next := timer.Earliest(d.timers.Deadline(), d.trimAt)
+	next := timer.Earliest(timer.Earliest(d.timers.Deadline(), d.paced.Deadline()), d.trimAt)
 	for _, q := range d.acking {
 		next = timer.Earliest(next, q.ackAt)
 	}
@@ -169,12 +175,21 @@ func (d *Device) Wait(fds []unix.PollFd, deadline time.Time) error {
 // Poll implements [verbs.Device].
 func (d *Device) Poll(now time.Time, out []verbs.Completion) int {
 	d.yield = false
-	for !d.yield && d.completions.Len() < len(out) && d.link.Receive(now, &d.packet) {
-		d.receive(now, &d.packet)
+	for !d.yield && d.completions.Len() < len(out) {
+		if d.unblocked != nil {
+			d.release(now)
+		} else if d.link.Receive(now, &d.packet) {
+			d.receive(now, &d.packet)
+		} else {
+			break
+		}
 	}
 	// Timers come second, so that an ACK that has arrived counts as in time.
 	for q, ok := d.timers.Expired(now); ok; q, ok = d.timers.Expired(now) {
-		q.expire()
+		q.expire(now)
+	}
+	for q, ok := d.paced.Expired(now); ok; q, ok = d.paced.Expired(now) {
+		q.schedule()
 	}
 	if !d.trimAt.IsZero() && !now.Before(d.trimAt) {
 		d.trim(now)
@@ -215,7 +230,7 @@ func (d *Device) receive(now time.Time, p *underlay.Packet) {
 	case !q.pkey.Admits(h.PKey):
 		d.drops[drop.BadPKey]++
 	case h.Opcode == roce.Acknowledge:
-		q.complete(now, h)
+		q.complete(now, h, payload)
 	default:
 		q.respond(now, h, payload)
 	}
@@ -241,8 +256,10 @@ func (d *Device) Flush(now time.Time) {
 			waiting = append(waiting, q)
 			continue
 		}
-		q.sendAck()
+		q.sendAck(now)
+		d.lastSent = nil
 	}
+	d.lastSent = nil
 	clear(d.acking[len(waiting):])
 	d.acking = waiting
 	d.link.Flush(now)

@@ -14,23 +14,74 @@ import (
 // queues bound what it holds.
 type loopLink struct {
 	underlay.Link
+	ip      underlay.IP
 	self    netip.Addr
 	data    []byte
 	lengths ring.Ring[int]
 	read    int // offset in data of the first packet not yet received
+
+	// singly has the hosts that segmented sends do not reach, until retryAt.
+	singly  map[netip.Addr]bool
+	retryAt time.Time
 }
+
+func newLoopLink(link underlay.Link) *loopLink {
+	ip, ok := link.(underlay.IP)
+	if !ok {
+		ip = notIP{link}
+	}
+	return &loopLink{Link: link, ip: ip, self: link.Endpoint().Addr}
+}
+
+// notIP is a link that sends packets one by one, and refuses none.
+type notIP struct{ link underlay.Link }
+
+func (n notIP) SendAlone(dst netip.Addr, h *roce.Header, payload []byte) {
+	n.link.Send(dst, h, payload)
+}
+
+func (notIP) Bundled() bool           { return false }
+func (notIP) TooLarge(netip.Addr) int { return 0 }
+func (notIP) OffloadError() error     { return nil }
 
 func (l *loopLink) pending() bool { return l.lengths.Len() > 0 }
 
-func (l *loopLink) Send(dst netip.Addr, h *roce.Header, payload []byte) {
-	if dst != l.self {
+// Send reports whether the packet shares a segmented send with the one before.
+func (l *loopLink) Send(dst netip.Addr, h *roce.Header, payload []byte) (bundled bool) {
+	if dst != l.self && (l.singly == nil || !l.singly[dst]) {
 		l.Link.Send(dst, h, payload)
+		return l.ip.Bundled()
+	}
+	l.SendAlone(dst, h, payload)
+	return false
+}
+
+func (l *loopLink) SendAlone(dst netip.Addr, h *roce.Header, payload []byte) {
+	if dst != l.self {
+		l.ip.SendAlone(dst, h, payload)
 		return
 	}
 	start := len(l.data)
 	l.data = append(h.Append(l.data, len(payload)), payload...)
 	l.data = append(l.data, "\x00\x00\x00"[:roce.Pad(len(payload))]...)
 	l.lengths.Push(len(l.data) - start)
+}
+
+// unbundle has packets for dst sent one by one, for at most singlyFor.
+func (l *loopLink) unbundle(now time.Time, dst netip.Addr) {
+	if l.singly == nil {
+		l.singly, l.retryAt = map[netip.Addr]bool{}, now.Add(singlyFor)
+	}
+	if len(l.singly) < maxQPs {
+		l.singly[dst] = true
+	}
+}
+
+func (l *loopLink) Flush(now time.Time) {
+	if l.singly != nil && now.After(l.retryAt) {
+		l.singly = nil
+	}
+	l.Link.Flush(now)
 }
 
 func (l *loopLink) Receive(now time.Time, p *underlay.Packet) bool {

@@ -51,7 +51,7 @@ func (d *Device) CreateRC(c verbs.RCConfig) (verbs.RC, error) {
 		return nil, fmt.Errorf("all %d QPs are in use", maxQPs)
 	}
 	q := &rc{device: d, srq: s, pkey: c.PKey}
-	q.depth, q.timer.Owner = c.SendDepth, q
+	q.depth, q.timer.Owner, q.pacer.Owner = c.SendDepth, q, q
 	// Counting on from a random start keeps late packets of old connections, even
 	// of an earlier process, away from new ones.
 	for q.qpn == 0 || q.qpn == verbs.MulticastQPN || d.rcs[q.qpn] != nil {
@@ -78,7 +78,7 @@ func (q *rc) Connect(p verbs.RCParams) error {
 	q.state, q.params, q.peer, q.mtu = connected, p, p.Path.DGID.Addr(), p.Path.MTU.Bytes()
 
 	first := p.SendPSN.Add(0)
-	q.unacked, q.next, q.high, q.tail = first, first, first, first
+	q.unacked, q.high, q.tail = first, first, first
 	q.retries, q.rnrRetries = p.Retry, p.RNRRetry
 	q.clock.least = p.AckTimeout.Duration()
 	burst := port.Burst
@@ -89,6 +89,10 @@ func (q *rc) Connect(p verbs.RCParams) error {
 	q.expected = p.RecvPSN.Add(0)
 	return nil
 }
+
+// toEngine reports whether the peer is an embedded engine too, as only those state
+// a burst. All others get plain RC: no bitmap, no credits and no echo.
+func (q *rc) toEngine() bool { return q.params.Burst > 0 }
 
 // header starts a packet to the peer.
 func (q *rc) header(op roce.Opcode, psn verbs.PSN) *roce.Header {
@@ -104,6 +108,10 @@ func (q *rc) report(kind verbs.Kind, id uint64, status verbs.Status) {
 func (q *rc) fail(status verbs.Status) {
 	q.state = failed
 	q.device.timers.Stop(&q.timer)
+	q.device.paced.Stop(&q.pacer)
+	for q.early.Len() > 0 {
+		q.advance()
+	}
 	for ; q.sends.Len() > 0; status = verbs.Flushed {
 		q.report(verbs.Sent, q.sends.Pop().id, status)
 	}

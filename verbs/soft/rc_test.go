@@ -33,13 +33,16 @@ func TestRCDeliversOnceAndInOrderOrFails(t *testing.T) {
 		psn := rapid.SampledFrom([]verbs.PSN{0, 0x7ffff0, 0xffffe0}).Draw(t, "psn")
 		mtu := verbs.MTU(rapid.IntRange(1, 5).Draw(t, "mtu"))
 
+		burst := rapid.SampledFrom([]int{0, 16 << 10, 1 << 20}).Draw(t, "burst of a peer that is an engine")
+		r.Runs = rapid.SampledFrom([]sim.Runs{sim.RunsArrive, sim.RunsArrive, sim.RunsVanish, sim.RunsKeepFirst}).Draw(t, "runs")
+
 		type flow struct {
 			tx, rx   verbs.RC
 			messages [][]byte
 		}
 		flows := make([]flow, rapid.IntRange(1, 3).Draw(t, "qps"))
 		for i := range flows {
-			flows[i].tx, flows[i].rx = connect(a, b, func(p *verbs.RCParams) { p.SendPSN, p.RecvPSN, p.Path.MTU = psn, psn, mtu })
+			flows[i].tx, flows[i].rx = connect(a, b, func(p *verbs.RCParams) { p.SendPSN, p.RecvPSN, p.Path.MTU, p.Burst = psn, psn, mtu, burst })
 		}
 		const longest = 20000
 		var buffers []verbs.Buffer
@@ -88,7 +91,7 @@ func TestRCDeliversOnceAndInOrderOrFails(t *testing.T) {
 				case first && c.Status == verbs.Success:
 					succeeded++
 				case first && c.Status == verbs.RNRRetryExceeded && starved:
-				case first && c.Status == verbs.RetryExceeded && r.Loss+r.Reorder+r.Duplicate > 0:
+				case first && c.Status == verbs.RetryExceeded && (r.Loss+r.Reorder+r.Duplicate > 0 || r.Runs != sim.RunsArrive):
 				case !first && c.Status == verbs.Flushed:
 				default:
 					t.Fatalf("send %d ended with %v", sent, c.Status)
@@ -108,6 +111,9 @@ func TestRCDeliversOnceAndInOrderOrFails(t *testing.T) {
 		}
 		if !a.Deadline().IsZero() || !b.Deadline().IsZero() {
 			t.Fatal("an idle engine still has a timer")
+		}
+		if b.held != 0 {
+			t.Fatalf("%d early packets are still held", b.held)
 		}
 	})
 }
@@ -269,11 +275,11 @@ func TestFalseTimeoutIsUndone(t *testing.T) {
 		a.Poll(r.now, make([]verbs.Completion, 1))
 		a.Flush(r.now)
 	}
-	if a.retransmits != leastWindow {
+	if a.retransmits != 2 {
 		t.Fatalf("%d packets were sent again at the timeout", a.retransmits)
 	}
 	r.run(10 * time.Millisecond)
-	if got, now := len(b.completed(verbs.Received)), qa.(*rc).window.size; got != 100 || a.retransmits != leastWindow || now < before {
+	if got, now := len(b.completed(verbs.Received)), qa.(*rc).window.size; got != 100 || a.retransmits != 2 || now < before {
 		t.Errorf("%d messages arrived, after %d retransmits; the window went from %d to %d", got, a.retransmits, before, now)
 	}
 }

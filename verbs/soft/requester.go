@@ -1,6 +1,7 @@
 package soft
 
 import (
+	"sort"
 	"time"
 
 	"github.com/ipoibd/ipoibd/internal/ring"
@@ -28,27 +29,32 @@ const (
 	probing          // one packet asks again, since all behind a refused one are lost
 )
 
-// requester is the sending half of an RC QP. It recovers by going back to the
-// first packet not acknowledged. Always unacked <= next <= high <= tail.
+// backlogBytes wait behind a full window, for when it opens before a message has completed.
+const backlogBytes = 64 << 10
+
+// requester is the sending half of an RC QP. It sends what the completer has
+// marked as lost, oldest first, and then what is new.
 type requester struct {
 	sends ring.Ring[send]
 	depth int
 
 	unacked verbs.PSN // the oldest not acknowledged
-	next    verbs.PSN // the next to transmit
 	high    verbs.PSN // the first never transmitted
 	tail    verbs.PSN // the first of the next message posted
-	cursor  int       // index in sends of the message that holds next
+	cursor  int       // index in sends of the message that holds high
+	flight  flight    // from unacked to high
 	unasked int       // packets transmitted since the last that asked for an ACK
 	inTurn  bool      // is in Device.sending
 
 	retries, rnrRetries verbs.Retries // left before the QP fails
 	rnr                 rnrPhase
-	timer               timer.Timer[*rc]
+	probeOwed           bool
+	timeoutAt           time.Time // while there is a flight, timer is set for this, an early probe or the end of an RNR wait
+	timer, pacer        timer.Timer[*rc]
 	window              window
-	// beforeTimeout is the window as it was, while a timeout may yet prove false. Otherwise it is zero.
-	beforeTimeout window
-	clock         ackClock
+	epoch               time.Time // the first transmission, from which the QP's clock counts
+	clock               ackClock
+	watch               watch
 }
 
 func (q *rc) PostSend(id uint64, b verbs.Buffer) error {
@@ -68,25 +74,35 @@ func (q *rc) PostSend(id uint64, b verbs.Buffer) error {
 	return nil
 }
 
+// Backlogged implements [advice.Source].
+func (q *rc) Backlogged() bool {
+	enough := q.window.size + backlogBytes/q.mtu
+	if q.window.loss > 0 {
+		enough += q.window.size // nothing completes while a gap is being filled
+	}
+	return q.state == connected && q.tail.Sub(q.unacked)-q.flight.count[held] >= enough
+}
+
 // room returns how many more packets may be in flight.
 func (q *rc) room() int {
 	switch q.rnr {
 	case waiting:
 		return 0
 	case probing:
-		return 1 - q.next.Sub(q.unacked)
+		return 1 - q.flight.count[flying]
 	default:
-		return q.window.size - q.next.Sub(q.unacked)
+		return q.window.size - q.flight.count[flying]
 	}
 }
 
 func (q *rc) canTransmit() bool {
-	return q.state == connected && q.cursor < q.sends.Len() && q.room() > 0
+	hasNew := q.high != q.tail && q.flight.Len() < mostAhead
+	return (hasNew || q.flight.count[lost] > 0) && q.room() > 0
 }
 
 // schedule gives the QP a turn in Flush, if it can use one.
 func (q *rc) schedule() {
-	if !q.inTurn && q.canTransmit() {
+	if !q.inTurn && q.state == connected && (q.probeOwed || q.canTransmit() && !q.pacer.Running()) {
 		q.inTurn = true
 		q.device.sending.Push(q)
 	}
@@ -94,43 +110,102 @@ func (q *rc) schedule() {
 
 // transmit sends for one turn, and returns its cost in bytes.
 func (q *rc) transmit(now time.Time) (cost int) {
-	for cost < turnBytes && q.canTransmit() {
-		s := q.sends.At(q.cursor)
-		index := q.next.Sub(s.first)
-		last := index == s.packets-1
-		h := q.header(roce.SendOpcode(index == 0, last), q.next)
-
-		// Ask twice a window, so that one ACK is on its way while the rest is sent.
-		q.unasked++
-		h.AckReq = last || q.room() == 1 || q.unasked >= q.window.size/2
-		if h.AckReq {
-			q.unasked = 0
+	if q.state != connected {
+		return 0
+	}
+	if q.epoch.IsZero() {
+		q.epoch = now
+	}
+	at, w := now.Sub(q.epoch), &q.window
+	if q.flight.Len() == 0 && at-q.flight.newest.at > restartAfter+q.clock.smoothed {
+		w.restart()
+		q.clock.floor = 0
+	}
+	if q.probeOwed {
+		cost += q.probe(at)
+	}
+	gap := w.gap(q.clock.floor)
+	for w.due = max(w.due, at-paceBurst); cost < turnBytes && q.canTransmit(); cost += q.mtu {
+		if w.due > at {
+			q.device.paced.Set(&q.pacer, q.epoch.Add(w.due+paceStep))
+			break
 		}
-		if q.next == q.high {
-			q.high = q.high.Add(1)
-			if h.AckReq {
-				q.clock.sent(now, q.next)
-			}
-		} else {
-			q.device.retransmits++
-		}
-		q.device.link.Send(q.peer, h, s.data[index*q.mtu:min((index+1)*q.mtu, len(s.data))])
-
-		q.next = q.next.Add(1)
-		if last {
-			q.cursor++
-		}
-		cost += q.mtu
+		w.due += gap
+		q.emit(at, q.flight.next(), false)
 	}
 	if cost > 0 && !q.timer.Running() {
-		q.device.timers.Set(&q.timer, now.Add(q.clock.timeout()))
+		q.await(now)
 	}
 	return cost
 }
 
-// goBack makes the oldest unacknowledged packet the next to transmit.
-func (q *rc) goBack() {
-	q.next, q.cursor, q.unasked = q.unacked, 0, 0
-	q.clock.timing = false // an ACK could now be for either copy
-	q.device.timers.Stop(&q.timer)
+// emit transmits packet i of the flight.
+func (q *rc) emit(at time.Duration, i int, probe bool) {
+	psn, place := q.unacked.Add(i), q.cursor
+	if psn != q.high {
+		place = sort.Search(q.cursor, func(n int) bool { return q.sends.At(n).end().Sub(psn) > 0 })
+	}
+	s := q.sends.At(place)
+	index := psn.Sub(s.first)
+	last, payload := index == s.packets-1, s.data[index*q.mtu:min((index+1)*q.mtu, len(s.data))]
+	if psn != q.high {
+		q.device.retransmits++
+	} else if q.high = psn.Add(1); last {
+		q.cursor++
+	}
+	t := q.flight.sent(i, at, len(payload))
+
+	h := q.header(roce.SendOpcode(index == 0, last), psn)
+	q.unasked++
+	if h.AckReq = last || probe || !q.canTransmit() || q.unasked >= q.window.askEvery(q.clock.floor >= paceBurst); h.AckReq {
+		q.unasked = 0
+	}
+	if probe {
+		q.device.link.SendAlone(q.peer, h, payload)
+		q.device.lastSent = nil
+	} else {
+		t.bundled = q.device.link.Send(q.peer, h, payload)
+		q.device.lastSent = t
+	}
+}
+
+// probe follows silence. It sends the oldest packet and the newest again, which
+// any responder must answer: the first fills the gap that it may have reported
+// already, and the second draws an ACK or shows the next gap. Nothing is taken
+// for lost until then, so a peer that was only slow costs two packets.
+func (q *rc) probe(at time.Duration) (cost int) {
+	if q.probeOwed = false; q.flight.Len() == 0 || q.rnr == waiting {
+		return 0
+	}
+	last := q.flight.lastFlying()
+	if q.clock.misses > 0 { // an early probe is too often needless to be evidence
+		q.watch.missed(q.flight.At(0))
+		q.watch.missed(q.flight.At(last))
+	}
+	q.emit(at, 0, true)
+	if last > 0 {
+		q.emit(at, last, true)
+	}
+	q.echo()
+	return 2 * q.mtu
+}
+
+// await starts the ACK timeout.
+func (q *rc) await(now time.Time) {
+	q.timeoutAt = now.Add(q.clock.timeout())
+	q.arm(now)
+}
+
+// arm sets the timer. Where packets have been lost of late, silence more likely
+// means another loss than a slow peer, so probes that cost no retry come first.
+func (q *rc) arm(now time.Time) {
+	at := q.timeoutAt
+	if q.window.loss > 0 && q.clock.misses == 0 && q.clock.smoothed > 0 {
+		wait := q.clock.probeWait()
+		if q.flight.Len() == 1 && q.sends.At(0).packets == 1 {
+			wait += ackDelay
+		}
+		at = timer.Earliest(at, now.Add(wait))
+	}
+	q.device.timers.Set(&q.timer, at)
 }

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/ring"
 	"github.com/ipoibd/ipoibd/internal/roce"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -19,6 +20,10 @@ type responder struct {
 	msn      uint32
 	refused  bool // a NAK for expected is out, so later packets are dropped in silence
 
+	early  ring.Ring[*early] // by distance from expected, up to the last that is held
+	bitmap []byte            // of those, in the last ACK
+	load   load
+
 	receiving bool // a message has begun in buffer
 	buffer    posted
 	filled    int
@@ -29,18 +34,24 @@ type responder struct {
 
 // respond takes one packet of a SEND: sequence first, then opcode and length, then a buffer.
 func (q *rc) respond(now time.Time, h *roce.Header, payload []byte) {
-	d := q.device
-	if ahead := h.PSN.Sub(q.expected); ahead != 0 {
-		d.drops[drop.OutOfSequence]++
-		if ahead < 0 {
+	switch ahead := h.PSN.Sub(q.expected); {
+	case ahead == 0:
+		q.accept(now, h.Opcode, h.AckReq, payload)
+	case ahead > 0 && q.hold(ahead, h.Opcode, payload):
+		q.oweAck(now)
+	default:
+		q.device.drops[drop.OutOfSequence]++
+		if ahead < 0 || q.early.Len() > 0 && !q.refused {
 			q.oweAck(now)
 		} else if !q.refused {
 			q.nak(roce.NakSequence)
 		}
-		return
 	}
+}
 
-	starts, ends := h.Opcode.Starts(), h.Opcode.Ends()
+// accept takes the packet that is next in sequence.
+func (q *rc) accept(now time.Time, op roce.Opcode, asks bool, payload []byte) {
+	d, starts, ends := q.device, op.Starts(), op.Ends()
 	if starts == q.receiving || len(payload) > q.mtu || !ends && len(payload) < q.mtu || !starts && len(payload) == 0 {
 		q.invalid()
 		return
@@ -62,6 +73,7 @@ func (q *rc) respond(now time.Time, h *roce.Header, payload []byte) {
 
 	q.filled += copy(q.buffer.data[q.filled:], payload)
 	q.expected, q.refused = q.expected.Add(1), false
+	d.crowd.count(&q.load, len(payload))
 	if ends {
 		q.receiving = false
 		q.msn++
@@ -69,9 +81,12 @@ func (q *rc) respond(now time.Time, h *roce.Header, payload []byte) {
 		d.yield = q.srq.len() == 0
 	}
 	switch {
+	case q.early.Len() > 0:
+		q.advance()
+		q.oweAck(now)
 	case starts && ends && !q.ackOwed:
 		q.oweAck(now.Add(min(ackDelay, q.params.AckTimeout.Duration()/4)))
-	case ends || h.AckReq:
+	case ends || asks:
 		q.oweAck(now)
 	}
 }
@@ -85,24 +100,30 @@ func (q *rc) oweAck(by time.Time) {
 }
 
 // sendAck is called by Flush as it takes the QP off Device.acking.
-func (q *rc) sendAck() {
-	q.ackAt = time.Time{}
-	if q.ackOwed {
-		q.answer(roce.Ack, q.expected.Add(-1))
+func (q *rc) sendAck(now time.Time) {
+	if q.ackAt = (time.Time{}); !q.ackOwed {
+		return
+	}
+	d, s := q.device, roce.Ack
+	if senders := d.crowd.size(now); senders > 1 && q.toEngine() {
+		s = roce.AckWithCredits(packetsIn(d.port.Burst/senders, q.mtu))
+	}
+	if q.answer(s, q.expected.Add(-1), q.describeHeld()) && d.lastSent != nil {
+		d.lastSent.bundled = true // it may have been alone until now
 	}
 }
 
 func (q *rc) nak(s roce.Syndrome) {
 	q.refused = true
-	q.answer(s, q.expected)
+	q.answer(s, q.expected, nil)
 }
 
 // answer sends an ACK or a NAK, either of which covers all packets that have been accepted.
-func (q *rc) answer(s roce.Syndrome, psn verbs.PSN) {
+func (q *rc) answer(s roce.Syndrome, psn verbs.PSN, bitmap []byte) (bundled bool) {
 	q.ackOwed = false
 	h := q.header(roce.Acknowledge, psn)
 	h.Syndrome, h.MSN = s, q.msn
-	q.device.link.Send(q.peer, h, nil)
+	return q.device.link.Send(q.peer, h, bitmap)
 }
 
 // invalid ends a connection whose peer broke the protocol.

@@ -1,62 +1,139 @@
 package soft
 
-import "github.com/ipoibd/ipoibd/verbs"
+import "time"
 
 const (
-	leastWindow      = 2
+	leastWindow      = 4
 	firstWindowBytes = 128 << 10
 	// leastPacketCost is what even a tiny packet takes of the receiver's burst.
 	leastPacketCost = 1024
+	// A connection that has been idle for restartAfter knows its path no better than a new one.
+	restartAfter = time.Second
+
+	// Delay below hostDelay is the two hosts' own work, and no sign of a queue.
+	hostDelay = time.Millisecond
+	// Slow start ends at a queue of startQueue, or of a quarter of the round trip if that is more.
+	startQueue = 4 * time.Millisecond
+
+	// The rate of loss is an average over about lossMemory packets. From someLoss a
+	// connection probes early, and from heavyLoss it is congested whatever the delay says.
+	lossMemory = 256
+	someLoss   = 0.0001
+	heavyLoss  = 0.03
+	// deepestCut is what congestion leaves of the window, as in CUBIC (RFC 9438).
+	deepestCut = 0.7
+
+	// A paced QP wakes every paceStep, and sends no more than paceBurst's worth at once.
+	paceStep  = 500 * time.Microsecond
+	paceBurst = 1500 * time.Microsecond
 )
 
 // window is a congestion window, in packets. RC expects a link that does not
-// drop, and a UDP socket does, so the engine adds what TCP Reno has: slow start,
-// one packet more each round trip, and halving on loss. It is the sender's own
-// business, and nothing of it shows on the wire.
+// drop, and an IP network does, so the engine adds what TCP has: slow start, one
+// packet more each round trip, and a cut on loss. The cut is only as deep as it
+// takes to empty the queue that the round trip shows, so stray loss costs nothing.
 type window struct {
 	size      int
+	first     int
 	most      int // what the receiver's socket can hold
+	limit     int // our share of that
 	threshold int // where slow start ends
-	credit    int // packets acknowledged toward the next increase
+	credit    int // toward the next increase
 
-	recovering bool
-	recovery   verbs.PSN // losses before it belong to the last halving
+	loss  float64
+	cutAt uint64 // the last transmission before the last cut, which has answered for all up to it
+	// Transmissions up to blind left in one burst, since the path was not known to be
+	// long. Their loss shows that its queue is short, not that it is full.
+	blind uint64
+
+	due time.Duration // when the next packet may leave, on the QP's clock
 }
+
+func packetsIn(bytes, mtu int) int { return max(leastWindow, bytes/max(mtu, leastPacketCost)) }
 
 func (w *window) init(burst, mtu int) {
-	w.most = max(leastWindow, burst/max(mtu, leastPacketCost))
-	w.size, w.threshold = min(w.most, firstWindowBytes/max(mtu, leastPacketCost)), w.most
+	w.most = packetsIn(burst, mtu)
+	w.first, w.limit = packetsIn(firstWindowBytes, mtu), w.most
+	w.size, w.threshold = min(w.most, w.first), w.most
 }
 
-// acknowledged takes note of n packets, of inFlight, which end before psn.
-func (w *window) acknowledged(n, inFlight int, psn verbs.PSN) {
-	w.recovering = w.recovering && psn.Sub(w.recovery) < 0
-	switch {
-	case 2*inFlight < w.size:
-		// A window that is not used has not been tested.
+func (w *window) restart() { w.size, w.threshold = min(w.size, w.first), w.most }
+
+// share takes the receiver's word for how many packets it has room for.
+func (w *window) share(packets int) {
+	w.limit = min(max(packets, leastWindow), w.most)
+	w.size = min(w.size, w.limit)
+}
+
+// arrived takes note of n packets, of inFlight.
+func (w *window) arrived(n, inFlight int, f *flight, c *ackClock) {
+	if w.loss *= lossMemory / float64(lossMemory+n); w.loss < someLoss {
+		w.loss = 0
+	}
+	switch queue := c.recent() - c.floor; {
+	case 2*inFlight < w.size || f.newest.serial <= w.cutAt:
+		// This window has not been tested.
+	case w.size < w.threshold && queue > max(startQueue, c.floor/4):
+		w.threshold = w.size
 	case w.size < w.threshold:
-		w.size = min(w.size+n, w.threshold)
+		w.size = min(w.size+n, w.threshold, w.limit)
 	default:
-		w.credit += n
-		if w.credit >= w.size {
-			w.size, w.credit = min(w.size+1, w.most), 0
+		// One packet a round trip would take many seconds to fill a long path that stands empty.
+		if queue < hostDelay {
+			n *= 1 + w.size/16
 		}
+		w.credit += n
+		w.size, w.credit = min(w.size+w.credit/w.size, w.limit), w.credit%w.size
 	}
 }
 
-// lost halves the window, once for all the packets up to high.
-func (w *window) lost(high verbs.PSN) {
-	if w.recovering {
+// lost takes note of n packets that were lost while others arrived. Last is the latest of their transmissions.
+func (w *window) lost(n int, last uint64, f *flight, c *ackClock) {
+	if last <= w.blind {
 		return
 	}
-	w.recovering, w.recovery = true, high
-	w.threshold = max(leastWindow, w.size/2)
-	w.size, w.credit = w.threshold, 0
+	w.loss += (1 - w.loss) * float64(n) / float64(lossMemory+n)
+	switch empty := c.floor + hostDelay; {
+	case w.loss >= heavyLoss:
+		w.cut(deepestCut, last, f)
+	case c.recent() > empty:
+		w.cut(max(deepestCut, float64(empty)/float64(c.recent())), last, f)
+	}
 }
 
-// timedOut starts again from the least. If only ACKs were lost or late, that
-// spares resending what the next ACK will cover.
-func (w *window) timedOut(high verbs.PSN) {
-	w.lost(high)
-	w.size = leastWindow
+// wentBack halves the window, since each loss costs all of it again.
+func (w *window) wentBack(f *flight) {
+	w.loss = max(w.loss, 1.0/lossMemory)
+	w.cut(0.5, f.At(0).serial, f)
+}
+
+// cut shrinks the window, unless it has been cut since the transmission that was lost.
+func (w *window) cut(to float64, lost uint64, f *flight) {
+	if lost <= w.cutAt {
+		return
+	}
+	w.cutAt = f.serial
+	w.size = max(leastWindow, int(to*float64(w.size)))
+	w.threshold = w.size
+}
+
+// askEvery returns after how many packets to ask for an ACK: twice a window, so
+// that one is on its way while the rest is sent. A busy responder answers many at once.
+func (w *window) askEvery(paced bool) int {
+	if paced {
+		return min(4, w.size/2) // each ACK lets as many go
+	}
+	return min(16, w.size/2)
+}
+
+// gap returns the time between packets that spreads the window over most of a
+// round trip. On a path shorter than paceBurst that never holds a packet back.
+func (w *window) gap(floor time.Duration) time.Duration {
+	if floor < paceBurst {
+		return 0
+	}
+	if w.size < w.threshold {
+		return floor / time.Duration(2*w.size)
+	}
+	return floor * 4 / time.Duration(5*w.size)
 }

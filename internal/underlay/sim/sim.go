@@ -3,6 +3,7 @@
 package sim
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -24,6 +25,48 @@ type Faults struct {
 	// to Jitter longer.
 	Loss, Duplicate, Reorder float64
 	Jitter                   time.Duration
+	// MTU, unless 0, is that of a hop that drops larger IP packets. With TellsMTU the sender's kernel knows it.
+	MTU      int
+	TellsMTU bool
+	// Runs is what becomes of segmented sends.
+	Runs Runs
+}
+
+// Runs is a way to treat the packets that a link sends as one.
+type Runs uint8
+
+// The ways.
+const (
+	RunsArrive    Runs = iota
+	RunsVanish         // all of their packets
+	RunsKeepFirst      // as when the others' IP IDs are not those in their ICRCs
+)
+
+// framing is what IPv4, UDP and the ICRC add to a packet.
+const framing = 32
+
+// Bottleneck is a queue that drains at a fixed rate, and drops what does not fit.
+type Bottleneck struct {
+	Rate  int // bytes a second, or 0 for no bottleneck
+	Queue int // bytes
+
+	Dropped int
+	emptyAt time.Time
+}
+
+// pass returns when a packet that comes now has left the queue.
+func (b *Bottleneck) pass(now time.Time, size int) (_ time.Time, ok bool) {
+	if b.Rate == 0 {
+		return now, true
+	}
+	takes := func(bytes int) time.Duration { return time.Duration(bytes) * time.Second / time.Duration(b.Rate) }
+	wait := max(0, b.emptyAt.Sub(now)) + takes(size)
+	if wait > takes(b.Queue) {
+		b.Dropped++
+		return now, false
+	}
+	b.emptyAt = now.Add(wait)
+	return b.emptyAt, true
 }
 
 // Network joins links. One goroutine owns it and all of them.
@@ -44,10 +87,15 @@ func New(seed uint64) *Network {
 
 // Link is an [underlay.Link] on a [Network].
 type Link struct {
+	// Ingress is shared by all that is sent to the link.
+	Ingress Bottleneck
+
 	network  *Network
 	endpoint underlay.Endpoint
 	groups   []netip.Addr
-	outgoing []underlay.Packet
+	outgoing [][]underlay.Packet // in runs
+	runOpen  bool
+	tooLarge map[netip.Addr]int
 	incoming []arrival // by time
 }
 
@@ -58,10 +106,13 @@ type arrival struct {
 
 // Attach adds a host with an Ethernet of the given MTU.
 func (n *Network) Attach(addr netip.Addr, mtu int) *Link {
-	l := &Link{network: n, endpoint: underlay.Endpoint{Addr: addr, Name: "sim0", MTU: mtu}}
+	l := &Link{network: n, endpoint: underlay.Endpoint{Addr: addr, Name: "sim0", MTU: mtu}, tooLarge: map[netip.Addr]int{}}
 	n.links, n.byAddr[addr] = append(n.links, l), l
 	return l
 }
+
+// Link returns the link that has an address.
+func (n *Network) Link(addr netip.Addr) *Link { return n.byAddr[addr] }
 
 // Deadline returns when the next packet arrives anywhere, or the zero time.
 func (n *Network) Deadline() (next time.Time) {
@@ -84,7 +135,12 @@ func (n *Network) Inject(now time.Time, p underlay.Packet) {
 	}
 }
 
+func (n *Network) tooLarge(p underlay.Packet) bool { return n.MTU > 0 && len(p.Data)+framing > n.MTU }
+
 func (n *Network) carry(now time.Time, p underlay.Packet, to *Link) {
+	if n.tooLarge(p) {
+		return
+	}
 	copies := 1
 	if n.random.Float64() < n.Duplicate {
 		copies = 2
@@ -93,7 +149,11 @@ func (n *Network) carry(now time.Time, p underlay.Packet, to *Link) {
 		if n.random.Float64() < n.Loss {
 			continue
 		}
-		at := now.Add(n.Delay)
+		at, ok := to.Ingress.pass(now, len(p.Data)+framing)
+		if !ok {
+			continue
+		}
+		at = at.Add(n.Delay)
 		if n.random.Float64() < n.Reorder {
 			at = at.Add(time.Duration(n.random.Float64() * float64(n.Jitter)))
 		}
@@ -118,22 +178,56 @@ func (l *Link) Endpoint() underlay.Endpoint { return l.endpoint }
 // Burst implements [underlay.Link].
 func (*Link) Burst() int { return 1 << 20 }
 
-// Send implements [underlay.Link].
+// Send implements [underlay.Link]. It makes runs much as the UDP link does.
 func (l *Link) Send(dst netip.Addr, h *roce.Header, payload []byte) {
 	data := append(h.Append(nil, len(payload)), payload...)
 	data = append(data, make([]byte, roce.Pad(len(payload)))...)
-	l.outgoing = append(l.outgoing, underlay.Packet{Src: l.endpoint.Addr, Dst: dst, Data: data})
+	p := underlay.Packet{Src: l.endpoint.Addr, Dst: dst, Data: data}
+	if l.network.TellsMTU && l.network.tooLarge(p) {
+		l.tooLarge[dst] = min(cmp.Or(l.tooLarge[dst], len(payload)), len(payload))
+	}
+	if l.runOpen {
+		run := &l.outgoing[len(l.outgoing)-1]
+		if first := (*run)[0]; first.Dst == dst && len(data) <= len(first.Data) && (len(*run)+1)*len(first.Data) < 1<<16 {
+			*run, l.runOpen = append(*run, p), len(data) == len(first.Data)
+			return
+		}
+	}
+	l.outgoing, l.runOpen = append(l.outgoing, []underlay.Packet{p}), true
+}
+
+// Bundled implements [underlay.IP].
+func (l *Link) Bundled() bool { return len(l.outgoing[len(l.outgoing)-1]) > 1 }
+
+// SendAlone implements [underlay.IP].
+func (l *Link) SendAlone(dst netip.Addr, h *roce.Header, payload []byte) {
+	l.runOpen = false
+	l.Send(dst, h, payload)
+	l.runOpen = false
 }
 
 // Flush implements [underlay.Link].
 func (l *Link) Flush(now time.Time) {
-	for _, p := range l.outgoing {
-		if l.network.Filter == nil || l.network.Filter(p) {
-			l.network.Inject(now, p)
+	n := l.network
+	for _, run := range l.outgoing {
+		for i, p := range run {
+			broken := n.Runs == RunsVanish && len(run) > 1 || n.Runs == RunsKeepFirst && i > 0
+			if (n.Filter == nil || n.Filter(p)) && !broken {
+				n.Inject(now, p)
+			}
 		}
 	}
-	l.outgoing = nil
+	l.outgoing, l.runOpen = nil, false
 }
+
+// TooLarge implements [underlay.IP].
+func (l *Link) TooLarge(dst netip.Addr) int {
+	defer delete(l.tooLarge, dst)
+	return l.tooLarge[dst]
+}
+
+// OffloadError implements [underlay.IP].
+func (*Link) OffloadError() error { return nil }
 
 // Receive implements [underlay.Link].
 func (l *Link) Receive(now time.Time, p *underlay.Packet) bool {

@@ -1,0 +1,89 @@
+package underlay
+
+import (
+	"bytes"
+	"errors"
+	"net/netip"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/host"
+	"github.com/ipoibd/ipoibd/internal/need"
+	"github.com/ipoibd/ipoibd/internal/roce"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+func succeed(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func listenOnPair(t *testing.T) (pair *host.Pair, a, b *UDP) {
+	need.Root(t)
+	pair, err := host.NewPair(9000, []netip.Prefix{netip.MustParsePrefix("192.0.2.1/24")}, []netip.Prefix{netip.MustParsePrefix("192.0.2.2/24")})
+	succeed(t, err)
+	t.Cleanup(pair.Close)
+	listen := func(h *host.Host) (u *UDP) {
+		succeed(t, h.Do(func() error {
+			e, err := Find(host.Device)
+			if err == nil {
+				u, err = Listen(e, true)
+			}
+			return err
+		}))
+		t.Cleanup(func() { succeed(t, u.Close()) })
+		return u
+	}
+	return pair, listen(pair.A), listen(pair.B)
+}
+
+var runSizes = []int{4096, 4096, 4096, 301}
+
+func sendRun(from, to *UDP) {
+	for i, size := range runSizes {
+		from.Send(to.endpoint.Addr, &roce.Header{Opcode: roce.SendMiddle, PSN: verbs.PSN(i)}, bytes.Repeat([]byte{byte(i)}, size))
+	}
+	from.Flush(time.Now())
+}
+
+func TestRefusedRunIsSentSingly(t *testing.T) {
+	_, a, b := listenOnPair(t)
+	// Linux segments nothing for a socket that sends no UDP checksums.
+	succeed(t, a.sockets[0].set(option{unix.SOL_SOCKET, unix.SO_NO_CHECK, 1}))
+	for _, want := range []error{unix.EINVAL, nil} {
+		sendRun(a, b)
+		if err := a.OffloadError(); !errors.Is(err, want) {
+			t.Fatalf("the link says %v, want %v", err, want)
+		}
+		for i, size := range runSizes {
+			var p Packet
+			for end := time.Now().Add(10 * time.Second); !b.Receive(end, &p); succeed(t, b.Wait(nil, end)) {
+				if time.Now().After(end) {
+					t.Fatalf("packet %d is lost", i)
+				}
+			}
+			var h roce.Header
+			payload, err := h.Parse(p.Data)
+			// A card would insist on the ID that the kernel gives a lone packet.
+			if id, _ := b.in.icrc.Check(p.Data[:len(p.Data)+roce.ICRCLen]); err != nil || id != 0 || !bytes.Equal(payload, bytes.Repeat([]byte{byte(i)}, size)) {
+				t.Fatalf("packet %d came as %+v with %d bytes, for ID %d: %v", i, h, len(payload), id, err)
+			}
+		}
+	}
+}
+
+func TestRunThatIsTooLargeKeepsTheOffload(t *testing.T) {
+	need.Tools(t, "ip")
+	pair, a, b := listenOnPair(t)
+	_, err := pair.A.Run("ip", "link", "set", host.Device, "mtu", "1500")
+	succeed(t, err)
+	sendRun(a, b)
+	if size, lost := a.TooLarge(b.endpoint.Addr), a.Drops()[drop.SendFailed]; size != 4096 || lost != 4 || !a.out.segment || a.OffloadError() != nil {
+		t.Errorf("%d bytes are too large, %d packets were lost, and segmentation is %v", size, lost, a.out.segment)
+	}
+}

@@ -1,0 +1,72 @@
+package e2e
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/ipoibd/ipoibd/internal/need"
+	"github.com/ipoibd/ipoibd/test/lab"
+)
+
+func TestPathMTUStepsDown(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		name, cause string
+		underlay
+		narrow func(a *node)
+	}{
+		{"a switch port", "silently drops", jumbo, func(a *node) {
+			lab.Run(a.t, a.network.Switch, "ip link set mtu 1500 dev "+a.network.Port(a.Host))
+		}},
+		{"its own device", "the kernel knows", jumbo, func(a *node) { a.run("ip link set eth0 mtu 1500") }},
+		{"its own device, on IPv6", "the kernel knows", ipv6Only, func(a *node) { a.run("ip link set eth0 mtu 1500") }},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			t.Parallel()
+			need.Tools(t, "ethtool")
+			a, b := c.pair(t, "", "")
+			for _, n := range []*node{a, b} {
+				n.run("ethtool -K eth0 tx-udp-segmentation off") // a veth lets a whole run through
+			}
+			a.ping("-s 20000 " + b.v4)
+			c.narrow(a)
+			a.ping("-s 20000 " + b.v4)
+			if there, back := a.peer(b), b.peer(a); there.PathMTU != 1024 || back.PathMTU != 1024 {
+				t.Errorf("the peers are %+v and %+v", there, back)
+			}
+			contains(t, a.daemon.Output(), c.cause, "MTU of at least 4176")
+		})
+	}
+}
+
+func TestBrokenSegmentationFallsBack(t *testing.T) {
+	t.Parallel()
+	a, b := jumbo.pair(t, "", "")
+	a.ping("-s 20000 " + b.v4)
+	b.dropArrivals("udp dport 4791 meta length > 4200") // a veth passes a run whole
+	const finding = "an offload has failed"
+	lab.Eventually(t, patience, func() error {
+		if a.ping("-s 60000 " + b.v4); !strings.Contains(a.daemon.Output(), finding) {
+			return fmt.Errorf("the log does not say %q", finding)
+		}
+		return nil
+	})
+	transfer(a, b, b.v4, bulk())
+	if n, p := strings.Count(a.daemon.Output(), finding), a.peer(b); n != 1 || p.PathMTU != 4096 {
+		t.Errorf("it was said %d times, and the peer is %+v", n, p)
+	}
+}
+
+func TestBottleneckCostsFewResends(t *testing.T) {
+	t.Parallel()
+	need.Tools(t, "tc")
+	a, b := jumbo.pair(t, "", "")
+	lab.Run(t, a.network.Switch, "tc qdisc add dev "+a.network.Port(b.Host)+" root tbf rate 100mbit burst 16k limit 64k")
+	const size = 16 << 20
+	transfer(a, b, b.v4, size)
+	resent := *a.status().Counters.Retransmits
+	if t.Logf("%d packets were sent again", resent); resent == 0 || resent > size/4096/2 {
+		t.Error("that is none, or more than half")
+	}
+}

@@ -1,0 +1,164 @@
+package soft
+
+import (
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/ipoibd/ipoibd/internal/advice"
+	"github.com/ipoibd/ipoibd/internal/underlay/sim"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+const (
+	ms          = time.Millisecond
+	messageSize = 65524
+	hundredMbit = 100e6 / 8
+)
+
+// asEngine is what the connection manager tells a QP whose peer is an engine.
+func asEngine(p *verbs.RCParams) { p.Burst = 1 << 20 }
+
+// bulk keeps senders busy toward one receiver.
+type bulk struct {
+	*rig
+	receiver *node
+	senders  []*sender
+	message  verbs.Buffer
+}
+
+type sender struct {
+	*node
+	qp        *rc
+	delivered int // bytes
+	failure   verbs.Status
+	findings  []advice.Finding
+}
+
+func newBulk(seed uint64, faults sim.Faults, narrows sim.Bottleneck) *bulk {
+	b := &bulk{rig: newRig(seed), message: buffer(messageSize)}
+	b.Filter, b.Faults = nil, faults
+	b.receiver = b.add(addrA)
+	b.Link(addrA).Ingress = narrows
+	return b
+}
+
+func (b *bulk) join(mtu verbs.MTU, adjust func(*verbs.RCParams)) *sender {
+	s := &sender{node: b.add(netip.AddrFrom4([4]byte{198, 51, 100, byte(len(b.nodes))}))}
+	q, _ := connect(s.node, b.receiver, func(p *verbs.RCParams) { p.Path.MTU = mtu; adjust(p) })
+	s.qp, b.senders = q.(*rc), append(b.senders, s)
+	return s
+}
+
+// flow lets d pass, and returns each sender's bytes a second.
+func (b *bulk) flow(d time.Duration) (rates []float64) {
+	for _, s := range b.senders {
+		s.delivered = 0
+	}
+	for end := b.now.Add(d); b.now.Before(end); b.run(ms / 4) {
+		for b.receiver.srq.PostRecv(0, b.message) == nil {
+			b.receiver.done = nil
+		}
+		for _, s := range b.senders {
+			for _, c := range s.done {
+				if f := s.qp.Advice(); f != nil {
+					s.findings = append(s.findings, *f)
+				}
+				if c.Status == verbs.Success {
+					s.delivered += len(b.message.Data)
+				} else if s.failure == verbs.Success {
+					s.failure = c.Status
+				}
+			}
+			for s.done = nil; s.qp.state == connected && !s.qp.Backlogged() && s.qp.sends.Len() < s.qp.depth; {
+				check(s.qp.PostSend(0, b.message))
+			}
+		}
+	}
+	for _, s := range b.senders {
+		rates = append(rates, float64(s.delivered)/d.Seconds())
+	}
+	return rates
+}
+
+// resent returns the part of all transmissions that were not the first.
+func (s *sender) resent() float64 { return float64(s.retransmits) / float64(s.qp.flight.serial) }
+
+func total(rates []float64) (sum float64) {
+	for _, r := range rates {
+		sum += r
+	}
+	return sum
+}
+
+func TestStrayLossCostsOnlyWhatWasLost(t *testing.T) {
+	for _, mtu := range []verbs.MTU{verbs.MTU1024, verbs.MTU4096} {
+		for _, c := range []struct {
+			rate          int
+			oneWay, lasts time.Duration
+		}{{10 * hundredMbit, 100 * time.Microsecond, 200 * ms}, {hundredMbit, 20 * ms, 3 * time.Second}} {
+			b := newBulk(1, sim.Faults{Delay: c.oneWay, Loss: 0.01}, sim.Bottleneck{Rate: c.rate, Queue: 1 << 20})
+			s := b.join(mtu, asEngine)
+			filled := b.flow(c.lasts)[0] / float64(c.rate)
+			t.Logf("MTU %v, %v each way: filled %.2f, resent %.3f", mtu, c.oneWay, filled, s.resent())
+			if filled < 0.5 || s.resent() > 0.02 || s.failure != verbs.Success || s.findings != nil {
+				t.Errorf("too little or too much; ended with %v, found %v", s.failure, s.findings)
+			}
+		}
+	}
+}
+
+func TestBottleneckIsFilled(t *testing.T) {
+	for _, mtu := range []verbs.MTU{verbs.MTU1024, verbs.MTU4096} {
+		for _, oneWay := range []time.Duration{50 * time.Microsecond, 20 * ms} {
+			for _, queue := range []int{32 << 10, 600 << 10} {
+				b := newBulk(1, sim.Faults{Delay: oneWay}, sim.Bottleneck{Rate: hundredMbit, Queue: queue})
+				s := b.join(mtu, asEngine)
+				b.flow(50 * oneWay)
+				filled := b.flow(time.Second + 100*oneWay)[0] / hundredMbit
+				t.Logf("MTU %v, %v each way, queue %d: filled %.2f, resent %.3f", mtu, oneWay, queue, filled, s.resent())
+				if filled < 0.8 || s.resent() > 0.1 || s.failure != verbs.Success || s.findings != nil {
+					t.Errorf("too little or too much; ended with %v, found %v", s.failure, s.findings)
+				}
+			}
+		}
+	}
+}
+
+func TestLatecomerGetsItsShare(t *testing.T) {
+	for _, oneWay := range []time.Duration{50 * time.Microsecond, 20 * ms} {
+		for _, queue := range []int{64 << 10, 300 << 10} {
+			b := newBulk(1, sim.Faults{Delay: oneWay}, sim.Bottleneck{Rate: hundredMbit, Queue: queue})
+			b.join(verbs.MTU4096, asEngine)
+			b.flow(time.Second)
+			b.join(verbs.MTU4096, asEngine)
+			b.flow(2 * time.Second)
+			rates := b.flow(3 * time.Second)
+			t.Logf("%v each way, queue %d: %.2f and %.2f", oneWay, queue, rates[0]/hundredMbit, rates[1]/hundredMbit)
+			if slices.Min(rates) < hundredMbit/4 || total(rates) < 0.8*hundredMbit {
+				t.Error("not shared")
+			}
+		}
+	}
+}
+
+// The queue stands for the receiver's socket, which holds somewhat more than its burst.
+func TestManySendersShareTheReceiversSocket(t *testing.T) {
+	for _, senders := range []int{8, 32} {
+		const rate = 10 * hundredMbit
+		b := newBulk(1, sim.Faults{Delay: 50 * time.Microsecond}, sim.Bottleneck{Rate: rate, Queue: 5 << 18})
+		for range senders {
+			b.join(verbs.MTU4096, asEngine)
+			b.flow(5 * ms)
+		}
+		b.flow(100 * ms)
+		before := b.Link(addrA).Ingress.Dropped
+		rates := b.flow(500 * ms)
+		least, dropped := slices.Min(rates)*float64(senders)/rate, b.Link(addrA).Ingress.Dropped-before
+		t.Logf("%d senders: the slowest has %.2f of its share; %d dropped as they joined, and %d since", senders, least, before, dropped)
+		if least < 0.5 || dropped > 0 {
+			t.Error("not shared")
+		}
+	}
+}

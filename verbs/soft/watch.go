@@ -1,0 +1,126 @@
+package soft
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/ipoibd/ipoibd/internal/advice"
+	"github.com/ipoibd/ipoibd/internal/roce"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+const (
+	// enoughEchoes must be answered, while a large packet never is, to blame its size.
+	enoughEchoes = 3
+	// enoughStrikes in a row blame segmented sends, which are tried again after singlyFor.
+	enoughStrikes = 6
+	singlyFor     = 10 * time.Minute
+)
+
+// watch tells two faults of the underlay from plain loss, by which packets go missing.
+type watch struct {
+	// A path that drops large packets never delivers one, and yet carries echoes.
+	proven  uint16 // the largest payload that has arrived
+	echoing bool   // an echo is out
+	echoes  int    // answered since the last progress
+
+	// A strike is a packet of a segmented send that went missing, and then one as
+	// large that arrived by itself. Any such packet that arrives clears them all.
+	suspect bool
+	size    uint16
+	strikes int
+
+	finding *advice.Finding
+}
+
+var _ advice.Source = (*rc)(nil)
+
+// Advice implements [advice.Source].
+func (q *rc) Advice() (f *advice.Finding) {
+	if f, q.watch.finding = q.watch.finding, nil; f != nil {
+		return f
+	}
+	if err := q.device.link.ip.OffloadError(); err != nil {
+		return &advice.Finding{Text: fmt.Sprintf("the kernel refuses UDP segmentation on %s (%v), so packets are sent one by one, "+
+			"which is slower: see whether `ethtool -k` shows tx-checksumming off, or IPsec is in the way", q.device.port.Name, err)}
+	}
+	return nil
+}
+
+func (w *watch) missed(t *transmission) {
+	if t.bundled && !t.behind {
+		w.suspect, w.size = true, t.size
+	}
+}
+
+func (w *watch) arrived(t *transmission) {
+	w.proven = max(w.proven, t.size)
+	switch {
+	case t.bundled:
+		w.suspect, w.strikes = false, 0
+	case w.suspect && t.size >= w.size:
+		w.suspect = false
+		w.strikes++
+	}
+}
+
+func (w *watch) answered() {
+	if w.echoing {
+		w.echoing = false
+		w.echoes++
+	}
+}
+
+func (q *rc) judgeOffload(now time.Time) {
+	if q.watch.strikes < enoughStrikes {
+		return
+	}
+	q.watch.strikes = 0
+	q.device.link.unbundle(now, q.peer)
+	q.watch.finding = &advice.Finding{Text: fmt.Sprintf("single packets reach the peer and segmented sends do not, so it gets them one by one, "+
+		"which is slower: try `ethtool -K %s tx-udp-segmentation off`", q.device.port.Name)}
+}
+
+// unproven reports whether the oldest packet may be too large for the path.
+func (q *rc) unproven() bool {
+	return int(q.flight.At(0).size) > max(int(q.watch.proven), verbs.MTU256.Bytes())
+}
+
+// echo follows a probe of unproven size with an empty duplicate, which a responder
+// acknowledges and does not deliver. A peer that is frozen or gone answers neither.
+func (q *rc) echo() {
+	if q.toEngine() && q.clock.misses > 0 && q.unproven() {
+		h := q.header(roce.SendOnly, q.unacked.Add(-1))
+		h.AckReq, q.watch.echoing = true, true
+		q.device.link.SendAlone(q.peer, h, nil)
+	}
+}
+
+// judgeSize is called when the retries have run out.
+func (q *rc) judgeSize() {
+	if q.watch.echoes >= enoughEchoes && q.unproven() {
+		q.stepDown("small packets reach the peer, but the network silently drops those")
+	}
+}
+
+// refusedByKernel is called at each timeout, and reports whether the oldest packet
+// cannot leave this host. What the first timeout learns may be stale, and is not used.
+func (q *rc) refusedByKernel() bool {
+	refused, size := q.device.link.ip.TooLarge(q.peer), int(q.flight.At(0).size)
+	if refused == 0 || size < refused || size <= verbs.MTU256.Bytes() || q.clock.misses == 0 && q.retries > 0 {
+		return false
+	}
+	q.stepDown("the kernel knows the route to the peer to be too narrow for packets")
+	return true
+}
+
+// stepDown advises a path MTU below the oldest packet. It skips 2048: a hop that
+// takes no jumbo frames most often has an MTU of 1500, and each step costs a connection.
+func (q *rc) stepDown(fault string) {
+	size, mtu := int(q.flight.At(0).size), verbs.MTU1024
+	for mtu.Bytes() >= size {
+		mtu--
+	}
+	q.watch.finding = &advice.Finding{PathMTU: mtu, Text: fmt.Sprintf("%s with %d bytes of payload, so the path MTU is now %v: "+
+		"give every hop an MTU of at least %d, or lower that of %s to the path's and restart", fault, size, mtu, q.mtu+linkOverhead, q.device.port.Name)}
+}
