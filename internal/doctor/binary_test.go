@@ -135,12 +135,12 @@ func TestCureForOwnTAPWorks(t *testing.T) {
 	h := newPair(t).A
 	lab.Run(t, h, "ip tuntap add ibcm0 mode tap user 65534")
 	out, ready := nobody.doctor(t, h, "eth0")
-	cure := regexp.MustCompile("FAIL Own TAP: .*`(.*)`").FindStringSubmatch(out)
-	if ready || cure == nil || nobody.runs(t, h, "eth0") {
-		t.Fatal("a TAP with a random MAC must stop both commands")
+	cure := regexp.MustCompile("warn Own TAP: .*`(.*)`").FindStringSubmatch(out)
+	if !ready || cure == nil || !nobody.runs(t, h, "eth0") {
+		t.Fatal("a TAP with a small MTU must draw a warning, and work")
 	}
 	lab.Run(t, h, cure[1])
-	if _, ready := nobody.doctor(t, h, "eth0"); !ready || !nobody.runs(t, h, "eth0") {
+	if out, ready := nobody.doctor(t, h, "eth0"); !ready || strings.Contains(out, "warn Own TAP") || !nobody.runs(t, h, "eth0") {
 		t.Error("the cure must satisfy both commands")
 	}
 }

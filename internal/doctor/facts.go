@@ -6,7 +6,6 @@ package doctor
 
 import (
 	"github.com/ipoibd/ipoibd/datapath"
-	"github.com/ipoibd/ipoibd/internal/packet"
 	"github.com/ipoibd/ipoibd/internal/underlay"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -47,7 +46,6 @@ type engineFacts struct {
 	tooThin error // likewise
 	pathMTU verbs.MTU
 	burst   int
-	mac     packet.MAC // that the interface would have
 }
 
 // cardFacts are about an RDMA port.

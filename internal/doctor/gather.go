@@ -14,11 +14,9 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/arp"
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/fabric/umad"
 	"github.com/ipoibd/ipoibd/internal/control"
-	"github.com/ipoibd/ipoibd/internal/packet"
 	"github.com/ipoibd/ipoibd/internal/provider"
 	"github.com/ipoibd/ipoibd/internal/underlay"
 	"github.com/ipoibd/ipoibd/srq/census"
@@ -81,7 +79,7 @@ func gatherHost(links []netlink.Link) hostFacts {
 			h.ipoib = append(h.ipoib, kernelIPoIB{l.Name, max(arpIgnore("all"), arpIgnore(l.Name))})
 		}
 		if tap, ok := link.(*netlink.Tuntap); ok && isOwnIdleTAP(tap) {
-			h.ownTAPs = append(h.ownTAPs, tuntap.Link{Name: l.Name, MAC: packet.MAC(l.HardwareAddr), MTU: l.MTU})
+			h.ownTAPs = append(h.ownTAPs, tuntap.Link{Name: l.Name, MTU: l.MTU})
 		}
 	}
 	return h
@@ -126,9 +124,6 @@ func gatherEngine(name string) engineFacts {
 	}
 	port := engine.Port()
 	e.pathMTU, e.burst = port.MTU, port.Burst
-	if qp, err := engine.CreateUD(verbs.UDConfig{PKey: verbs.DefaultPKey, SendDepth: 1, RecvDepth: 1}); err == nil {
-		e.mac = arp.Address{QPN: qp.QPN(), GID: port.GID}.MAC()
-	}
 	return e
 }
 

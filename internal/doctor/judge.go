@@ -10,7 +10,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/datapath"
-	"github.com/ipoibd/ipoibd/internal/packet"
 	"github.com/ipoibd/ipoibd/internal/underlay"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -106,17 +105,17 @@ func (e engineFacts) judge(h hostFacts) section {
 			size(int64(e.burst)), size(underlay.FullBurst), underlay.WantedBuffer)
 	}
 	if h.needsOwnTAP() {
-		s.judgeOwnTAPs(h.ownTAPs, e.mac)
+		s.judgeOwnTAPs(h.ownTAPs)
 	}
 	return s
 }
 
-func (s *section) judgeOwnTAPs(taps []tuntap.Link, mac packet.MAC) {
-	if i := slices.IndexFunc(taps, func(t tuntap.Link) bool { return t.MAC == mac && t.MTU == datapath.MaxMTU }); i >= 0 {
+func (s *section) judgeOwnTAPs(taps []tuntap.Link) {
+	if i := slices.IndexFunc(taps, func(t tuntap.Link) bool { return t.MTU == datapath.MaxMTU }); i >= 0 {
 		s.add(ok, "Own TAP", "%s is prepared: give that name to run", taps[i].Name)
 		return
 	}
-	s.add(fail, "Own TAP", "none has the MAC and MTU for this device: as root, run `ip link set %s address %v mtu %d`", taps[0].Name, mac, datapath.MaxMTU)
+	s.add(warn, "Own TAP", "%s has MTU %d, which this user cannot raise: as root, run `ip link set %[1]s mtu %[3]d`", taps[0].Name, taps[0].MTU, datapath.MaxMTU)
 }
 
 func (s *section) judgeMTU(path verbs.MTU, netDevice string) {
@@ -160,7 +159,7 @@ func (c cardFacts) judge(h hostFacts) section {
 		c.judgeCM(&s, h.daemons)
 	}
 	if h.needsOwnTAP() {
-		s.add(fail, "Own TAP", "on a card the MAC changes at each start, so no TAP can be prepared: run as root, or with CAP_NET_ADMIN")
+		s.judgeOwnTAPs(h.ownTAPs)
 	}
 	return s
 }

@@ -10,7 +10,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/datapath"
-	"github.com/ipoibd/ipoibd/internal/packet"
 	"github.com/ipoibd/ipoibd/internal/underlay"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -32,7 +31,7 @@ func healthy() facts {
 		}},
 		engines: []engineFacts{{
 			name: "eth0", endpoint: underlay.Endpoint{Name: "eth0", Addr: netip.MustParseAddr("192.0.2.1")},
-			carrier: true, pathMTU: verbs.MTU4096, burst: underlay.FullBurst, mac: packet.MAC{2, 0, 0, 0, 0, 1},
+			carrier: true, pathMTU: verbs.MTU4096, burst: underlay.FullBurst,
 		}},
 	}
 }
@@ -78,12 +77,12 @@ func TestJudgement(t *testing.T) {
 	}{
 		{"no TAP driver", func(h *h, _ *c, _ *e) { h.tapDriver = fault }, "FAIL TAP driver", "cause 100%: cure", neither},
 		{"no rights", func(h *h, _ *c, _ *e) { h.netAdmin = false }, "FAIL Rights", "CAP_NET_ADMIN", neither},
-		{"a prepared TAP", func(h *h, _ *c, e *e) {
-			h.netAdmin, h.ownTAPs = false, []tuntap.Link{{Name: "vnet0"}, {Name: "mine", MAC: e.mac, MTU: 65520}}
-		}, "warn Rights, FAIL Own TAP", "mine is prepared", engine},
-		{"a TAP with the wrong MTU", func(h *h, _ *c, e *e) {
-			h.netAdmin, h.ownTAPs = false, []tuntap.Link{{Name: "mine", MAC: e.mac, MTU: 1500}}
-		}, "warn Rights, FAIL Own TAP, FAIL Own TAP", "ip link set mine address 02:00:00:00:00:01 mtu 65520", neither},
+		{"a prepared TAP", func(h *h, _ *c, _ *e) {
+			h.netAdmin, h.ownTAPs = false, []tuntap.Link{{Name: "vnet0"}, {Name: "mine", MTU: 65520}}
+		}, "warn Rights", "mine is prepared", both},
+		{"a TAP with the wrong MTU", func(h *h, _ *c, _ *e) {
+			h.netAdmin, h.ownTAPs = false, []tuntap.Link{{Name: "mine", MTU: 1500}}
+		}, "warn Rights, warn Own TAP, warn Own TAP", "ip link set mine mtu 65520", both},
 		{"a TAP that is not needed", func(h *h, _ *c, _ *e) { h.ownTAPs = []tuntap.Link{{Name: "vnet0"}} }, "", "CAP_NET_ADMIN", both},
 		{"no eBPF", func(h *h, _ *c, _ *e) { h.census = fault }, "warn eBPF", "cure", both},
 		{"ib0 answers for all", func(h *h, _ *c, _ *e) { h.ipoib = []kernelIPoIB{{"ib0.8001", 0}} }, "warn Kernel IPoIB", "net/ipv4/conf/ib0.8001/arp_ignore=1", both},
