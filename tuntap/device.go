@@ -41,6 +41,9 @@ type Config struct {
 	Keep bool
 	// NoCarrier leaves the cable unplugged until SetCarrier.
 	NoCarrier bool
+	// Speed, if set, gives what SetSpeed is to show. It is asked in Open and just before
+	// each time that the device gets carrier, as that is when a bond reads it.
+	Speed func() Speed
 }
 
 func (c *Config) check() error {
@@ -73,6 +76,7 @@ type Device struct {
 	origin  *namespace.Namespace // where it was opened
 	home    space                // the same, for netlink
 	watcher *Watcher
+	speed   func() Speed // or nil
 
 	mu    sync.Mutex
 	place place
@@ -85,7 +89,7 @@ func Open(c Config) (_ *Device, err error) {
 	if err := c.check(); err != nil {
 		return nil, err
 	}
-	d := &Device{fd: -1}
+	d := &Device{fd: -1, speed: c.Speed}
 	if d.origin, err = namespace.Current(); err != nil {
 		return nil, err
 	}
@@ -138,8 +142,10 @@ func (d *Device) open(c *Config, found *netlink.Tuntap) error {
 	}
 	if err != nil {
 		s.revert()
+		return err
 	}
-	return err
+	d.showSpeed()
+	return nil
 }
 
 func withCure(err error) error {
@@ -161,6 +167,9 @@ func (d *Device) Watcher() *Watcher { return d.watcher }
 
 // SetCarrier plugs or unplugs the device's cable.
 func (d *Device) SetCarrier(on bool) error {
+	if on {
+		d.showSpeed()
+	}
 	err := unix.IoctlSetPointerInt(d.fd, unix.TUNSETCARRIER, bit(on))
 	if errors.Is(err, unix.EBADFD) {
 		return ErrGone

@@ -29,6 +29,12 @@ func readSpeed(tool *ethtool.Ethtool, name string) Speed {
 	return Speed{int(mbps), settings.Duplex == duplexHalf}
 }
 
+func (d *Device) showSpeed() {
+	if d.speed != nil {
+		_ = d.SetSpeed(d.speed()) // that takes CAP_NET_ADMIN, and the device works without
+	}
+}
+
 // SetSpeed sets what ethtool, bonds and teams are told of the device. It limits nothing.
 func (d *Device) SetSpeed(s Speed) error {
 	mbps, duplex := uint32(s.Mbps), uint8(duplexFull)

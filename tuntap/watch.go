@@ -15,6 +15,10 @@ import (
 // pollEvery is how often a Watcher looks while it cannot count on events.
 const pollEvery = 100 * time.Millisecond
 
+// UnknownNamespace is the Namespace of a Link that this process may not ask about.
+// Only its Name and MAC are then kept up.
+const UnknownNamespace = "unknown"
+
 // Link is the state of an interface.
 type Link struct {
 	Name   string
@@ -25,7 +29,6 @@ type Link struct {
 	Up, Carrier bool
 
 	// Namespace is where a Device has been moved, as lsns writes it: net:[4026532281].
-	// It is "unknown" if this process may not ask, and then only Name and MAC are kept up.
 	Namespace string
 
 	// Speed is known of an underlay alone. Unaddressed means that it lacks the address that is watched.
@@ -54,17 +57,17 @@ func (s space) describe(attrs *netlink.LinkAttrs) Link {
 	return link
 }
 
-// Watcher follows one interface. One goroutine calls Next, and any may call Close.
+// Watcher follows one interface. One goroutine calls Next, and any may call the rest.
 //
 // An event only tells it to look again. So it needs no event's contents, and
 // loses nothing when the kernel drops some.
 type Watcher struct {
 	sockets []*os.File // the first has the link events
 	woken   chan struct{}
-	last    Link      // zero before the first look, as no interface is
 	heardAt time.Time // when it was last woken
 
-	mu sync.Mutex
+	mu   sync.Mutex
+	last Link // zero before the first look, as no interface is
 	// look returns the state, and whether it may change with no event. It is nil after Close.
 	look    func() (link Link, poll bool, err error)
 	release func() // what look needs
@@ -87,13 +90,9 @@ func (w *Watcher) wake() {
 // is not seen. After Close, the error is os.ErrClosed.
 func (w *Watcher) Next() (Link, error) {
 	for {
-		link, poll, err := w.lookUnlessClosed()
-		if err != nil {
-			return Link{}, err
-		}
-		if link != w.last {
-			w.last = link
-			return link, nil
+		link, changed, poll, err := w.refresh()
+		if changed || err != nil {
+			return link, err
 		}
 		var again <-chan time.Time
 		if poll {
@@ -107,13 +106,23 @@ func (w *Watcher) Next() (Link, error) {
 	}
 }
 
-func (w *Watcher) lookUnlessClosed() (Link, bool, error) {
+func (w *Watcher) refresh() (link Link, changed, poll bool, err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.look == nil {
-		return Link{}, false, os.ErrClosed
+		return Link{}, false, false, os.ErrClosed
 	}
-	return w.look()
+	if link, poll, err = w.look(); err == nil {
+		changed, w.last = link != w.last, link
+	}
+	return link, changed, poll, err
+}
+
+// Last returns what Next last returned.
+func (w *Watcher) Last() Link {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.last
 }
 
 // Close ends the watch, and any call of Next.
@@ -154,19 +163,17 @@ func (d *Device) watch() error {
 			abroad = !abroad
 			hears = w.listenAbroad(abroad)
 		}
-		return link, abroad && !hears || link.Namespace == unknownNamespace, nil
+		return link, abroad && !hears || link.Namespace == UnknownNamespace, nil
 	}
 	return nil
 }
-
-const unknownNamespace = "unknown"
 
 // look returns the device's state, which was last.
 func (d *Device) look(last Link) (Link, error) {
 	in, attrs, err := d.locate()
 	if errors.Is(err, ErrOutOfReach) {
 		id, err := d.identify()
-		last.Name, last.MAC, last.Master, last.Namespace = id.name, id.mac, "", unknownNamespace
+		last.Name, last.MAC, last.Master, last.Namespace = id.name, id.mac, "", UnknownNamespace
 		return last, err
 	}
 	if err != nil {
@@ -176,6 +183,7 @@ func (d *Device) look(last Link) (Link, error) {
 	// Linux forgets a link's settings as it moves, and those of IPv6 while the MTU is too small for that.
 	if link.Namespace != last.Namespace || 0 < last.MTU && last.MTU < packet.MinIPv6MTU && link.MTU >= packet.MinIPv6MTU {
 		_ = d.Do(func() error { tune(link.Name); return nil }) // they only make things smoother
+		d.showSpeed()                                          // it may have changed while the device was out of reach
 	}
 	return link, nil
 }

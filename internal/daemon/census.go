@@ -2,13 +2,13 @@ package daemon
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"time"
 
-	"github.com/vishvananda/netlink"
-
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/srq/census"
+	"github.com/ipoibd/ipoibd/tuntap"
 )
 
 // wantCensus is called on the loop.
@@ -19,7 +19,7 @@ func (a *attachment) wantCensus() {
 	}
 }
 
-// takeCensuses lists the host's TCP sockets whenever the SRQ asks, until ctx ends.
+// takeCensuses lists the TCP sockets of the TAP's network namespace whenever the SRQ asks, until ctx ends.
 func (a *attachment) takeCensuses(ctx context.Context) {
 	var c *census.Census
 	warned := false
@@ -37,7 +37,9 @@ func (a *attachment) takeCensuses(ctx context.Context) {
 			}
 			defer func() { _ = c.Close() }()
 		}
-		if err := a.home.Do(func() error { return a.takeCensus(c) }); err != nil && !warned && ctx.Err() == nil {
+		// A TAP that is out of reach has been warned of, and one that is gone needs nothing.
+		err := a.takeCensus(c)
+		if err != nil && !warned && ctx.Err() == nil && !errors.Is(err, tuntap.ErrOutOfReach) && !a.tap.Gone() {
 			warned = true
 			a.log.Warn("a socket census failed", "reason", err)
 		}
@@ -46,18 +48,17 @@ func (a *attachment) takeCensuses(ctx context.Context) {
 
 func (a *attachment) takeCensus(c *census.Census) error {
 	began := time.Now()
-	sockets, err := c.Take()
-	if err != nil {
+	var sockets []srq.Socket
+	if err := a.tap.Do(func() (err error) { sockets, err = c.Take(); return err }); err != nil {
 		return err
 	}
-	addrs, err := netlink.AddrList(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: a.tap.Index()}}, netlink.FAMILY_ALL)
+	addrs, err := a.tap.Addrs()
 	if err != nil {
 		return err
 	}
 	own := map[netip.Addr]bool{}
-	for _, have := range addrs {
-		addr, _ := netip.AddrFromSlice(have.IP)
-		own[addr.Unmap()] = true
+	for _, addr := range addrs {
+		own[addr] = true
 	}
 	return a.port.Do(func() {
 		a.ifc.ApplyCensus(began, sockets, func(s srq.Socket) bool { return own[s.Local.Addr()] && !own[s.Remote.Addr()] })

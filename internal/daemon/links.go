@@ -2,75 +2,96 @@ package daemon
 
 import (
 	"errors"
-	"fmt"
+	"log/slog"
 	"os"
 
+	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/internal/packet"
 	"github.com/ipoibd/ipoibd/tuntap"
 )
 
-var errDeviceGone = errors.New("is gone: start again when it is back")
-
-// links is what an interface remembers of its TAP and its underlay.
-type links struct{}
-
-// watchUnderlay opens the underlay's watcher, which detach closes. It comes before the
-// attachment has its iface, and may still change a.made, from which the TAP is opened.
-func (a *attachment) watchUnderlay() (err error) {
-	if index := a.port.info.NetDevice; index != 0 {
-		a.underlay, err = tuntap.Watch(index)
-	}
-	return err
-}
-
-// follow calls changed with each new state of a link, until the watcher is closed.
-func (i *iface) follow(w *tuntap.Watcher, changed func(tuntap.Link) error) {
-	for {
+// follow calls changed with each new state of a link, until that returns false or the watcher is closed.
+func (i *iface) follow(w *tuntap.Watcher, changed func(was, link tuntap.Link) bool) {
+	for was := w.Last(); ; {
 		link, err := w.Next()
-		if errors.Is(err, os.ErrClosed) {
-			return
-		}
-		if err != nil {
+		if err != nil && !errors.Is(err, os.ErrClosed) {
 			i.log.Error("link changes are no longer followed", "reason", err)
+		}
+		if err != nil || !changed(was, link) {
 			return
 		}
-		if changed(link) != nil {
-			return // the interface is ending
-		}
+		was = link
 	}
 }
 
-// followTAP runs until the TAP's watcher is closed.
+// followTAP passes on what operators do to the TAP, until it is deleted or its watcher is closed.
 func (i *iface) followTAP() {
-	i.follow(i.tap.Watcher(), func(link tuntap.Link) error {
+	warned := false
+	i.follow(i.tap.Watcher(), func(was, link tuntap.Link) bool {
 		if link.Deleted {
-			return nil // the loop finds out, if it has not merely moved to another namespace
+			return false // the loop finds out
 		}
 		i.setLink(link)
-		return nil
+		if changes := differences(was, link); len(changes) > 0 {
+			i.log.Info("link changed", changes...)
+		}
+		if link.MTU != was.MTU {
+			i.checkMTU(link.MTU)
+		}
+		if link.Namespace != was.Namespace && !warned {
+			warned = i.warnOfReach(link)
+		}
+		return true
 	})
 }
 
-// followUnderlay gives the TAP the carrier of the network beneath it, and ends the port if that is deleted.
-// It runs until the underlay's watcher is closed.
-func (a *attachment) followUnderlay(datagramMTU int) {
-	carrier, fits := true, true
-	a.follow(a.underlay, func(link tuntap.Link) error {
-		const headers = 4 + 80 // IPoIB's, and what Linux reserves for RoCE's
-		fitted := fits
-		if fits = link.Deleted || link.MTU >= datagramMTU+headers; fitted && !fits {
-			a.log.Error("the device's MTU has fallen, so large packets are lost: raise it, or start again", "device", link.Name, "mtu", link.MTU, "needs", datagramMTU+headers)
+// differences returns the settings of link that were otherwise, as attributes for the log.
+func differences(was, link tuntap.Link) (changes []any) {
+	settings := func(l tuntap.Link) []slog.Attr {
+		return []slog.Attr{
+			slog.String("namespace", l.Namespace), slog.String("name", l.Name), slog.Bool("up", l.Up),
+			slog.Int("mtu", l.MTU), slog.String("mac", l.MAC.String()), slog.String("master", l.Master),
 		}
-		switch {
-		case link.Deleted:
-			a.port.fail(fmt.Errorf("%s %w", a.port.info.Name, errDeviceGone))
-		case link.Carrier == carrier:
-			return nil
-		case link.Carrier:
-			a.log.Info("carrier is back", "device", link.Name)
-		default:
-			a.log.Warn("no carrier", "device", link.Name)
+	}
+	before := settings(was)
+	for n, setting := range settings(link) {
+		if !setting.Equal(before[n]) {
+			changes = append(changes, setting)
 		}
-		carrier = link.Carrier
-		return a.tap.SetCarrier(carrier)
-	})
+	}
+	return changes
+}
+
+// checkMTU warns of an MTU that the kernel's driver would have refused, which a TAP cannot.
+func (i *iface) checkMTU(mtu int) {
+	most := datapath.MaxMTU
+	if a := i.attached(); a != nil {
+		if s, _ := a.status(); s.Mode == datapath.Datagram {
+			most = max(s.DatagramMTU, packet.MinIPv6MTU)
+		}
+	}
+	if mtu > most {
+		i.log.Warn("the MTU is more than the link carries, so larger packets are split or refused: lower it", "mtu", mtu, "most", most)
+	}
+}
+
+// warnOfReach says what is lost if the TAP is where the daemon may not go, and reports whether it is.
+func (i *iface) warnOfReach(link tuntap.Link) bool {
+	err := i.tap.Do(func() error { return nil })
+	if !errors.Is(err, tuntap.ErrOutOfReach) {
+		return false
+	}
+	lost := "neighbours, TCP sockets, speed and sysctls"
+	if link.Namespace == tuntap.UnknownNamespace {
+		lost = "MTU, state, multicast groups, " + lost
+	}
+	i.log.Warn("traffic goes on, but the interface's "+lost+" are no longer followed", "reason", err)
+	return true
+}
+
+// attached returns the interface's place on a port, or nil while that is being rebuilt.
+func (i *iface) attached() *attachment {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	return i.current
 }
