@@ -29,6 +29,9 @@ type guest struct {
 
 func (g *guest) here() bool { return g != nil && g.leftAt.IsZero() }
 
+// mute reports whether a question has had its time, and no answer.
+func (g *guest) mute() bool { return g.unanswered > 1 }
+
 func (g *guest) heard() { g.askAt, g.unanswered = time.Time{}, 0 }
 
 // guestTable finds guests by IP. Nothing in it expires: an entry goes when
@@ -95,11 +98,11 @@ type GuestStatus struct {
 	MAC packet.MAC `json:"mac"`
 }
 
-// guestStatus leaves out the addresses at the TAP's own MAC.
+// guestStatus leaves out the addresses at the TAP's own MAC, and those that no longer answer.
 func (i *Interface) guestStatus() []GuestStatus {
 	list := []GuestStatus{}
 	for _, g := range i.guests.all {
-		if mac := i.macOf(g); mac != i.link.MAC {
+		if mac := i.macOf(g); mac != i.link.MAC && !g.mute() {
 			list = append(list, GuestStatus{g.ip, mac})
 		}
 	}

@@ -122,17 +122,20 @@ func (i *Interface) missing(now time.Time, g *guest) bool {
 			g.unanswered++
 		}
 	}
-	return g.unanswered > 1
+	return g.mute()
 }
 
 // refer asks the fabric for a guest that has left, in the name of a peer that still
 // sends to it here. The guest's answer goes to that peer, and mends its entry.
 func (i *Interface) refer(now time.Time, p *peer, ip packet.IP) {
 	dst := ip.Dst()
-	if !p.resolved() || i.peers.owners[dst] == p || !i.guests.abroad.allow(now, digest(dst, p.mac)) {
+	if !p.resolved() || !i.guests.abroad.allow(now, digest(dst, p.mac)) {
 		return
 	}
-	if src, ok := p.ownIP(ip.Src()); ok {
+	switch src, ok := p.ownIP(ip.Src()); {
+	case !ok: // it has made no claim since we started
+		i.request(now, i.address, i.nobody(dst), ip.Src())
+	case src != dst:
 		i.request(now, p.address, src, dst)
 	}
 }
@@ -155,18 +158,19 @@ func (i *Interface) welcome(now time.Time, g *guest) {
 	}
 }
 
-// introduce asks a guest that has moved here for its address, in the name of each
-// of the others. It knew them by the TAP's MAC, and they it by its old host's.
+// introduce asks a guest that has moved here for its address, in the name of each of the
+// others, and the reverse. It knew them by the TAP's MAC, and they it by its old host's.
 func (i *Interface) introduce(g *guest) {
+	ask := func(from, to *guest) {
+		t, n, _ := arp.HostRequest(i.guests.request[:], i.macOf(from), from.ip, to.ip)
+		i.write(packet.Ethernet{Dst: i.macOf(to), Src: i.agent(), Type: t}, i.guests.request[:n])
+	}
 	left := introductions
 	for _, other := range i.guests.all {
-		if !other.here() || other.ip.Is4() != g.ip.Is4() || i.macOf(other) == i.macOf(g) {
-			continue
-		}
-		t, n, _ := arp.HostRequest(i.guests.request[:], i.macOf(other), other.ip, g.ip)
-		i.write(packet.Ethernet{Dst: i.macOf(g), Src: i.agent(), Type: t}, i.guests.request[:n])
-		if left--; left == 0 {
-			return
+		if left > 0 && other.here() && other.ip.Is4() == g.ip.Is4() && i.macOf(other) != i.macOf(g) {
+			left--
+			ask(other, g)
+			ask(g, other)
 		}
 	}
 }
