@@ -3,6 +3,7 @@ package datapath
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/cm"
@@ -45,6 +46,11 @@ func (p *Port) openCarrier() error {
 			if i.pkey.Admits(from.PKey) {
 				pkey = i.pkey
 			}
+		}
+		// Outside the partitions in use, no gate has said that the sender may be answered.
+		if p.info.Provider == verbs.Soft && !slices.ContainsFunc(p.interfaces, func(i *Interface) bool { return i.stage != waiting && i.pkey == pkey }) {
+			p.drops[drop.BadPKey]++
+			return
 		}
 		p.receiveMAD(now, from, verbs.GSIQPN, pkey, mad)
 	})

@@ -9,6 +9,9 @@ import (
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
+// farewellTime is how long an interface that is ending waits for its last datagrams to be sent.
+const farewellTime = 2 * time.Second
+
 // stage is how far an interface has come in its life.
 type stage uint8
 
@@ -21,10 +24,11 @@ const (
 
 // life is what lets an interface come and go while its port runs.
 type life struct {
-	stage stage
-	jobs  int   // of its receive queue
-	cause error // of its end
-	ended chan struct{}
+	stage         stage
+	jobs          int   // of its receive queue
+	cause         error // of its end
+	ended         chan struct{}
+	farewellUntil time.Time // zero once that has passed
 }
 
 // Remove tells the interface's peers that their connections are over, and returns
@@ -66,7 +70,7 @@ func (i *Interface) end(cause error) {
 	if i.stage >= draining {
 		return
 	}
-	i.stage, i.cause = draining, cause
+	i.stage, i.cause, i.farewellUntil = draining, cause, i.port.config.clock().Add(farewellTime)
 	i.pollFD().Fd = -1
 	i.port.cm.Unlisten(i.address.QPN)
 	i.ud.receive = func(time.Time, verbs.Source, []byte) {}
@@ -84,8 +88,12 @@ func (i *Interface) drain(now time.Time) {
 		}
 	}
 	i.port.sendMADs(now)
-	if i.jobs == 0 && i.share.quiet() && quiet && len(i.peers.byMAC) == 0 && i.ud.waiting+i.ud.sending.Len() == 0 {
-		i.stage = closing
+	if due(i.farewellUntil, now) {
+		i.farewellUntil = time.Time{}
+	}
+	sent := i.ud.waiting == 0 && (i.ud.sending.Len() == 0 || i.farewellUntil.IsZero())
+	if i.jobs == 0 && i.share.quiet() && quiet && sent && len(i.peers.byMAC) == 0 {
+		i.stage, i.farewellUntil = closing, time.Time{}
 		i.ud.stop()
 		i.ud.qp.Close()
 	}

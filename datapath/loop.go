@@ -97,7 +97,7 @@ func (p *Port) deadline() time.Time {
 	next = timer.Earliest(next, timer.Earliest(p.pool.Deadline(), p.handles.sweepAt))
 	next = timer.Earliest(next, p.subnet.deadline())
 	for _, i := range p.interfaces {
-		if i.srq != nil && i.stage == serving {
+		if next = timer.Earliest(next, i.farewellUntil); i.srq != nil && i.stage == serving {
 			next = timer.Earliest(next, i.srq.Deadline())
 		}
 	}

@@ -157,13 +157,26 @@ func (n *node) turn() time.Time {
 		}
 		return 0
 	}
-	p.fds[0].Revents, p.fds[1].Revents = ready(len(p.jobs.posted) > 0), ready(p.hasSpare && len(n.outbox) > 0)
+	readable := func(i *Interface) bool { return i.stage == serving && p.hasSpare && len(n.stackOf(i).outbox) > 0 }
+	p.fds[0].Revents = ready(len(p.jobs.posted) > 0)
+	for at, i := range p.interfaces {
+		p.fds[1+at].Revents = ready(readable(i))
+	}
 	p.turn()
 	must(0, p.fatal)
-	if len(p.jobs.posted) > 0 || p.hasSpare && len(n.outbox) > 0 || len(n.card.held) > 0 {
+	must(0, n.ifc.cause)
+	if len(p.jobs.posted) > 0 || slices.ContainsFunc(p.interfaces, readable) || len(n.card.held) > 0 {
 		return now
 	}
 	return timer.Earliest(p.deadline(), n.card.Deadline())
+}
+
+// stackOf returns the host's side of one of the interfaces of n's port.
+func (n *node) stackOf(i *Interface) *stack {
+	if i == n.ifc {
+		return &n.stack
+	}
+	return i.tap.(*stack)
 }
 
 func (n *node) peer(other *node) PeerStatus {

@@ -33,6 +33,8 @@ func Run(t *testing.T, open func(t *testing.T) (a, b verbs.Device)) {
 		{"RC/CloseUnconnected", testCloseUnconnected},
 		{"RC/CloseSender", testCloseSender},
 		{"RC/CloseReceiver", testCloseReceiver},
+		{"RC/DestroySRQ", testDestroySRQ},
+		{"UD/Close", testCloseDatagrams},
 		{"UD/Unicast", testUnicast},
 		{"UD/WrongQKey", testWrongQKey},
 		{"UD/TooLong", testDatagramTooLong},

@@ -16,6 +16,7 @@ func (h *host) ud(depth int) verbs.UD {
 	h.t.Helper()
 	qp, err := h.CreateUD(verbs.UDConfig{PKey: verbs.DefaultPKey, QKey: qkey, SendDepth: depth, RecvDepth: depth})
 	check(h.t, err)
+	delete(h.closed, qp.QPN()) // numbers may be used again
 	return qp
 }
 
@@ -102,7 +103,8 @@ func testDatagramQueues(t *testing.T, a, b *host) {
 	}
 }
 
-func testMulticast(t *testing.T, a, b *host) {
+// groupPath returns the way to the broadcast group.
+func groupPath(a, b *host) verbs.Path {
 	path := a.pathTo(b)
 	path.DGID = verbs.GIDFromAddr(netip.MustParseAddr("ff12:401b:ffff::ffff:ffff"))
 	switch {
@@ -111,6 +113,11 @@ func testMulticast(t *testing.T, a, b *host) {
 	case a.Port().GID.Addr().Is4():
 		path.DGID = verbs.GIDFromAddr(netip.MustParseAddr("239.192.255.255"))
 	}
+	return path
+}
+
+func testMulticast(t *testing.T, a, b *host) {
+	path := groupPath(a, b)
 	ah, err := a.CreateAH(path)
 	check(t, err)
 	group := verbs.Destination{AH: ah, QPN: verbs.MulticastQPN, QKey: qkey}

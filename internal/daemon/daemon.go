@@ -38,7 +38,7 @@ type Config struct {
 	Open func(provider.Config) (verbs.Device, error)
 }
 
-// Daemon is a [Group] of one interface, which stays as it was started.
+// Daemon is a [Group] that starts with one interface. Status and Last are of that, until Apply replaces it.
 type Daemon struct {
 	*Group
 	only *attachment

@@ -48,8 +48,10 @@ func (g *Group) openPort(w *want) (*port, error) {
 		open = provider.Open
 	}
 	c := provider.Config{Device: w.Device, GIDIndex: w.GIDIndex, Memory: w.memory, NoOffload: w.NoOffload}
-	if addr := w.place.GID.Addr(); w.place.Provider == verbs.Soft {
-		c.Device = addr.WithZone(w.place.Name).String() // the interface may have another primary address by now
+	if w.place.Provider == verbs.Soft {
+		if now, err := provider.Locate(c); err == nil && now != w.place {
+			c.Device = w.place.GID.Addr().String() // which is no longer the device's primary address
+		}
 	}
 	device, err := open(c)
 	if err != nil {

@@ -107,6 +107,7 @@ type node struct {
 	ip4, ip6 netip.Addr
 	card     *ibswitch.Card
 	daemon   *daemon.Daemon
+	config   daemon.Config
 }
 
 // start runs a daemon on ibsim's host of that number.
@@ -137,6 +138,7 @@ func (s *subnet) start(number int, adjust ...func(*daemon.Config)) *node {
 	for _, f := range adjust {
 		f(&c)
 	}
+	n.config = c
 	check(t, h.Do(func() (err error) {
 		n.daemon, err = daemon.Start(c)
 		return err

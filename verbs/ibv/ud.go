@@ -37,6 +37,11 @@ func (d *device) CreateUD(c verbs.UDConfig) (verbs.UD, error) {
 		return nil, err
 	}
 	defer d.leave()
+	if d.port.LinkLayer == verbs.Ethernet {
+		if err := d.sysfs.checkLimited(c.PKey); err != nil {
+			return nil, fmt.Errorf("%s: %w", d.port.Name, err)
+		}
+	}
 	init := cQPInitAttr{qpType: qpTypeUD, maxSendWR: uint32(c.SendDepth), maxRecvWR: uint32(c.RecvDepth), maxRecvSGE: 1}
 	qp, err := d.createQP(init, c.SendDepth, c.PKey, c.QKey)
 	if err != nil {
@@ -47,6 +52,19 @@ func (d *device) CreateUD(c verbs.UDConfig) (verbs.UD, error) {
 		return nil, err
 	}
 	return d.addUD(qp, c.RecvDepth), nil
+}
+
+// checkLimited refuses a limited membership that the table has only as a full one.
+// With no subnet manager to have decided that, it would pass for an isolation that is not there.
+func (d dir) checkLimited(key verbs.PKey) error {
+	index, err := d.pkeyIndex(key)
+	if err != nil {
+		return err
+	}
+	if have, _ := d.pkey(index); have != key && have == key.Full() {
+		return fmt.Errorf("the card sends only as a full member of partition %v, so it cannot be the limited member %v: use P_Key %[1]v, or the embedded engine", have, key)
+	}
+	return nil
 }
 
 // makeDatagramsReady moves a UD QP from Init to RTS.

@@ -63,7 +63,7 @@ func (d *Device) receiveMulticast(now time.Time, p *underlay.Packet, h *roce.Hea
 	}
 	if !attached {
 		d.drops[drop.UnknownQP]++
-	} else if !admitted {
+	} else if !admitted && p.Src != d.link.self { // a limited member does not admit its own
 		d.drops[drop.BadPKey]++
 	}
 }
