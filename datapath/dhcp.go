@@ -13,7 +13,7 @@ type dhcp = dhcp4.Translator
 // dhcpToFabric gives the IP packet in buf[:n] its IPoIB form if it is DHCP, and returns its length.
 // It is called for every IP packet from the host, and may make eth.Dst the broadcast address.
 func (i *Interface) dhcpToFabric(_ time.Time, eth *packet.Ethernet, buf []byte, n int) (int, error) {
-	if !dhcp4.Concerns(buf) {
+	if !dhcp4.Concerns(buf[:n]) {
 		return n, nil
 	}
 	if i.dhcp.AnswersBroadcast(buf[:n]) {

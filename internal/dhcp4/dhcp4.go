@@ -28,8 +28,14 @@ type Translator struct {
 }
 
 // Concerns reports whether ip must go through a Translator, which takes no other
-// packet. It is cheap enough to ask of all.
-func Concerns(ip packet.IP) bool { return packet.Protocol(ip[9]) == packet.UDP && ip.Is4() }
+// packet: it is UDP to one of DHCP's ports, or a fragment that does not tell.
+func Concerns(ip packet.IP) bool {
+	if packet.Protocol(ip[9]) != packet.UDP || !ip.Is4() {
+		return false
+	}
+	udp := ip[headerLen(ip):]
+	return isLaterFragment(ip) || len(udp) >= udpHeaderLen && udp[2] == 0 && (udp[3] == serverPort || udp[3] == clientPort)
+}
 
 // ToFabric gives the packet in buf[:n], from the frame eth, its IPoIB form if it is a
 // request of a client behind the TAP. It returns the new length.
@@ -85,7 +91,7 @@ func (t *Translator) AnswersBroadcast(ip packet.IP) bool {
 // The last fragment of such a reply, or of a broadcast request, becomes the whole.
 // Those before it pass, and the host lets them expire.
 func (t *Translator) ToHost(ip packet.IP) (packet.IP, packet.MAC) {
-	if be.Uint16(ip[6:])&fragmentOffset != 0 {
+	if isLaterFragment(ip) {
 		if whole := t.fragments.add(ip); whole != nil {
 			return t.ToHost(whole)
 		}

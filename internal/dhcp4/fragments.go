@@ -62,3 +62,5 @@ func (f *fragments) find(ip packet.IP) *packet.IP {
 }
 
 func headerLen(ip packet.IP) int { return 4 * int(ip[0]&0xf) }
+
+func isLaterFragment(ip packet.IP) bool { return be.Uint16(ip[6:])&fragmentOffset != 0 }
