@@ -359,3 +359,24 @@ func FuzzGuests(f *testing.F) {
 		}
 	})
 }
+
+func TestOldOwnerDoesNotDrawPeersBack(t *testing.T) {
+	r, old, sender := pair(t, asIs, asIs)
+	next := r.add()
+	from, to := old.bridged(), next.bridged()
+	holder, taker := from.add(1), to.add(1)
+	sender.sendTo(holder.ip, 0)
+	r.run(10 * ms)
+	taker.sendARP(arpReply, packet.Broadcast, taker.ip)
+	to.forward()
+	r.run(10 * ms)
+	for range 3 { // packets that were on their way, and their answers
+		sender.sendIP(old.mac, sender.datagram(holder.ip, 0, 100, 0))
+		holder.sendTo(sender.ip, 0)
+		from.forward()
+		r.run(10 * ms)
+	}
+	if guests, ips := old.ifc.Status().Guests, sender.peer(next).IPs; len(guests) != 0 || !slices.Contains(ips, taker.ip) {
+		t.Errorf("the old host has %v, and the new one %v", guests, ips)
+	}
+}

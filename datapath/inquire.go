@@ -15,6 +15,9 @@ const (
 	guestTries   = 4
 	// referFor is how long the peers that send to a guest that has left are helped to find it.
 	referFor = time.Minute
+	// handover is how long an address that has left is not asked for. Its old owner
+	// may hold it a moment longer, and the answer would draw peers back.
+	handover = 2 * time.Second
 	// probeLife outlasts a station's check that an address is free (RFC 5227 §2.1.1).
 	probeLife = 5 * time.Second
 	// introductions bounds the guests that one which has moved here is told of.
@@ -97,6 +100,9 @@ func (i *Interface) askStations(now time.Time, ip netip.Addr) bool {
 
 // inquire is askStations for an address that is no guest's, at a bounded pace.
 func (i *Interface) inquire(now time.Time, ip netip.Addr) bool {
+	if g := i.guests.find(ip); g != nil && now.Sub(g.leftAt) < handover {
+		return false
+	}
 	return i.guests.behind.allow(now, digest(ip, packet.MAC{})) && i.askStations(now, ip)
 }
 
