@@ -1,6 +1,7 @@
 package soft
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/ipoibd/ipoibd/verbs"
@@ -22,6 +23,9 @@ type ackClock struct {
 	smoothed, variance time.Duration
 	latest             time.Duration
 	floor              time.Duration // the shortest round trip: that of the path with its queues empty
+	// The shortest of this period and of the last, each about half a round trip long.
+	// A host that waits for a CPU delays some answers, and a queue delays all.
+	low, lowBefore, lowUntil time.Duration
 
 	misses int // timeouts since the last progress
 	probes int // early probes since then
@@ -41,6 +45,9 @@ func (c *ackClock) probeWait() time.Duration { return max(2*c.smoothed, leastPro
 // recent is the round trip of late. One slow answer does not raise it, and one quick answer lowers it.
 func (c *ackClock) recent() time.Duration { return min(c.latest, c.smoothed) }
 
+// queue is the delay that has stood on the path of late.
+func (c *ackClock) queue() time.Duration { return min(c.low, c.lowBefore) - c.floor }
+
 func (c *ackClock) expired() { c.misses = min(c.misses+1, int(verbs.RetryForever)) }
 
 func (c *ackClock) progressed() {
@@ -50,8 +57,11 @@ func (c *ackClock) progressed() {
 }
 
 // sample takes the round trip of a packet that was sent only once.
-func (c *ackClock) sample(trip time.Duration) {
+func (c *ackClock) sample(at, trip time.Duration) {
 	c.latest, c.carried = trip, 0
+	if c.low = min(c.low, trip); at >= c.lowUntil {
+		c.low, c.lowBefore, c.lowUntil = trip, cmp.Or(c.low, trip), at+trip/2
+	}
 	if c.floor == 0 || trip < c.floor {
 		c.floor = trip
 	}

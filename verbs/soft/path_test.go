@@ -1,6 +1,7 @@
 package soft
 
 import (
+	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"testing"
@@ -159,6 +160,25 @@ func TestManySendersShareTheReceiversSocket(t *testing.T) {
 		t.Logf("%d senders: the slowest has %.2f of its share; %d dropped as they joined, and %d since", senders, least, before, dropped)
 		if least < 0.5 || dropped > 0 {
 			t.Error("not shared")
+		}
+	}
+}
+
+// Hosts that wait for a CPU lengthen round trips and miss their time to send, with no queue in the network.
+func TestBusyHostsFillALongPath(t *testing.T) {
+	for _, mtu := range []verbs.MTU{verbs.MTU1024, verbs.MTU4096} {
+		b := newBulk(1, sim.Faults{Delay: 20 * ms}, sim.Bottleneck{Rate: hundredMbit, Queue: 600 << 10})
+		s, random := b.join(mtu, asEngine), rand.New(rand.NewPCG(1, 1))
+		const lasts = 2 * time.Second
+		delivered := 0
+		for start := b.now; b.now.Sub(start) < time.Second+lasts; b.now = b.now.Add(time.Duration(random.Int64N(int64(16 * ms)))) {
+			if b.flow(ms); b.now.Sub(start) > time.Second {
+				delivered += s.delivered
+			}
+		}
+		filled := float64(delivered) / lasts.Seconds() / hundredMbit
+		if t.Logf("MTU %v: filled %.2f, resent %.3f", mtu, filled, s.resent()); filled < 0.8 {
+			t.Error("that is too little")
 		}
 	}
 }

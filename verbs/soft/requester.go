@@ -124,15 +124,14 @@ func (q *rc) transmit(now time.Time) (cost int) {
 	if q.probeOwed {
 		cost += q.probe(at)
 	}
-	gap := w.gap(q.clock.floor)
-	for w.due = max(w.due, at-paceBurst); cost < turnBytes && q.canTransmit(); cost += q.mtu {
-		if w.due > at {
+	for w.wake(at, q.clock.floor); cost < turnBytes && q.canTransmit(); cost += q.mtu {
+		if w.holds(at, q.clock.floor) {
 			q.device.paced.Set(&q.pacer, q.epoch.Add(w.due+paceStep))
 			break
 		}
-		w.due += gap
 		q.emit(at, q.flight.next(), false)
 	}
+	w.waiting = q.canTransmit()
 	if cost > 0 && !q.timer.Running() {
 		q.await(now)
 	}

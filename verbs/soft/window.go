@@ -7,6 +7,8 @@ const (
 	firstWindowBytes = 128 << 10
 	// leastPacketCost is what even a tiny packet takes of the receiver's burst.
 	leastPacketCost = 1024
+	// leastGrowth is the bytes that a window in use gains in a second, however long the round trip.
+	leastGrowth = 100 << 10
 	// A connection that has been idle for restartAfter knows its path no better than a new one.
 	restartAfter = time.Second
 
@@ -23,7 +25,7 @@ const (
 	// deepestCut is what congestion leaves of the window, as in CUBIC (RFC 9438).
 	deepestCut = 0.7
 
-	// A paced QP wakes every paceStep, and sends no more than paceBurst's worth at once.
+	// A paced QP wakes every paceStep, and sends no more than paceBurst's worth at once, unless it woke late.
 	paceStep  = 500 * time.Microsecond
 	paceBurst = 1500 * time.Microsecond
 )
@@ -39,6 +41,7 @@ type window struct {
 	limit     int // our share of that
 	threshold int // where slow start ends
 	credit    int // toward the next increase
+	growEvery time.Duration
 
 	loss  float64
 	cutAt uint64 // the last transmission before the last cut, which has answered for all up to it
@@ -46,12 +49,14 @@ type window struct {
 	// long. Their loss shows that its queue is short, not that it is full.
 	blind uint64
 
-	due time.Duration // when the next packet may leave, on the QP's clock
+	due     time.Duration // when the next packet may leave, on the QP's clock
+	waiting bool          // the last turn ended with a packet ready
 }
 
 func packetsIn(bytes, mtu int) int { return max(leastWindow, bytes/max(mtu, leastPacketCost)) }
 
 func (w *window) init(burst, mtu int) {
+	w.growEvery = time.Second * time.Duration(max(mtu, leastPacketCost)) / leastGrowth
 	w.most = packetsIn(burst, mtu)
 	w.first, w.limit = packetsIn(firstWindowBytes, mtu), w.most
 	w.size, w.threshold = min(w.most, w.first), w.most
@@ -70,7 +75,7 @@ func (w *window) arrived(n, inFlight int, f *flight, c *ackClock) {
 	if w.loss *= lossMemory / float64(lossMemory+n); w.loss < someLoss {
 		w.loss = 0
 	}
-	switch queue := c.recent() - c.floor; {
+	switch queue := c.queue(); {
 	case 2*inFlight < w.size || f.newest.serial <= w.cutAt:
 		// This window has not been tested.
 	case w.size < w.threshold && queue > max(startQueue, c.floor/4):
@@ -78,11 +83,12 @@ func (w *window) arrived(n, inFlight int, f *flight, c *ackClock) {
 	case w.size < w.threshold:
 		w.size = min(w.size+n, w.threshold, w.limit)
 	default:
-		// One packet a round trip would take many seconds to fill a long path that stands empty.
-		if queue < hostDelay {
-			n *= 1 + w.size/16
+		// One packet a round trip would take many seconds to fill a long path, or to win a share of it.
+		step := max(1, int(c.recent()/w.growEvery))
+		if queue < max(hostDelay, c.floor/32) {
+			step += w.size / 16
 		}
-		w.credit += n
+		w.credit += n * step
 		w.size, w.credit = min(w.size+w.credit/w.size, w.limit), w.credit%w.size
 	}
 }
@@ -115,6 +121,24 @@ func (w *window) cut(to float64, lost uint64, f *flight) {
 	w.cutAt = f.serial
 	w.size = max(leastWindow, int(to*float64(w.size)))
 	w.threshold = w.size
+}
+
+// holds reports whether the next packet has to wait, and otherwise counts it.
+func (w *window) holds(at, floor time.Duration) bool {
+	if w.due > at {
+		return true
+	}
+	w.due += w.gap(floor)
+	return false
+}
+
+// wake limits how much of the time since the last turn can be made up for.
+func (w *window) wake(at, floor time.Duration) {
+	most := paceBurst
+	if w.waiting {
+		most = max(most, floor/2)
+	}
+	w.due = max(w.due, at-most)
 }
 
 // askEvery returns after how many packets to ask for an ACK: twice a window, so
