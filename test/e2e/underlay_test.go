@@ -70,3 +70,22 @@ func TestBottleneckCostsFewResends(t *testing.T) {
 		t.Error("that is none, or more than half")
 	}
 }
+
+func TestTsharkDecodesACKsWithBitmaps(t *testing.T) {
+	t.Parallel()
+	a, b := jumbo.pair(t, "", "")
+	c := startCapture(a, b)
+	b.dropArrivals("udp dport 4791 meta length > 4000 numgen inc mod 20 5")
+	transfer(a, b, b.v4, 1<<20)
+	c.stop()
+	const plainACK = "28" // the UDP header, BTH, AETH and ICRC
+	acks := c.decode(t, "infiniband.bth.opcode == 17 && udp.length > "+plainACK, "infiniband.aeth.syndrome", "_ws.malformed")
+	if len(acks) == 0 {
+		t.Error("no ACK has a bitmap")
+	}
+	for _, r := range acks {
+		if r["infiniband.aeth.syndrome"] != "31" || r["_ws.malformed"] != "" {
+			t.Fatalf("not an ACK, or malformed: %v", r)
+		}
+	}
+}

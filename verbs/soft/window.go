@@ -144,10 +144,11 @@ func (w *window) wake(at, floor time.Duration) {
 // askEvery returns after how many packets to ask for an ACK: twice a window, so
 // that one is on its way while the rest is sent. A busy responder answers many at once.
 func (w *window) askEvery(paced bool) int {
+	most := 16
 	if paced {
-		return min(4, w.size/2) // each ACK lets as many go
+		most = min(most, max(4, w.size/32)) // each ACK lets as many go at once
 	}
-	return min(16, w.size/2)
+	return min(most, w.size/2)
 }
 
 // gap returns the time between packets that spreads the window over most of a
