@@ -190,7 +190,8 @@ func TestGuestsOutlastARestart(t *testing.T) {
 	}
 	b.reach(a)
 	// The packet that makes the daemon ask is not lost.
-	b.runAll("ping -c 1 -W 20 "+quiet.v4, "ping -c 1 -W 20 "+quiet.v6)
+	b.run("ping -c 1 -W 20 " + quiet.v4)
+	b.run("ping -c 1 -W 20 " + quiet.v6)
 	in.close()
 	out.close()
 
