@@ -3,6 +3,7 @@ package roce
 import (
 	"encoding/binary"
 	"hash/crc32"
+	"math/bits"
 	"net/netip"
 )
 
@@ -10,11 +11,20 @@ import (
 const MaxPacketLen = MaxHeaderLen + 4096 + ICRCLen
 
 const (
-	lrhLen  = 8 // the ICRC starts with ones in place of InfiniBand's local route header
 	ipv4Len = 20
 	ipv6Len = 40
 	udpLen  = 8
-	ipv4ID  = lrhLen + 4 // offset in the prefix
+	ipv4ID  = 4 // offset in its header
+
+	// The head ends in the IP and UDP headers and the BTH.
+	headLen = 128
+	bthAt   = headLen - BTHLen
+	udpAt   = bthAt - udpLen
+
+	// The ICRC starts with eight bytes of ones in place of InfiniBand's local route header. The
+	// first four clear the CRC's register, after which zeros change nothing and can pad the head.
+	onesLen        = 4
+	cleared uint32 = 0xffffffff // as hash/crc32 writes a register of zeros
 )
 
 // ICRC computes the invariant CRC of the packets between two UDP endpoints. It
@@ -22,48 +32,52 @@ const (
 // keeps a model of those headers. The IPv4 one has DF set and no options.
 type ICRC struct {
 	src, dst netip.AddrPort
-	prefix   [lrhLen + ipv6Len + udpLen + BTHLen]byte
-	udp      int // offset in the prefix
+	head     [headLen]byte
+	ip       int      // offset in the head
+	nextID   uint16   // a guess
+	rest     [32]byte // scratch, which would escape to the heap
 }
 
-// SetFlow says which endpoints the next packets run between. Both addresses are of one family.
+// SetFlow says which endpoints the next run of packets is between. Both addresses are of one family.
 func (c *ICRC) SetFlow(src, dst netip.AddrPort) {
-	if src == c.src && dst == c.dst {
+	if c.nextID = 0; src == c.src && dst == c.dst {
 		return
 	}
-	c.src, c.dst = src, dst
-	for i := range c.prefix {
-		c.prefix[i] = 0xff
+	c.src, c.dst, c.ip, c.head = src, dst, udpAt-ipv6Len, [headLen]byte{}
+	if src.Addr().Is4() {
+		c.ip = udpAt - ipv4Len
+	}
+	for i := c.ip - onesLen; i < bthAt; i++ {
+		c.head[i] = 0xff
 	}
 	const protoUDP, dontFragment = 17, 0x40
-	ip := c.prefix[lrhLen:]
+	ip := c.head[c.ip:]
 	s, d := src.Addr().As16(), dst.Addr().As16()
 	if src.Addr().Is4() {
 		ip[0], ip[6], ip[7], ip[9] = 0x45, dontFragment, 0, protoUDP
 		copy(ip[12:], s[12:])
 		copy(ip[16:], d[12:])
-		c.udp = lrhLen + ipv4Len
 	} else {
 		ip[0], ip[6] = 0x6f, protoUDP
 		copy(ip[8:], s[:])
 		copy(ip[24:], d[:])
-		c.udp = lrhLen + ipv6Len
 	}
-	binary.BigEndian.PutUint16(c.prefix[c.udp:], src.Port())
-	binary.BigEndian.PutUint16(c.prefix[c.udp+2:], dst.Port())
+	binary.BigEndian.PutUint16(c.head[udpAt:], src.Port())
+	binary.BigEndian.PutUint16(c.head[udpAt+2:], dst.Port())
 }
 
 // Sum returns the ICRC of the packet that is headers, payload and zero padding,
 // in an IPv4 datagram with the given ID. IPv6 has no ID.
-func (c *ICRC) Sum(id uint16, headers, payload []byte) uint32 {
+func (c *ICRC) Sum(id uint16, headers, payload []byte) (crc uint32) {
 	pad := Pad(len(payload))
-	crc := c.throughBTH(id, headers, len(headers)+len(payload)+pad+ICRCLen)
+	c.setHead(id, headers, len(headers)+len(payload)+pad+ICRCLen)
 	if len(headers) > BTHLen {
-		crc = crc32.Update(crc, crc32.IEEETable, headers[BTHLen:])
+		crc = update(c.sum(headers[BTHLen:]), payload)
+	} else {
+		crc = c.sum(payload)
 	}
-	crc = crc32.Update(crc, crc32.IEEETable, payload)
 	if pad > 0 {
-		crc = crc32.Update(crc, crc32.IEEETable, zeros[:pad])
+		crc = update(crc, zeros[:pad])
 	}
 	return crc
 }
@@ -79,29 +93,40 @@ var zeros [3]byte
 // is 16 bits strong over IPv4, and 32 over IPv6.
 func (c *ICRC) Check(packet []byte) (id uint16, ok bool) {
 	end := len(packet) - ICRCLen
-	crc := crc32.Update(c.throughBTH(0, packet, len(packet)), crc32.IEEETable, packet[BTHLen:end])
-	diff := crc ^ binary.LittleEndian.Uint32(packet[end:])
-	if diff == 0 || !c.src.Addr().Is4() {
+	// IDs count up within a run of packets, and a right guess saves the division.
+	guess := c.nextID
+	c.setHead(guess, packet, len(packet))
+	diff := c.sum(packet[BTHLen:end]) ^ binary.LittleEndian.Uint32(packet[end:])
+	if !c.src.Addr().Is4() {
 		return 0, diff == 0
 	}
-	field := multiply(diff, rewind[c.udp+udpLen-ipv4ID+end])
-	return uint16(field<<8) | uint16(field>>8&0xff), field>>16 == 0
+	var field uint32
+	if diff != 0 {
+		field = multiply(diff, rewind[ipv4Len-ipv4ID+udpLen+end])
+	}
+	id = guess ^ bits.ReverseBytes16(uint16(field))
+	c.nextID = id + 1
+	return id, field>>16 == 0
 }
 
-func (c *ICRC) throughBTH(id uint16, bth []byte, packetLen int) uint32 {
+func (c *ICRC) setHead(id uint16, bth []byte, packetLen int) {
 	be := binary.BigEndian
 	length := uint16(udpLen + packetLen)
 	if c.src.Addr().Is4() {
-		be.PutUint16(c.prefix[lrhLen+2:], ipv4Len+length)
-		be.PutUint16(c.prefix[ipv4ID:], id)
+		be.PutUint16(c.head[c.ip+2:], ipv4Len+length)
+		be.PutUint16(c.head[c.ip+ipv4ID:], id)
 	} else {
-		be.PutUint16(c.prefix[lrhLen+4:], length)
+		be.PutUint16(c.head[c.ip+4:], length)
 	}
-	be.PutUint16(c.prefix[c.udp+4:], length)
-	masked := c.prefix[c.udp+udpLen:][:BTHLen]
-	copy(masked, bth)
-	masked[4] = 0xff // FECN and BECN
-	return crc32.ChecksumIEEE(c.prefix[:c.udp+udpLen+BTHLen])
+	be.PutUint16(c.head[udpAt+4:], length)
+	copy(c.head[bthAt:], bth)
+	c.head[bthAt+4] = 0xff // FECN and BECN
+}
+
+func update(crc uint32, data []byte) uint32 { return crc32.Update(crc, crc32.IEEETable, data) }
+
+func (c *ICRC) sumPlainly(data []byte) uint32 {
+	return update(update(cleared, c.head[c.ip-onesLen:]), data)
 }
 
 // Polynomials modulo the CRC's are held as its register holds them: x^0 in the top bit.

@@ -1,0 +1,22 @@
+package roce
+
+import (
+	"math/rand/v2"
+	"net/netip"
+	"testing"
+)
+
+func TestFoldingAgreesWithTheLibrary(t *testing.T) {
+	data := make([]byte, MaxPacketLen+1)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
+	var c ICRC
+	for _, host := range []string{"192.0.2.1:4791", "[2001:db8::1]:4791"} {
+		c.SetFlow(netip.MustParseAddrPort(host), netip.MustParseAddrPort(host))
+		for n := range data {
+			c.setHead(uint16(n), data[n%64:], n)
+			if got, want := c.sum(data[n:]), c.sumPlainly(data[n:]); got != want {
+				t.Fatalf("%d bytes sum to %#x, not %#x", len(data)-n, got, want)
+			}
+		}
+	}
+}
