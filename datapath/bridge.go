@@ -7,6 +7,7 @@ import (
 	"github.com/ipoibd/ipoibd/arp"
 	"github.com/ipoibd/ipoibd/internal/drop"
 	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/tuntap"
 )
 
 // IPoIB carries no MACs, so a packet from the fabric finds its station by IP:
@@ -121,11 +122,11 @@ func (i *Interface) stationNamed(now time.Time, said arp.Message) (self, to pack
 }
 
 // toStation gives a packet that came by unicast to the station that it is for. Its peer may be nil.
-func (i *Interface) toStation(now time.Time, from *peer, eth packet.Ethernet, ip packet.IP) {
+func (i *Interface) toStation(now time.Time, from *peer, eth packet.Ethernet, ip arrival) {
 	dst := ip.Dst()
 	g := i.guests.find(dst)
 	if g != nil && i.guests.shared && i.missing(now, g) && from != nil {
-		i.refer(now, from, ip)
+		i.refer(now, from, ip.IP)
 	}
 	switch {
 	case g.here():
@@ -144,9 +145,9 @@ func (i *Interface) toStation(now time.Time, from *peer, eth packet.Ethernet, ip
 
 // writeIP splits what is too long for the TAP, which a bridge would drop in silence.
 // Only a datagram can be, since a connection's sender knows our MTU.
-func (i *Interface) writeIP(now time.Time, eth packet.Ethernet, ip packet.IP) {
-	if len(ip) <= i.link.MTU || !i.guests.shared {
-		i.write(eth, ip)
+func (i *Interface) writeIP(now time.Time, eth packet.Ethernet, ip arrival) {
+	if len(ip.IP) <= i.link.MTU || !i.guests.shared || ip.work != (tuntap.Virtio{}) {
+		i.writeArrival(eth, ip)
 		return
 	}
 	p := i.port

@@ -34,6 +34,7 @@ type conn struct {
 	flight  int // the dialler's declaration, or 0; once ready, only if the peer relies on it
 	sending ring.Ring[message]
 
+	offload bool // its messages may have work left on them
 	tooWide bool // failed for its path MTU, through no fault of its messages
 	probing bool // dialled in-band, to a peer that may not understand
 	ready   bool // dialled, and able to send
@@ -121,7 +122,7 @@ func (c *conn) fail(now time.Time, why string) {
 
 // post hands m to the QP, unless that has enough to do.
 func (c *conn) post(m message) bool {
-	if c.adviser != nil && c.adviser.Backlogged() || c.qp.PostSend(uint64(m.slot), c.peer.ifc.port.wire(m)) != nil {
+	if c.adviser != nil && c.adviser.Backlogged() || c.qp.PostSend(uint64(m.slot), c.peer.ifc.port.withTrailer(m)) != nil {
 		return false
 	}
 	c.sending.Push(m)
@@ -135,13 +136,16 @@ func (c *conn) complete(now time.Time, w *verbs.Completion) {
 		c.sent(now, w.Status)
 	case verbs.Received:
 		slot, message := i.srq.Take(*w)
+		i.loan = loan{slot: slot, peer: p.id}
 		if w.Status == verbs.Success {
 			i.port.cm.Seen(now, c.cm)
-			i.deliver(now, p.mac, p, &overRC, message)
+			i.deliver(now, p.mac, p, &overRC, message, c)
 		} else {
 			c.fail(now, w.Status.String())
 		}
-		i.srq.Release(now, slot)
+		if !i.loan.taken {
+			i.srq.Release(now, slot)
+		}
 	case verbs.Closed:
 		delete(i.port.byQPN, w.QPN)
 		p.conns--

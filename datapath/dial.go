@@ -69,6 +69,7 @@ func (c *conn) agree(e cm.Event) {
 	if !e.Peer.Marked {
 		c.params.RNRRetry = 0 // Linux would have us wait 655 ms each time
 	}
+	c.offload = e.Peer.Offload && !config.NoOffload
 	c.peer.marked = e.Peer.Marked
 }
 

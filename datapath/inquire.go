@@ -38,7 +38,7 @@ type inquiries struct {
 	// held are the latest packets that led to a question, for whoever answers.
 	held [8]struct {
 		packet.Ethernet
-		ip packet.IP
+		ip arrival
 		at time.Time
 	}
 	nextProbe, nextHeld int
@@ -107,10 +107,10 @@ func (i *Interface) inquire(now time.Time, ip netip.Addr) bool {
 }
 
 // hold keeps a copy of a packet that went to eth.Dst for want of a better guess.
-func (q *inquiries) hold(now time.Time, eth packet.Ethernet, ip packet.IP) {
+func (q *inquiries) hold(now time.Time, eth packet.Ethernet, ip arrival) {
 	q.nextHeld = (q.nextHeld + 1) % len(q.held)
 	h := &q.held[q.nextHeld]
-	h.Ethernet, h.ip, h.at = eth, append(h.ip[:0], ip...), now
+	h.Ethernet, h.ip, h.at = eth, arrival{IP: append(h.ip.IP[:0], ip.IP...), work: ip.work}, now
 }
 
 // missing is called for each packet to a guest, and reports whether it seems to have left lately.

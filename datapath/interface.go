@@ -60,6 +60,8 @@ type Config struct {
 	// Flight is the most bytes that one of the host's TCP flows is expected to have
 	// unacknowledged, or 0 if unknown. Peers are told, and told again if it is passed.
 	Flight int
+	// NoOffload has every TCP packet cross the fabric as IP requires it, whatever peers offer.
+	NoOffload bool
 }
 
 // MostMemory returns the most that a port with these interfaces allocates from its device.
@@ -110,6 +112,8 @@ type Interface struct {
 	link      tuntap.Link
 	delivered bool // a frame was written in this turn
 	in, out   tuntap.Header
+	lanes     *lanes // nil if the loop reads the TAP itself
+	loan      loan   // of the message that is being delivered
 
 	guests     guests
 	dhcp       dhcp
@@ -249,7 +253,7 @@ func (i *Interface) listen() {
 func (i *Interface) terms() cm.Interface {
 	return cm.Interface{
 		QPN: i.address.QPN, PKey: i.pkey, ReceiveMTU: min(i.link.MTU, MaxMTU) + headerLen, PathMTU: i.config.PathMTU,
-		ReliesOnFlight: i.config.SRQ.Policy == srq.Flight,
+		ReliesOnFlight: i.config.SRQ.Policy == srq.Flight, Offload: !i.config.NoOffload,
 	}
 }
 

@@ -72,6 +72,7 @@ func (i *Interface) end(cause error) {
 	}
 	i.stage, i.cause, i.farewellUntil = draining, cause, i.port.config.clock().Add(farewellTime)
 	i.pollFD().Fd = -1
+	i.stopLanes()
 	i.port.cm.Unlisten(i.address.QPN)
 	i.ud.receive = func(time.Time, verbs.Source, []byte) {}
 }

@@ -17,6 +17,11 @@ func (p *Port) Run(ctx context.Context) error {
 	p.owner.Lock()
 	defer p.owner.Unlock()
 	defer p.jobs.stop()
+	defer func() {
+		for _, i := range p.interfaces {
+			i.stopLanes()
+		}
+	}()
 	stopped := false
 	defer context.AfterFunc(ctx, func() { p.jobs.post(func() { stopped = true }) })()
 	for {
@@ -25,10 +30,10 @@ func (p *Port) Run(ctx context.Context) error {
 			return p.fatal
 		}
 		// With no buffer to read into, frames wait in the TAP's own queue.
-		for i := range p.interfaces {
-			p.fds[1+i].Events = 0
-			if p.hasSpare {
-				p.fds[1+i].Events = unix.POLLIN
+		for n, i := range p.interfaces {
+			p.fds[1+n].Events = 0
+			if p.hasSpare || i.lanes != nil {
+				p.fds[1+n].Events = unix.POLLIN
 			}
 		}
 		if p.fatal = p.device.Wait(p.fds, p.deadline()); p.fatal != nil {
@@ -51,9 +56,9 @@ func (p *Port) turn() {
 			continue
 		}
 		// The host often answers a frame while it is being written, so look without being told.
-		if p.fds[1+n].Revents != 0 || i.delivered {
+		if ready := p.fds[1+n].Revents != 0; ready || i.delivered || i.lanes != nil {
 			i.delivered = false
-			p.readFrom(now, i)
+			p.readFrom(now, i, ready)
 		}
 		i.tick(now)
 	}
@@ -79,10 +84,14 @@ func (p *Port) turn() {
 }
 
 // readFrom reads an interface's frames on its account. A TAP that fails ends that interface alone.
-func (p *Port) readFrom(now time.Time, i *Interface) {
+func (p *Port) readFrom(now time.Time, i *Interface, ready bool) {
 	fatal := p.fatal
 	p.pool.serve(i, p.interfaces)
-	i.readFrames(now)
+	if i.lanes != nil {
+		i.collect(now, ready)
+	} else {
+		i.readFrames(now)
+	}
 	p.pool.serve(nil, nil)
 	if err := p.fatal; fatal == nil && err != nil {
 		p.fatal = nil

@@ -91,7 +91,7 @@ func (p *peer) send(now time.Time, m message) {
 		i.discard(p.queue.Pop(), drop.QueueFull)
 	}
 	if !m.control && p.mayUseSRQ() {
-		ready, flight := i.srq.Outbound(now, p.id, i.port.body(m.slot)[:m.size])
+		ready, flight := i.srq.OutboundUnfinished(now, p.id, i.port.body(m.slot)[:m.size], p.arrivesAs(&m))
 		m.gated, m.flight = !ready, flight
 	} else if !m.control && i.srq != nil {
 		i.srq.ForgetPeer(p.id) // a ledger that has missed a window must not clamp the next
@@ -149,7 +149,9 @@ func (p *peer) dispatch(now time.Time, q *ring.Ring[message]) bool {
 		return false
 	case connected && c.mayWiden(now) && c.sending.Len() > 0:
 		return false
-	case connected && m.size > c.mtu:
+	case m.segments > 0 && p.mustFinish(now, m):
+		i.finishFront(now, q)
+	case connected && m.largestPacket() > c.mtu:
 		i.oversize(now, q.Pop(), c.mtu, p.mac, p.urgent.Push)
 	case connected:
 		if !c.post(*m) {

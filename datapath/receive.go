@@ -26,11 +26,11 @@ func (i *Interface) receiveDatagram(now time.Time, from verbs.Source, message []
 	}
 	if from.GID == (verbs.GID{}) {
 		src, peer := i.identify(from)
-		i.deliver(now, src, peer, &from, message)
+		i.deliver(now, src, peer, &from, message, nil)
 		return
 	}
 	src := arp.Address{QPN: from.QPN, GID: from.GID}.MAC()
-	i.deliver(now, src, i.peers.find(src), &from, message)
+	i.deliver(now, src, i.peers.find(src), &from, message, nil)
 }
 
 // identify names the sender of a datagram that had no GRH. One that is not known
@@ -46,7 +46,8 @@ func (i *Interface) identify(from verbs.Source) (packet.MAC, *peer) {
 var overRC verbs.Source
 
 // deliver gives the TAP a message from the interface src, which need not be a known peer.
-func (i *Interface) deliver(now time.Time, src packet.MAC, peer *peer, from *verbs.Source, message []byte) {
+// The connection is nil for a datagram.
+func (i *Interface) deliver(now time.Time, src packet.MAC, peer *peer, from *verbs.Source, message []byte, on *conn) {
 	if len(message) < headerLen {
 		i.drops[drop.BadMessage]++
 		return
@@ -69,7 +70,7 @@ func (i *Interface) deliver(now time.Time, src packet.MAC, peer *peer, from *ver
 	case packet.ARP:
 		i.write(eth, body)
 	case packet.IPv4, packet.IPv6:
-		i.deliverIP(now, peer, from.Multicast, eth, body)
+		i.deliverIP(now, peer, from.Multicast, eth, body, on)
 	default:
 		i.unsupported(eth.Type)
 	}
@@ -108,16 +109,29 @@ func (i *Interface) resolution(now time.Time, eth *packet.Ethernet, from *verbs.
 	return body[:n], nil
 }
 
-func (i *Interface) deliverIP(now time.Time, peer *peer, multicast bool, eth packet.Ethernet, body []byte) {
-	ip, err := packet.ParseIP(eth.Type, body)
-	if err != nil {
+// arrival is an IP packet on its way to the TAP.
+type arrival struct {
+	packet.IP
+	work tuntap.Virtio // that its sender has left on it
+	lent bool          // it is in the slot of Interface.loan
+}
+
+func (i *Interface) deliverIP(now time.Time, peer *peer, multicast bool, eth packet.Ethernet, body []byte, on *conn) {
+	whole, err := packet.ParseIP(eth.Type, body)
+	ip, ok := arrival{IP: whole}, err == nil
+	if ok && on != nil && on.offload {
+		ip.work, ok = handOver(whole, body[len(whole):])
+	}
+	if !ok {
 		i.drops[drop.BadMessage]++
 		return
 	}
-	ip, client := i.dhcpToHost(now, ip)
+	var client packet.MAC
+	ip.IP, client = i.dhcpToHost(now, whole)
+	ip.lent = on != nil && len(ip.IP) > 0 && &ip.IP[0] == &whole[0]
 	if !multicast && peer != nil && peer.mayUseSRQ() {
 		// Over UD too: a connection's first segments come that way, with its window scale.
-		i.srq.Inbound(now, peer.id, ip)
+		i.srq.Inbound(now, peer.id, ip.IP)
 	}
 	switch {
 	case multicast:
@@ -137,9 +151,21 @@ func (p *peer) sent(from *verbs.Source) bool {
 }
 
 func (i *Interface) write(eth packet.Ethernet, payload []byte) {
-	i.in = tuntap.Header{Ethernet: eth}
+	i.writeArrival(eth, arrival{IP: payload})
+}
+
+func (i *Interface) writeArrival(eth packet.Ethernet, ip arrival) {
+	i.in = tuntap.Header{Virtio: ip.work, Ethernet: eth}
 	i.delivered = true
-	switch err := i.tap.Write(&i.in, payload); {
+	if ip.lent && i.lanes != nil {
+		i.writeByLane(&i.in, ip.IP, &i.loan)
+	} else {
+		i.wrote(i.tap.Write(&i.in, ip.IP))
+	}
+}
+
+func (i *Interface) wrote(err error) {
+	switch {
 	case err == nil:
 	case errors.Is(err, tuntap.ErrDown), errors.Is(err, tuntap.ErrGone):
 		i.drops[drop.LinkDown]++

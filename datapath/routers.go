@@ -69,7 +69,7 @@ func (r *routers) mayCopy(now time.Time) bool {
 // toRouter gives a packet for no guest to the station from which its destination
 // last spoke. Failing that it goes to the router, or the host, with copies for the
 // others that may be the peer's gateway: a station that does not forward ignores it.
-func (i *Interface) toRouter(now time.Time, from *peer, eth packet.Ethernet, ip packet.IP) {
+func (i *Interface) toRouter(now time.Time, from *peer, eth packet.Ethernet, ip arrival) {
 	r, dst := &i.guests.routers, ip.Dst()
 	var others [1 + len(from.ips.resolved)]packet.MAC
 	if r.routes != nil && r.slot(dst).ip == dst && now.Sub(r.slot(dst).at) < routeLife {

@@ -29,6 +29,7 @@ type message struct {
 	from packet.MAC // the station that sent it
 	// flight is how many bytes its TCP flow had unacknowledged, its own included.
 	flight int
+	unfinished
 
 	control bool // ARP or NDP, which must go over UD (RFC 4755 §7)
 	gated   bool // it announces a window whose buffers were not all posted
@@ -68,7 +69,16 @@ func (i *Interface) readFrames(now time.Time) {
 		}
 		p.hasSpare = false
 		bytes += n
-		i.transmit(now, i.out.Ethernet, p.seal(now, p.spare, i.out.Type, n))
+		i.takeFrame(now, p.spare, n)
+	}
+}
+
+// takeFrame takes a slot into which a frame was read, whose header is in i.out.
+func (i *Interface) takeFrame(now time.Time, s srq.Slot, size int) {
+	if m := i.port.seal(now, s, i.out.Type, size); i.port.adopt(&i.out, &m) {
+		i.transmit(now, i.out.Ethernet, m)
+	} else {
+		i.discard(m, drop.BadFrame)
 	}
 }
 

@@ -72,7 +72,8 @@ func (c *Config) check() error {
 // Device is an open TAP. Its methods work from any thread, whatever namespace
 // that or the device is in, and at the same time as each other, except for Close.
 type Device struct {
-	fd      int
+	Queue
+	more    []*Queue
 	origin  *namespace.Namespace // where it was opened
 	home    space                // the same, for netlink
 	watcher *Watcher
@@ -89,7 +90,7 @@ func Open(c Config) (_ *Device, err error) {
 	if err := c.check(); err != nil {
 		return nil, err
 	}
-	d := &Device{fd: -1, speed: c.Speed}
+	d := &Device{Queue: Queue{-1}, speed: c.Speed}
 	if d.origin, err = namespace.Current(); err != nil {
 		return nil, err
 	}
@@ -195,6 +196,7 @@ func (d *Device) Close() error {
 	if d.watcher != nil {
 		d.watcher.Close()
 	}
+	d.closeQueues()
 	d.home.close()
 	d.origin.Close()
 	fd := d.fd

@@ -46,13 +46,13 @@ const (
 
 // FD returns the queue's descriptor, for poll alone. It is readable when Read has
 // a frame, and reports POLLERR once the device is gone.
-func (d *Device) FD() int { return d.fd }
+func (q *Queue) FD() int { return q.fd }
 
 // Read takes one frame that the host sent, and returns the length of its payload.
 // It never blocks. What does not fit in payload is lost without notice.
-func (d *Device) Read(h *Header, payload []byte) (int, error) {
+func (q *Queue) Read(h *Header, payload []byte) (int, error) {
 	var wire wireHeader
-	n, err := d.transfer(unix.SYS_READV, &wire, payload)
+	n, err := q.transfer(unix.SYS_READV, &wire, payload)
 	if err != nil {
 		return 0, err
 	}
@@ -65,19 +65,19 @@ func (d *Device) Read(h *Header, payload []byte) (int, error) {
 }
 
 // Write gives the host one frame. It never blocks.
-func (d *Device) Write(h *Header, payload []byte) error {
+func (q *Queue) Write(h *Header, payload []byte) error {
 	wire := wireHeader{virtio: h.Virtio}
 	h.Encode(&wire.ethernet)
-	_, err := d.transfer(unix.SYS_WRITEV, &wire, payload)
+	_, err := q.transfer(unix.SYS_WRITEV, &wire, payload)
 	return err
 }
 
 // transfer calls readv or writev. Neither can sleep here, so the scheduler is not told.
-func (d *Device) transfer(call uintptr, wire *wireHeader, payload []byte) (int, error) {
+func (q *Queue) transfer(call uintptr, wire *wireHeader, payload []byte) (int, error) {
 	parts := [2]unix.Iovec{{Base: (*byte)(unsafe.Pointer(wire))}, {Base: unsafe.SliceData(payload)}}
 	parts[0].SetLen(wireHeaderLen)
 	parts[1].SetLen(len(payload))
-	n, _, errno := unix.RawSyscall(call, uintptr(d.fd), uintptr(unsafe.Pointer(&parts)), uintptr(len(parts)))
+	n, _, errno := unix.RawSyscall(call, uintptr(q.fd), uintptr(unsafe.Pointer(&parts)), uintptr(len(parts)))
 	switch {
 	case errno == 0:
 		return int(n), nil

@@ -22,6 +22,8 @@ type tuning struct {
 	PKey    verbs.PKey    `name:"pkey" default:"0xffff" placeholder:"KEY" help:"Partition, like 0x8001 (${default})."`
 	PathMTU verbs.MTU     `placeholder:"N" help:"Largest packet on a connection, 256 to 4096 (what the device carries)."`
 
+	NoTCPOffload bool `name:"no-tcp-offload" help:"Have the hosts make and check every TCP checksum, and send one segment a message."`
+
 	SRQPolicy srq.Policy  `group:"Receive buffers" default:"windows" placeholder:"POLICY" predictor:"srq-policy" help:"windows (the default) follows the open TCP windows; flight counts only what ipoibd senders say they will use of them; clamp shrinks them to fit --srq-memory; fixed keeps --srq-size."`
 	SRQSize   bufferCount `group:"Receive buffers" placeholder:"N" help:"The fixed count, or the floor, in buffers of 64KiB (256, or all that --srq-memory holds if less)."`
 	SRQMemory byteSize    `group:"Receive buffers" default:"256MiB" placeholder:"SIZE" help:"Most memory for them (${default})."`
@@ -46,7 +48,7 @@ func (t *tuning) config() datapath.Config {
 		size = min(srq.DefaultSize, int(t.SRQMemory/srq.SlotSize))
 	}
 	return datapath.Config{
-		Mode: t.Mode, PKey: t.PKey, PathMTU: t.PathMTU,
+		Mode: t.Mode, PKey: t.PKey, PathMTU: t.PathMTU, NoOffload: t.NoTCPOffload,
 		RNRTimer: t.RNRTimer, RNRRetry: t.RNRRetry, AckTimeout: t.AckTimeout, Retry: t.Retry,
 		SRQ: srq.Config{Policy: t.SRQPolicy, Size: size, MemoryLimit: int64(t.SRQMemory)},
 	}
@@ -59,6 +61,7 @@ type interfaceFlags struct {
 	Addr     []netip.Prefix `placeholder:"CIDR" help:"Address for the interface; also brings it up. Repeatable."`
 	MTU      ipMTU          `placeholder:"N" help:"IP MTU (65520; in datagram mode, what one datagram holds)."`
 	Keep     bool           `help:"Leave the interface, with its addresses and routes, at exit."`
+	Queues   queueCount     `default:"1" placeholder:"N" help:"Queues of the TAP. From 2 up, each has a thread of its own, for hosts with cores to spare (${default})."`
 	Neighbor []neighbor     `placeholder:"IP=ADDRESS" help:"A peer that broadcasts do not reach, as behind a router, by the address that its status shows. Repeatable."`
 	Tuning   tuning         `embed:""`
 
@@ -98,7 +101,7 @@ func (r *interfaceFlags) config() daemon.Config {
 		allow = append(allow, a.Prefix)
 	}
 	return daemon.Config{
-		Name: r.Name, Addrs: r.Addr, MTU: int(r.MTU), Keep: r.Keep,
+		Name: r.Name, Addrs: r.Addr, MTU: int(r.MTU), Keep: r.Keep, Queues: int(r.Queues),
 		Device: r.Device, GIDIndex: (*int)(r.GIDIndex), Peers: peers, Allow: allow, NoOffload: r.NoUDPOffload, CM: r.CM,
 		Pathd: verbs.GID(r.Pathd), PathdKeyFile: r.PathdKeyFile,
 		Interface: ifc,

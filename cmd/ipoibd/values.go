@@ -18,6 +18,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/arg"
 	"github.com/ipoibd/ipoibd/srq"
+	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -28,6 +29,7 @@ type (
 	byteSize    int64
 	gidIndex    int
 	flowCount   int
+	queueCount  int
 )
 
 const leastMTU = 68 // RFC 791
@@ -39,6 +41,7 @@ func valueReaders() []kong.Option {
 		reads(verbs.ParsePKey), reads(verbs.ParseMTU), reads(verbs.ParseRNRTimer), reads(verbs.ParseAckTimeout),
 		reads(srq.ParsePolicy), reads(parseRetries), reads(parseMTU), reads(arg.SRQMemory[byteSize]), reads(parsePrefix), reads(parseNeighbor),
 		reads(arg.Between[bufferCount](1, arg.MostSRQMemory/srq.SlotSize)), reads(arg.Between[gidIndex](0, 255)),
+		reads(arg.Between[queueCount](1, tuntap.MaxQueues)),
 		reads(parseAllowed), reads(parseListenAddress), reads(arg.OneOf(map[string]logFormat{"text": textLog, "json": jsonLog}, "text or json")),
 		reads(arg.OneOf(map[string]slog.Level{
 			"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "warning": slog.LevelWarn, "error": slog.LevelError,

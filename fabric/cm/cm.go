@@ -72,6 +72,8 @@ type Interface struct {
 	Flight int
 	// ReliesOnFlight, in a reply, holds the peer to its Flight.
 	ReliesOnFlight bool
+	// Offload offers to pass on TCP's checksums and segmentation undone. It holds if both sides offer.
+	Offload bool
 }
 
 // Dial describes a connection to ask for.

@@ -48,9 +48,10 @@ type Peer struct {
 	// Marked says that it is an ipoibd.
 	Marked bool
 	GUID   verbs.GUID
-	// Flight and ReliesOnFlight are those of its [Interface]. Only an ipoibd has them.
+	// Flight, ReliesOnFlight and Offload are those of its [Interface]. Only an ipoibd has them.
 	Flight         int
 	ReliesOnFlight bool
+	Offload        bool
 }
 
 // Cause is why a connection closed: an Ending and, if the peer sent a REJ, its

@@ -37,7 +37,9 @@ const (
 	magic   = "ipbd"
 	version = 1
 
-	featureReliesOnFlight = 0x01 // in byte 15
+	// In byte 15.
+	featureReliesOnFlight = 0x01
+	featureOffload        = 0x80
 )
 
 // encapLen is the size of the IPoIB header, which a receive MTU counts.
@@ -50,6 +52,9 @@ func privateData(ifc Interface, burst int) []byte {
 	var features byte
 	if ifc.ReliesOnFlight {
 		features |= featureReliesOnFlight
+	}
+	if ifc.Offload {
+		features |= featureOffload
 	}
 	b = append(b, version, 0, 0, features)
 	b = binary.BigEndian.AppendUint32(b, uint32(burst))
@@ -67,6 +72,7 @@ func parsePrivate(b []byte) (p Peer, burst int) {
 	if p.Marked {
 		burst, p.Flight = size(16), size(20)
 		p.ReliesOnFlight = b[15]&featureReliesOnFlight != 0
+		p.Offload = b[15]&featureOffload != 0
 	}
 	return p, burst
 }

@@ -106,7 +106,7 @@ func (c *change) wanted(name string) *want {
 
 // suits reports whether a can become w in place.
 func (a *attachment) suits(w *want) bool {
-	return a.port.place == w.place && a.port.settings == w.settings && sameQueues(a.want.Interface, w.Interface)
+	return a.port.place == w.place && a.port.settings == w.settings && a.want.Queues == w.Queues && sameQueues(a.want.Interface, w.Interface)
 }
 
 // obstructed reports whether an interface has to go before w can come.
@@ -173,6 +173,12 @@ func (c *change) add(w *want, old *attachment) (err error) {
 		err = c.openTAP(a)
 	} else {
 		err = c.inheritTAP(a, old)
+	}
+	if err == nil {
+		err = a.tap.SetOffload(!w.Interface.NoOffload)
+	}
+	if err == nil {
+		a.queues, err = a.tap.SetQueues(w.Queues, !a.made.NoCarrier)
 	}
 	if err != nil {
 		return err

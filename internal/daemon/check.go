@@ -100,5 +100,5 @@ func (c *Config) spelling() spelling {
 
 // sameQueues reports whether one datapath interface can go from a to b.
 func sameQueues(a, b datapath.Config) bool {
-	return a.Mode == b.Mode && a.PKey == b.PKey && a.SRQ.Policy == b.SRQ.Policy && a.SRQ.Size == b.SRQ.Size && a.SRQ.MemoryLimit == b.SRQ.MemoryLimit
+	return a.Mode == b.Mode && a.NoOffload == b.NoOffload && a.PKey == b.PKey && a.SRQ.Policy == b.SRQ.Policy && a.SRQ.Size == b.SRQ.Size && a.SRQ.MemoryLimit == b.SRQ.MemoryLimit
 }

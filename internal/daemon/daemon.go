@@ -16,6 +16,8 @@ type Config struct {
 	Addrs []netip.Prefix
 	MTU   int // 0 for what suits the mode
 	Keep  bool
+	// Queues of the TAP. From 2 up, each has a goroutine of its own.
+	Queues int
 
 	Device    string
 	GIDIndex  *int           // cards only

@@ -36,6 +36,7 @@ type attachment struct {
 
 	want    *want         // as it was last applied
 	made    tuntap.Config // what the TAP was last given
+	queues  []*tuntap.Queue
 	helpers sync.WaitGroup
 	stop    context.CancelFunc // nil before start
 	last    datapath.Status
@@ -66,6 +67,9 @@ func (a *attachment) serve() {
 	_ = a.port.Do(func() { // if the port is ending, so will the interface
 		a.port.admit(a.ifc, a.want.hosts)
 		a.ifc.Serve(a.tap, a.link)
+		if len(a.queues) > 1 {
+			a.ifc.Spread(a.queues)
+		}
 	})
 }
 

@@ -66,6 +66,7 @@ func (c *capture) decode(t *testing.T, filter string, fields ...string) (records
 	// These two guess that the later packets of a message are theirs. The first then
 	// fails on any last packet of 12 bytes or fewer, and calls it malformed.
 	args = append(args, "--disable-protocol", "rpcordma", "--disable-protocol", "infiniband_sdp")
+	args = append(args, "-o", "tcp.check_checksum:TRUE")
 	for _, f := range fields {
 		args = append(args, "-e", f)
 	}

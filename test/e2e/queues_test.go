@@ -1,0 +1,44 @@
+package e2e
+
+import (
+	"fmt"
+	"sync"
+	"testing"
+
+	"github.com/docker/go-units"
+
+	"github.com/ipoibd/ipoibd/test/lab"
+)
+
+func TestSeveralQueues(t *testing.T) {
+	t.Parallel()
+	nodes := jumbo.hosts(t, 3)
+	hub := nodes[0].start("--queues 3")
+	contains(t, hub.run("ip -d link show ibcm0"), "numqueues 3")
+	spokes := []*node{nodes[1].start("--queues 2 --mtu 1500"), nodes[2].start("")}
+	var all sync.WaitGroup
+	for _, spoke := range spokes {
+		all.Go(func() { transfer(hub, spoke, spoke.v4, 16*units.MiB) })
+		all.Go(func() { transfer(spoke, hub, hub.v6, 16*units.MiB) })
+	}
+	all.Wait()
+
+	// Deleting it under traffic ends its threads, and the daemon.
+	flows := startFlows(spokes[1], hub, 4)
+	flows.awaitReceived(8 * units.MiB)
+	hub.run("ip link del ibcm0")
+	if err := hub.daemon.Wait(); err != nil {
+		t.Errorf("the daemon ended with %v", err)
+	}
+}
+
+func TestQueuesNeedATAPThatCanHaveThem(t *testing.T) {
+	t.Parallel()
+	n := jumbo.hosts(t, 1)[0]
+	n.run("ip tuntap add ibcm0 mode tap")
+	out, err := n.try(fmt.Sprintf("%s run --device eth0 --queues 2", lab.Binary))
+	if err == nil {
+		t.Error("it ran")
+	}
+	contains(t, out, "one queue", "multi_queue")
+}
