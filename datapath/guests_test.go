@@ -290,8 +290,8 @@ func TestGuestsCostNoAllocation(t *testing.T) {
 	if n := testing.AllocsPerRun(100, func() {
 		i.stationSent(r.now, eth, out)
 		i.stationSent(r.now, eth, forwarded)
-		i.deliverIP(r.now, peer, false, eth, in)
-		i.deliverIP(r.now, peer, false, eth, routed)
+		i.deliverIP(r.now, peer, false, eth, in, nil)
+		i.deliverIP(r.now, peer, false, eth, routed, nil)
 	}); n != 0 {
 		t.Errorf("%v allocations", n)
 	}
@@ -309,7 +309,7 @@ func BenchmarkFindingAPlainHost(b *testing.B) {
 	host.ifc.tap = deafTAP{&host.stack}
 	ip, peer := other.datagram(host.ip, 0, 100, 0), host.ifc.peers.find(other.mac)
 	for b.Loop() {
-		host.ifc.toStation(r.now, peer, packet.Ethernet{Type: packet.IPv4}, ip)
+		host.ifc.toStation(r.now, peer, packet.Ethernet{Type: packet.IPv4}, arrival{IP: ip})
 	}
 }
 
@@ -336,7 +336,7 @@ func FuzzGuests(f *testing.F) {
 			data = data[2+len(body):]
 			kind := []packet.EtherType{packet.ARP, packet.IPv6, packet.IPv4, rarp}[way&3]
 			if way&4 != 0 {
-				a.ifc.deliver(r.now, b.mac, a.ifc.peers.find(b.mac), &overRC, append(binary.BigEndian.AppendUint32(nil, uint32(kind)<<16), body...))
+				a.ifc.deliver(r.now, b.mac, a.ifc.peers.find(b.mac), &overRC, append(binary.BigEndian.AppendUint32(nil, uint32(kind)<<16), body...), nil)
 			} else {
 				to := []packet.MAC{packet.Broadcast, b.mac, guestMAC(0), a.ifc.agent()}[way>>4&3]
 				a.outbox = append(a.outbox, frame{Ethernet: packet.Ethernet{Dst: to, Src: guestMAC(int(way >> 6)), Type: kind}, payload: body})

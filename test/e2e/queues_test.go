@@ -24,8 +24,9 @@ func TestSeveralQueues(t *testing.T) {
 	all.Wait()
 
 	// Deleting it under traffic ends its threads, and the daemon.
-	flows := startFlows(spokes[1], hub, 4)
-	flows.awaitReceived(8 * units.MiB)
+	flows := startFlows(spokes[1], hub, 1)
+	defer flows.close()
+	flows.resume()
 	hub.run("ip link del ibcm0")
 	if err := hub.daemon.Wait(); err != nil {
 		t.Errorf("the daemon ended with %v", err)

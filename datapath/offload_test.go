@@ -1,0 +1,139 @@
+package datapath
+
+import (
+	"bytes"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/gopacket/gopacket/layers"
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/tuntap"
+)
+
+// offloading is a host that leaves the same work on each IP packet, and notes what it is left.
+type offloading struct {
+	*stack
+	leaves tuntap.Virtio
+	left   []tuntap.Virtio
+}
+
+func (o *offloading) Read(h *tuntap.Header, payload []byte) (int, error) {
+	n, err := o.stack.Read(h, payload)
+	if h.Virtio = (tuntap.Virtio{}); h.Type != packet.ARP {
+		h.Virtio = o.leaves
+	}
+	return n, err
+}
+
+func (o *offloading) Write(h *tuntap.Header, payload []byte) error {
+	o.left = append(o.left, h.Virtio)
+	return o.stack.Write(h, payload)
+}
+
+func (n *node) offload(leaves tuntap.Virtio) *offloading {
+	o := &offloading{stack: &n.stack, leaves: leaves}
+	n.ifc.tap = o
+	return o
+}
+
+const tcpHeadersLen = 40
+
+var cutInto1000 = tuntap.Virtio{
+	Flags: unix.VIRTIO_NET_HDR_F_NEEDS_CSUM, GSOType: unix.VIRTIO_NET_HDR_GSO_TCPV4, GSOSize: 1000,
+	HeaderLen: packet.EthernetLen + tcpHeadersLen, ChecksumStart: packet.EthernetLen + 20, ChecksumOffset: packet.TCPChecksumAt,
+}
+
+func noOffload(s *settings) { s.NoOffload = true }
+
+func scripted(a, b *node) *tcpEnd { return &tcpEnd{node: a, other: &tcpEnd{node: b}} }
+
+func TestUnfinishedPacketsCrossWholeOrInOrder(t *testing.T) {
+	for name, c := range map[string]struct {
+		receiver func(*settings)
+		length   int
+		whole    bool
+	}{
+		"agreed":                  {asIs, 65000, true},
+		"to a small MTU":          {func(s *settings) { s.mtu = 1040 }, 65000, true},
+		"no room for the trailer": {asIs, 65532 - tcpHeadersLen, false},
+		"refused":                 {noOffload, 65000, false},
+		"as datagrams":            {func(s *settings) { s.Mode = Datagram }, 65000, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r, a, b := pair(t, asIs, c.receiver)
+			a.send(b, 0, 1, 100)
+			r.run(2 * time.Second)
+			b.take()
+			a.offload(cutInto1000)
+			host, sent := b.offload(tuntap.Virtio{}), scripted(a, b).segment(layers.TCP{}, c.length)
+			r.run(10 * ms)
+			if c.whole {
+				if len(b.inbox) != 1 || !bytes.Equal(b.inbox[0], sent) || host.left[0] != cutInto1000 {
+					t.Fatalf("%d packets came, with %+v", len(b.inbox), host.left)
+				}
+				return
+			}
+			u, _ := packet.IP(sent).Unfinished(1000)
+			for n := range u.Segments() {
+				if n >= len(b.inbox) || !bytes.Equal(b.inbox[n], u.Segment(make([]byte, 1040), n)) || host.left[n] != (tuntap.Virtio{}) {
+					t.Fatalf("segment %d is not among the %d that came", n, len(b.inbox))
+				}
+			}
+			if a.slotsOut() != 0 {
+				t.Errorf("%d slots are out", a.slotsOut())
+			}
+		})
+	}
+}
+
+func TestSegmentsAboveThePeersMTUDrawTooBig(t *testing.T) {
+	r, a, b := pair(t, asIs, func(s *settings) { s.mtu = 1039 })
+	a.send(b, 0, 1, 100)
+	r.run(10 * ms)
+	b.take()
+	a.offload(cutInto1000)
+	scripted(a, b).segment(layers.TCP{}, 3000)
+	r.run(10 * ms)
+	if len(b.inbox) != 0 || a.dropped(drop.TooBig) != 3 || len(a.inbox) == 0 {
+		t.Errorf("%d packets came, and %d answers to %d drops", len(b.inbox), len(a.inbox), a.dropped(drop.TooBig))
+	}
+}
+
+func TestUnfinishedPacketIsCutIfThePeerComesBackWithoutOffloads(t *testing.T) {
+	r, a, b := pair(t, asIs, asIs)
+	a.send(b, 0, 1, 100)
+	r.run(10 * ms)
+	b.take()
+	b.kill()
+	noOffload(&b.settings)
+	b.start(0)
+	a.offload(cutInto1000)
+	scripted(a, b).segment(layers.TCP{}, 5000)
+	r.run(time.Second)
+	if len(b.inbox) != 5 {
+		t.Errorf("%d packets came", len(b.inbox))
+	}
+}
+
+// Whatever the host says is left to do, and whatever follows a peer's packet, no slot is lost.
+func FuzzOffload(f *testing.F) {
+	seed := scripted(newRig(0).add(), &node{stack: stack{ip: newRig(0).add().ip}}).segment(layers.TCP{}, 3000)
+	f.Add(slices.Concat(seed, []byte{3, 232}), uint8(1), uint8(1), uint16(1000), uint16(34), uint16(16), true)
+	f.Add(seed, uint8(1), uint8(0), uint16(0), uint16(34), uint16(6), false)
+	f.Fuzz(func(t *testing.T, ip []byte, flags, kind uint8, size, start, at uint16, agreed bool) {
+		r, a, b := pair(t, asIs, func(s *settings) { s.NoOffload = !agreed })
+		r.until(t, a, b)
+		a.offload(tuntap.Virtio{Flags: flags, GSOType: kind, GSOSize: size, ChecksumStart: start, ChecksumOffset: at})
+		a.sendIP(b.mac, ip)
+		from := b.ifc.peers.find(a.mac)
+		b.ifc.deliver(r.now, a.mac, from, &overRC, slices.Concat([]byte{8, 0, 0, 0}, ip), &conn{offload: true})
+		r.run(2 * time.Second)
+		if a.slotsOut() != 0 {
+			t.Errorf("%d slots are out", a.slotsOut())
+		}
+	})
+}
