@@ -31,7 +31,7 @@ type compareCommand struct {
 	Congestion string   `placeholder:"NAME" help:"TCP congestion control, such as cubic (the kernel's default)."`
 	Check      bool     `help:"Exit with 1 if ipoibd misses one of the project's targets."`
 
-	Flags      []string `arg:"" optional:"" help:"After --: more flags for each \"ipoibd run\", but the other one."`
+	Flags      []string `arg:"" optional:"" name:"run-flags" help:"After --: more flags for \"ipoibd run\" on the paths connected, mtu1500 and datagram."`
 	Other      string   `group:"Before and after" placeholder:"FILE" help:"Another ipoibd, as one more path."`
 	OtherFlags string   `group:"Before and after" placeholder:"FLAGS" help:"Its flags for \"run\", like --other-flags='--path-mtu 2048'. Without --other, it is this ipoibd."`
 

@@ -43,9 +43,9 @@ func (f *flow) finish(ctx context.Context) error {
 	return f.Finish(ctx)
 }
 
-// warm has the path find a peer, connect to it and grow its buffers, before anything is timed.
-func (t *trial) warm(ctx context.Context, from, to int) error {
-	f, err := t.open(ctx, from, to)
+// warm has the first host find a peer, connect to it and grow its buffers, before anything is timed.
+func (t *trial) warm(ctx context.Context, to int) error {
+	f, err := t.open(ctx, 0, to)
 	if err == nil {
 		err = sleep(ctx, 100*time.Millisecond)
 	}

@@ -15,8 +15,8 @@ type measure struct {
 	run                 func(context.Context, *trial) (figures, error)
 	// peers are the paths that run beside ipoibd unless others are asked for. Nil is all, and marks the default measures.
 	peers []record.Path
-	// needsDaemon says that it is about the path's process, and countsQPs that ipoibd might lose some.
-	needsDaemon, countsQPs bool
+	// needsDaemon says that it is about the path's process, and countsErrors that ipoibd might lose QPs.
+	needsDaemon, countsErrors bool
 
 	// A trial takes so many loads, of this length unless another is asked for, and the overhead.
 	loads          int
@@ -62,31 +62,31 @@ var measures = []*measure{{
 }, {
 	name: "loss", title: "1% loss each way",
 	method: "One TCP flow, first on a clean wire, and then while nftables drops 1% of the packets that arrive at each host." + singleMethod,
-	wire:   wire{hosts: 2, single: true}, tools: []*tool{nft}, run: underLoss, peers: []record.Path{record.Underlay}, countsQPs: true,
+	wire:   wire{hosts: 2, single: true}, tools: []*tool{nft}, run: underLoss, peers: []record.Path{record.Underlay}, countsErrors: true,
 	loads: 2, load: 3 * time.Second, overhead: 3 * settling,
 }, {
 	name: "bottleneck", title: "A 100 Mbit/s bottleneck", method: "One TCP flow through " + bottleneckMethod + "." + singleMethod,
-	wire: wire{hosts: 2, single: true, rate: bottleneck}, run: throughWire, peers: []record.Path{record.Underlay}, countsQPs: true,
+	wire: wire{hosts: 2, single: true, rate: bottleneck}, run: throughWire, peers: []record.Path{record.Underlay}, countsErrors: true,
 	loads: 1, load: 5 * time.Second, overhead: slowStart + settling,
 }, {
 	name: "delay", title: "A 40 ms round trip", method: "One TCP flow through " + delayMethod + ". The filter's own speed is the limit." + singleMethod,
 	wire: wire{hosts: 2, single: true, roundTrip: longWay}, tools: []*tool{wirefilter, vdePlug}, run: throughWire,
-	peers: []record.Path{record.Underlay}, countsQPs: true,
+	peers: []record.Path{record.Underlay}, countsErrors: true,
 	loads: 1, load: 5 * time.Second, overhead: slowStart + 2*settling,
 }, {
 	name: "wan", title: "The bottleneck and the round trip together",
 	method: "One TCP flow through " + delayMethod + ", and then " + bottleneckMethod + "." + singleMethod,
 	wire:   wire{hosts: 2, single: true, rate: bottleneck, roundTrip: longWay}, tools: []*tool{wirefilter, vdePlug}, run: throughWire,
-	peers: []record.Path{record.Underlay}, countsQPs: true,
+	peers: []record.Path{record.Underlay}, countsErrors: true,
 	loads: 1, load: 5 * time.Second, overhead: slowStart + 2*settling,
 }, {
 	name: "share", title: "Sharing the bottleneck with TCP",
 	method: "One TCP flow on the path, and one from a third host on the bare underlay, through " + bottleneckMethod + "." + singleMethod,
-	wire:   wire{hosts: 3, single: true, rate: bottleneck}, run: besideRival, peers: []record.Path{record.Underlay}, countsQPs: true,
+	wire:   wire{hosts: 3, single: true, rate: bottleneck}, run: besideRival, peers: []record.Path{record.Underlay}, countsErrors: true,
 	loads: 1, load: 5 * time.Second, overhead: slowStart + settling,
 }, {
 	name: "incast", title: "Eight senders into one receiver", method: "One TCP flow from each of eight hosts on a bridge.",
-	wire: wire{hosts: 9}, run: incast, peers: []record.Path{record.VXLAN}, countsQPs: true,
+	wire: wire{hosts: 9}, run: incast, peers: []record.Path{record.VXLAN}, countsErrors: true,
 	loads: 1, load: 3 * time.Second, overhead: 3 * settling,
 }, {
 	name: "ping", title: "A ping beside a bulk flow",
@@ -96,7 +96,7 @@ var measures = []*measure{{
 }, {
 	name: "freeze", title: "One of two peers frozen",
 	method: "A host sends one TCP flow to a peer, then a second to another, whose daemon then gets SIGSTOP, and at last SIGCONT. The rates are the first flow's.",
-	wire:   wire{hosts: 3}, run: withPeerFrozen, peers: []record.Path{}, needsDaemon: true, countsQPs: true,
+	wire:   wire{hosts: 3}, run: withPeerFrozen, peers: []record.Path{}, needsDaemon: true, countsErrors: true,
 	loads: 3, load: 3 * time.Second, overhead: 4 * settling,
 }, {
 	name: "memory", title: "Memory with 63 peers",

@@ -86,7 +86,7 @@ func quantile(fraction float64, values []float64) float64 {
 
 // status is the little that is read of `ipoibd status --json`, so that any version's will do.
 type status struct {
-	lostQPs   uint64
+	qpErrors  uint64
 	connected int
 }
 
@@ -104,7 +104,7 @@ func parseStatus(out string) (s status, err error) {
 		return s, fmt.Errorf("this is not the status of one interface: %s", lastWords(out))
 	}
 	ifc := report.Interfaces[0]
-	s.lostQPs = ifc.Counters.RNR + ifc.Counters.Retry
+	s.qpErrors = ifc.Counters.RNR + ifc.Counters.Retry
 	for _, p := range ifc.Peers {
 		if p.State == "connected" {
 			s.connected++

@@ -36,7 +36,7 @@ type path struct {
 
 var paths = []*path{
 	{name: record.Underlay, label: "bare underlay", inKernel: true, start: func(_ context.Context, t *trial, _ int) error {
-		t.settings = fmt.Sprintf("veth, MTU %d", t.measure.wire.mtu())
+		t.settings = fmt.Sprintf("veth; MTU %d", t.measure.wire.mtu())
 		return nil
 	}},
 	{name: record.VXLAN, label: "kernel VXLAN", inKernel: true, start: startVXLAN},
@@ -66,7 +66,7 @@ func (t *trial) startIpoibd(ctx context.Context, i int, binary string, flags []s
 		link, err = t.hosts[i].Netlink().LinkByIndex(link.Attrs().Index)
 	}
 	if err == nil && i == 0 {
-		t.settings = fmt.Sprintf("ipoibd %s, MTU %d", strings.Join(line[1:], " "), link.Attrs().MTU)
+		t.settings = fmt.Sprintf("ipoibd %s; MTU %d", strings.Join(line[1:], " "), link.Attrs().MTU)
 	}
 	return err
 }
@@ -77,7 +77,7 @@ func (t *trial) startDaemon(ctx context.Context, i int, cmd *exec.Cmd) (netlink.
 	if err != nil {
 		return nil, err
 	}
-	t.daemons = append(t.daemons, p)
+	p.name, t.daemons = t.path.label, append(t.daemons, p)
 	var link netlink.Link
 	err = p.await(ctx, func() bool {
 		link, _ = t.hosts[i].Netlink().LinkByName(device)
@@ -89,7 +89,7 @@ func (t *trial) startDaemon(ctx context.Context, i int, cmd *exec.Cmd) (netlink.
 // raise brings a host's end of the path up, and notes how it was made.
 func (t *trial) raise(i int, link netlink.Link, mtu int, how string) error {
 	if i == 0 {
-		t.settings = fmt.Sprintf("%s, MTU %d", how, mtu)
+		t.settings = fmt.Sprintf("%s; MTU %d", how, mtu)
 	}
 	n, addr := t.hosts[i].Netlink(), &net.IPNet{IP: overlayAddr(i).AsSlice(), Mask: net.CIDRMask(24, 32)}
 	return errors.Join(n.LinkSetMTU(link, mtu), n.AddrAdd(link, &netlink.Addr{IPNet: addr}), n.LinkSetUp(link))

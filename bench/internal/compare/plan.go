@@ -36,6 +36,8 @@ type Plan struct {
 	contests    []contest
 	socketLimit int
 	warnings    []string
+	// handicapped paths are measured, but beating one meets no target.
+	handicapped []record.Path
 }
 
 // contest is a measure, with the paths that take part.
@@ -107,11 +109,7 @@ func (p *Plan) Check() error {
 	return nil
 }
 
-func (p *Plan) warn(text string) {
-	if text != "" && !slices.Contains(p.warnings, text) {
-		p.warnings = append(p.warnings, text)
-	}
-}
+func (p *Plan) warn(text string) { p.warnings = append(p.warnings, text) }
 
 // Prepare follows Check. It leaves out what cannot run here, and returns warnings that say so.
 func (p *Plan) Prepare(ctx context.Context) (warnings []string, err error) {
@@ -125,7 +123,7 @@ func (p *Plan) Prepare(ctx context.Context) (warnings []string, err error) {
 		}
 		return err != nil
 	})
-	for _, each := range slices.Backward(paths) { // ours first, whose flags may be wrong
+	for _, each := range paths {
 		if !slices.ContainsFunc(p.contests, func(c contest) bool { return slices.Contains(c.paths, each) }) {
 			continue
 		}
@@ -161,9 +159,12 @@ func (p *Plan) try(ctx context.Context, each *path) error {
 		return err
 	}
 	t := &trial{Plan: p, path: each, measure: &measure{wire: wire{hosts: 2}, run: func(ctx context.Context, t *trial) (figures, error) {
-		return nil, t.warm(ctx, 0, 1)
+		return nil, t.warm(ctx, 1)
 	}}}
 	_, err := t.run(ctx)
-	p.warn(t.doubt)
+	if t.handicap != "" {
+		p.warn(t.handicap)
+		p.handicapped = append(p.handicapped, each.name)
+	}
 	return err
 }

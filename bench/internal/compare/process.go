@@ -9,6 +9,7 @@ import (
 	"sync"
 	"syscall"
 	"time"
+	"unicode"
 
 	"github.com/ipoibd/ipoibd/internal/host"
 )
@@ -23,6 +24,7 @@ const (
 
 // process is a program that runs in a host, until the context of its command ends.
 type process struct {
+	name  string
 	cmd   *exec.Cmd
 	ended chan struct{}
 	err   error
@@ -40,7 +42,7 @@ func command(ctx context.Context, words ...string) *exec.Cmd {
 }
 
 func startProcess(h *host.Host, cmd *exec.Cmd) (*process, error) {
-	p := &process{cmd: cmd, ended: make(chan struct{})}
+	p := &process{name: filepath.Base(cmd.Path), cmd: cmd, ended: make(chan struct{})}
 	if cmd.Stderr = p; cmd.Stdout == nil {
 		cmd.Stdout = p
 	}
@@ -71,15 +73,16 @@ func (p *process) output() string {
 func (p *process) gone() error {
 	select {
 	case <-p.ended:
-		return fmt.Errorf("%s ended (%v): %s", filepath.Base(p.cmd.Path), p.cmd.ProcessState, lastWords(p.output()))
+		return fmt.Errorf("%s ended (%v): %s", p.name, p.cmd.ProcessState, lastWords(p.output()))
 	default:
 		return nil
 	}
 }
 
+// lastWords returns the end of a program's output as one line, with nothing that a terminal would obey.
 func lastWords(out string) string {
-	out = strings.Join(strings.Fields(out), " ")
-	return strings.ToValidUTF8(out[max(0, len(out)-mostQuoted):], "")
+	out = strings.ToValidUTF8(out[max(0, len(out)-mostQuoted):], "")
+	return strings.Join(strings.FieldsFunc(out, func(r rune) bool { return r == ' ' || !unicode.IsPrint(r) }), " ")
 }
 
 // await waits until the program has made ready true.
@@ -89,7 +92,7 @@ func (p *process) await(ctx context.Context, ready func() bool) error {
 			return err
 		}
 		if err := sleep(ctx, 5*time.Millisecond); err != nil {
-			return fmt.Errorf("%s did not get ready: %w", filepath.Base(p.cmd.Path), err)
+			return fmt.Errorf("%s did not get ready: %w", p.name, err)
 		}
 	}
 	return nil

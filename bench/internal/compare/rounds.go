@@ -64,7 +64,7 @@ func (p *Plan) Run(ctx context.Context, step func(label string, cost time.Durati
 			o.Add(found)
 		}
 	}
-	result.Targets = judge(result.Measures)
+	result.Targets = judge(result.Measures, p.handicapped)
 	return result
 }
 
@@ -92,7 +92,8 @@ func (p *Plan) blank(ctx context.Context) record.Comparison {
 		}
 	}
 	if p.Other != "" {
-		r.Tools = append(r.Tools, "other "+(&tool{names: []string{p.Other}, versionFlag: "--version"}).version(ctx))
+		version, _ := command(ctx, p.Other, "--version").Output() // it has run already
+		r.Tools = append(r.Tools, "other "+lastWords(string(version)))
 	}
 	return r
 }

@@ -11,7 +11,7 @@ import (
 const smallPacket = 64
 
 func (t *trial) serveIperf3(ctx context.Context) error {
-	if err := t.warm(ctx, 0, 1); err != nil {
+	if err := t.warm(ctx, 1); err != nil {
 		return err
 	}
 	return t.serve(ctx, "listening", "iperf3", "--server", "--forceflush", "--interval", "0")
@@ -50,7 +50,7 @@ func smallPackets(ctx context.Context, t *trial) (figures, error) {
 }
 
 func requests(ctx context.Context, t *trial) (figures, error) {
-	if err := t.warm(ctx, 0, 1); err != nil {
+	if err := t.warm(ctx, 1); err != nil {
 		return nil, err
 	}
 	if err := t.serve(ctx, "to block on socket", "sockperf", "server", "--tcp"); err != nil {

@@ -1,6 +1,10 @@
 package compare
 
-import "github.com/ipoibd/ipoibd/bench/internal/record"
+import (
+	"slices"
+
+	"github.com/ipoibd/ipoibd/bench/internal/record"
+)
 
 // target is a bound on a figure of one path, or on its ratio to that of another.
 type target struct {
@@ -22,10 +26,10 @@ var targets = []target{
 	{"Round trip over the socat relay's", "request", record.P50, record.Connected, record.Socat, atMost, 1},
 	{"Throughput kept under 1% loss", "loss", record.Kept, record.Connected, "", atLeast, 0.25},
 	{"Bottleneck filled", "bottleneck", record.Filled, record.Connected, "", atLeast, 0.8},
-	{"QPs lost in the bottleneck", "bottleneck", record.QPsLost, record.Connected, "", atMost, 0},
-	{"QPs lost to the round trip", "delay", record.QPsLost, record.Connected, "", atMost, 0},
+	{"QPs lost in the bottleneck", "bottleneck", record.QPErrors, record.Connected, "", atMost, 0},
+	{"QPs lost to the round trip", "delay", record.QPErrors, record.Connected, "", atMost, 0},
 	{"Bottleneck filled across the round trip", "wan", record.Filled, record.Connected, "", atLeast, 0.8},
-	{"QPs lost to both together", "wan", record.QPsLost, record.Connected, "", atMost, 0},
+	{"QPs lost to both together", "wan", record.QPErrors, record.Connected, "", atMost, 0},
 	{"Least of eight senders over its fair share", "incast", record.LeastShare, record.Connected, "", atLeast, 0.5},
 	{"p99 of a ping beside bulk over kernel VXLAN's", "ping", record.P99, record.Connected, record.VXLAN, atMost, 2},
 	{"Rate kept beside a frozen peer", "freeze", record.Kept, record.Connected, "", atLeast, 0.85},
@@ -34,11 +38,11 @@ var targets = []target{
 }
 
 // judge returns the targets that have been measured.
-func judge(measured []record.Measure) []record.Target {
+func judge(measured []record.Measure, handicapped []record.Path) []record.Target {
 	judged := []record.Target{}
 	for _, m := range measured {
 		for _, t := range targets {
-			if value, known := t.value(m); known && t.measure == m.Name {
+			if value, known := t.value(m); known && t.measure == m.Name && !slices.Contains(handicapped, t.over) {
 				met := t.atMost && value <= t.bound || !t.atMost && value >= t.bound
 				judged = append(judged, record.Target{Name: t.name, Value: value, Bound: t.bound, AtMost: t.atMost, Met: met})
 			}

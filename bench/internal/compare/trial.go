@@ -35,8 +35,8 @@ type trial struct {
 	daemons   []*process
 	processes []*process
 	flows     []*flow
-	// settings and doubt are what the path says of itself.
-	settings, doubt string
+	// settings say how the path was set up, and handicap why it is not at its best.
+	settings, handicap string
 }
 
 func underlayAddr(i int) netip.Addr { return netip.AddrFrom4([4]byte{192, 0, 2, byte(i + 1)}) }
@@ -73,8 +73,8 @@ func (t *trial) run(ctx context.Context) (figures, error) {
 	if gone != nil && ctx.Err() == nil {
 		return nil, gone // which is the cause of whatever else went wrong
 	}
-	if err == nil && t.measure.countsQPs && t.path.ours {
-		found[record.QPsLost], err = t.lostQPs(ctx)
+	if err == nil && t.measure.countsErrors && t.path.ours {
+		found[record.QPErrors], err = t.qpErrors(ctx)
 	}
 	return found, err
 }
@@ -121,7 +121,7 @@ func (t *trial) status(ctx context.Context, i int) (status, error) {
 	return parseStatus(out)
 }
 
-func (t *trial) lostQPs(ctx context.Context) (lost float64, err error) {
+func (t *trial) qpErrors(ctx context.Context) (lost float64, err error) {
 	all := make([]status, len(t.hosts))
 	var asking errgroup.Group
 	for i := range all {
@@ -132,7 +132,7 @@ func (t *trial) lostQPs(ctx context.Context) (lost float64, err error) {
 	}
 	err = asking.Wait()
 	for _, s := range all {
-		lost += float64(s.lostQPs)
+		lost += float64(s.qpErrors)
 	}
 	return lost, err
 }

@@ -94,7 +94,7 @@ func incast(ctx context.Context, t *trial) (figures, error) {
 }
 
 func pingBesideBulk(ctx context.Context, t *trial) (figures, error) {
-	if err := errors.Join(t.warm(ctx, 0, 2), t.serveIperf3(ctx)); err != nil {
+	if err := errors.Join(t.warm(ctx, 2), t.serveIperf3(ctx)); err != nil {
 		return nil, err
 	}
 	near, far, err := traffic.ConnectUDP(t.hosts[0], t.hosts[2], t.addr(0), t.addr(2))

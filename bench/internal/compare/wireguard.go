@@ -45,7 +45,7 @@ func startWireGuard(ctx context.Context, t *trial, i int) error {
 	}
 	how := "wireguard-go with its offloads"
 	if !features["tx-tcp-segmentation"] {
-		how, t.doubt = "wireguard-go without offloads", "This wireguard-go predates its offloads, and is far slower than the current one: "+wireguard.cure+"."
+		how, t.handicap = "wireguard-go without offloads", "This wireguard-go predates its offloads, and is far slower than the current one: "+wireguard.cure+"."
 	}
 	return t.raise(i, link, t.measure.wire.mtu()-overhead, how)
 }

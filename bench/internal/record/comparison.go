@@ -111,8 +111,8 @@ const (
 	Resident     Figure = "resident_bytes"
 	Anonymous    Figure = "anonymous_bytes"
 	PeakResident Figure = "peak_resident_bytes"
-	// QPsLost is those that ran out of retries, on all hosts.
-	QPsLost Figure = "qps_lost"
+	// QPErrors is those that ran out of retries, on all hosts.
+	QPErrors Figure = "qp_errors"
 )
 
 // Add takes in the figures of one more round.
@@ -121,7 +121,7 @@ func (o *Outcome) Add(figures map[Figure]float64) {
 		if math.IsNaN(value) || math.IsInf(value, 0) { // which JSON cannot hold
 			continue
 		}
-		runs := append(o.Figures[f].Runs, value)
+		runs := slices.Concat(o.Figures[f].Runs, []float64{value})
 		sorted, last := slices.Sorted(slices.Values(runs)), len(runs)-1
 		o.Figures[f] = Spread{Median: (sorted[last/2] + sorted[(last+1)/2]) / 2, Min: sorted[0], Max: sorted[last], Runs: runs}
 	}

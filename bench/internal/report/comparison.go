@@ -40,7 +40,7 @@ var gauges = []gauge{
 	{measure{record.Resident, head{"resident", "MiB"}, mebibyte, number, false, "The daemon's VmRSS."}, false},
 	{measure{record.Anonymous, head{"its own", "MiB"}, mebibyte, number, false, "The part that is not pages of the binary: RssAnon."}, false},
 	{measure{record.PeakResident, head{"peak", "MiB"}, mebibyte, number, false, "The most that was ever resident: VmHWM."}, false},
-	{measure{record.QPsLost, head{"QPs", "lost"}, 1, count, true, "Connections that ran out of retries and were replaced, on all hosts."}, false},
+	{measure{record.QPErrors, head{"QPs", "lost"}, 1, count, true, "Connections that ran out of retries and were replaced, on all hosts."}, false},
 }
 
 // gaugesOf returns those that some path of m has a figure for.

@@ -36,10 +36,12 @@ func clip(s string, n int) string {
 	return string(runes)
 }
 
-// wrap breaks s into lines that fit: after commas if it can, or else between words.
+var phraseEnds = strings.NewReplacer(", ", ",\n", ". ", ".\n")
+
+// wrap breaks s into lines that fit: after commas and full stops if it can, or else between words.
 func wrap(s string, fits func(line string) bool) []string {
 	var pieces, lines []string
-	for phrase := range strings.SplitAfterSeq(s, ", ") {
+	for phrase := range strings.Lines(phraseEnds.Replace(s)) {
 		if phrase = strings.TrimSpace(phrase); phrase != "" && fits(phrase) {
 			pieces = append(pieces, phrase)
 		} else {
