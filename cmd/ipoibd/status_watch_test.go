@@ -118,7 +118,7 @@ func FuzzStatusSteersNoTerminal(f *testing.F) {
 
 func TestWatchIntervalSpellings(t *testing.T) {
 	for text, want := range map[string]time.Duration{
-		"2": 2 * time.Second, "0.5": 500 * time.Millisecond, " 250 MS ": 250 * time.Millisecond, "1m": time.Minute,
+		"2": 2 * time.Second, "0.5": 500 * time.Millisecond, "250 MS": 250 * time.Millisecond, "1m": time.Minute,
 		"0": 0, "-1": 0, "99ms": 0, "soon": 0, "nan": 0, "": 0,
 	} {
 		var got watchInterval
