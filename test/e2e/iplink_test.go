@@ -244,3 +244,25 @@ func TestMoveToAnotherNamespace(t *testing.T) {
 		})
 	}
 }
+
+func TestMoveWithNoCapability(t *testing.T) {
+	t.Parallel()
+	need.Tools(t, "setpriv")
+	nodes := jumbo.hosts(t, 2)
+	a, b := nodes[0].start(""), nodes[1]
+	b.run("ip tuntap add ibcm0 mode tap user 0")
+	b.daemon = lab.Start(t, b.Host, "setpriv", "--bounding-set", "-all", "--inh-caps", "-all", lab.Binary, "run", "--device", "eth0")
+	b.logs("msg=ready")
+
+	away := b.container()
+	b.handOver("ibcm0", away)
+	b.logs("level=WARN", "MTU", "CAP_NET_ADMIN")
+	away.run("ip link set ibcm0 address 02:00:00:00:00:42")
+	b.logs("link changed", "mac=02:00:00:00:00:42")
+	a.ping(b.v4)
+
+	away.run("ip link set ibcm0 mtu 9000")
+	away.handOver("ibcm0", b)
+	b.awaitStatus("the MTU that it was given there", func(s datapath.Status) bool { return s.MTU == 9000 && s.Carrier })
+	a.ping("-M do -s 8972 " + b.v4)
+}
