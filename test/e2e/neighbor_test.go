@@ -44,7 +44,11 @@ func TestDuplicateAddressDetection(t *testing.T) {
 
 func TestFrameForAForgottenMAC(t *testing.T) {
 	t.Parallel()
-	a, b := jumbo.pair(t, "--keep", "")
+	nodes := jumbo.hosts(t, 2)
+	for _, n := range nodes { // a router solicitation would give the sender's address away
+		lab.Check(t, n.Sysctl("ipv6/conf/default/router_solicitations", "0"))
+	}
+	a, b := nodes[0].start("--keep"), nodes[1].start("")
 	for _, addr := range []string{b.v4, b.v6} {
 		// A permanent entry keeps the host from ever asking, so the daemon has to.
 		a.run("ip neigh flush dev ibcm0 nud all")

@@ -88,8 +88,11 @@ func TestBondFailsOverAndBack(t *testing.T) {
 			})
 			peer.Start(t, "exec ping -q -n -i 0.05 %v", ip)
 			began := time.Now()
-			out := rig.Finish(t, guest.Start(t, "exec ip netns exec bonded bash -o pipefail -c '"+failovers+"'", peer.ip, c.cycles))
-			contains(t, out, fmt.Sprintf("cycle %d\n", c.cycles))
+			script := guest.Start(t, "exec ip netns exec bonded bash -o pipefail -c '"+failovers+"'", peer.ip, c.cycles)
+			for cycle := range c.cycles {
+				script.Await(t, rig.Patience, fmt.Sprintf("cycle %d\n", cycle+1))
+			}
+			rig.Finish(t, script)
 			t.Logf("%d times over and back in %v", c.cycles, time.Since(began).Round(100*time.Millisecond))
 		})
 	}
