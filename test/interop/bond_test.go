@@ -28,7 +28,7 @@ done`
 // failovers takes the carrier from the primary and gives it back. After each step
 // the peer's echo service must answer on the one TCP connection.
 const failovers = `set -e
-exec 3<>/dev/tcp/%v/7
+exec 3<>/dev/tcp/%v/%d
 expect() {
 	until read -r active </sys/class/net/bond0/bonding/active_slave && [ "$active" = $1 ]; do read -rt 0.02 -u 3 || :; done
 	echo $2 >&3
@@ -45,9 +45,9 @@ done | ip -batch -`
 
 // Only the guest's kernel is sure to have the bonding driver.
 func TestBondFailsOverAndBack(t *testing.T) {
+	const firstEcho = 7000
 	guest := rig.Guest(t)
 	peer := onEngine(t, "")
-	peer.Start(t, "exec socat TCP-LISTEN:7,fork,reuseaddr PIPE")
 	// The peer trusts its entry for an hour, so only the bond's announcements move it.
 	peer.Run(t, "ip ntable change name arp_cache dev ibcm0 base_reachable 3600000 delay_probe 3600000")
 	guest.Run(t, "%s", bondPorts)
@@ -71,6 +71,7 @@ func TestBondFailsOverAndBack(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			ip := netip.AddrFrom4([4]byte{198, 51, 100, byte(250 + n)})
+			peer.Start(t, "exec socat TCP-LISTEN:%d,reuseaddr PIPE", firstEcho+n)
 			guest.Run(t, `ip -n bonded -batch - <<-END
 				link add bond0 type bond mode active-backup %s
 				link set ib0 down
@@ -88,7 +89,7 @@ func TestBondFailsOverAndBack(t *testing.T) {
 			})
 			peer.Start(t, "exec ping -q -n -i 0.05 %v", ip)
 			began := time.Now()
-			script := guest.Start(t, "exec ip netns exec bonded bash -o pipefail -c '"+failovers+"'", peer.ip, c.cycles)
+			script := guest.Start(t, "exec ip netns exec bonded bash -o pipefail -c '"+failovers+"'", peer.ip, firstEcho+n, c.cycles)
 			for cycle := range c.cycles {
 				script.Await(t, rig.Patience, fmt.Sprintf("cycle %d\n", cycle+1))
 			}
