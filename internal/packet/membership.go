@@ -57,7 +57,8 @@ func (p IP) Memberships(each func(group netip.Addr, member bool)) bool {
 // from 0.0.0.0, which wins no election of a querier (RFC 4541 §2.1.1).
 func PutIGMPQuery(buf []byte) IP {
 	const headerLen, routerAlert = IPv4HeaderLen + 4, 0x94
-	p := append(buf[:0], 4<<4|headerLen/4, 0xc0, 0, headerLen+12, 0, 0, v4DontFragment>>8, 0, 1, byte(igmp), 0, 0,
+	p := buf[:0]
+	p = append(p, 4<<4|headerLen/4, 0xc0, 0, headerLen+12, 0, 0, v4DontFragment>>8, 0, 1, byte(igmp), 0, 0,
 		0, 0, 0, 0, 224, 0, 0, 1, routerAlert, 4, 0, 0,
 		igmpQuery, 10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
 	setV4HeaderChecksum(p[:headerLen])

@@ -21,7 +21,7 @@ func FuzzMemberships(f *testing.F) {
 	})
 	report[3] = byte(len(report))
 	var told []string
-	packet.IP(report).Memberships(func(group netip.Addr, member bool) { told = append(told, fmt.Sprint(group, member)) })
+	report.Memberships(func(group netip.Addr, member bool) { told = append(told, fmt.Sprint(group, member)) })
 	if !slices.Equal(told, []string{"239.0.0.1 true", "239.0.0.2 false", "232.0.0.3 true"}) {
 		f.Fatalf("the report tells %q", told)
 	}
