@@ -175,13 +175,11 @@ func (d *Device) Wait(fds []unix.PollFd, deadline time.Time) error {
 // Poll implements [verbs.Device].
 func (d *Device) Poll(now time.Time, out []verbs.Completion) int {
 	d.yield = false
-	for !d.yield && d.completions.Len() < len(out) {
+	for !d.yield && d.completions.Len() < len(out) && (d.unblocked != nil || d.link.Receive(now, &d.packet)) {
 		if d.unblocked != nil {
 			d.release(now)
-		} else if d.link.Receive(now, &d.packet) {
-			d.receive(now, &d.packet)
 		} else {
-			break
+			d.receive(now, &d.packet)
 		}
 	}
 	// Timers come second, so that an ACK that has arrived counts as in time.

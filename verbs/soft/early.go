@@ -23,7 +23,7 @@ type early struct {
 	payload *[4096]byte
 }
 
-var earlies = sync.Pool{New: func() any { return &early{payload: new([4096]byte)} }}
+var earlyPool = sync.Pool{New: func() any { return &early{payload: new([4096]byte)} }}
 
 // hold keeps a packet that is so far ahead of the expected one, if it can.
 func (q *rc) hold(ahead int, op roce.Opcode, payload []byte) bool {
@@ -38,7 +38,7 @@ func (q *rc) hold(ahead int, op roce.Opcode, payload []byte) bool {
 	if *q.early.At(ahead) != nil {
 		return false
 	}
-	e := earlies.Get().(*early)
+	e := earlyPool.Get().(*early)
 	e.op, e.size = op, copy(e.payload[:], payload)
 	*q.early.At(ahead) = e
 	d.held++
@@ -49,7 +49,7 @@ func (q *rc) hold(ahead int, op roce.Opcode, payload []byte) bool {
 func (q *rc) advance() {
 	d := q.device
 	if e := q.early.Pop(); e != nil {
-		earlies.Put(e)
+		earlyPool.Put(e)
 		d.held--
 	}
 	if q.early.Len() > 0 && *q.early.At(0) != nil {

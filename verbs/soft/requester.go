@@ -122,7 +122,10 @@ func (q *rc) transmit(now time.Time) (cost int) {
 		q.clock.floor = 0
 	}
 	if q.probeOwed {
-		cost += q.probe(at)
+		// The wait for an answer starts when the probe leaves, which on a busy host can be much later.
+		if cost = q.probe(at); cost > 0 && q.clock.misses > 0 {
+			q.await(now)
+		}
 	}
 	for w.wake(at, q.clock.floor); cost < turnBytes && q.canTransmit(); cost += q.mtu {
 		if w.holds(at, q.clock.floor) {
