@@ -89,9 +89,9 @@ func (a *attachment) showCarrier(link tuntap.Link) error {
 	a.mu.Unlock()
 
 	err := a.tap.SetCarrier(fault == "")
-	switch {
-	case fault == was.fault:
-	case fault == "":
+	switch fault {
+	case was.fault:
+	case "":
 		a.log.Info("carrier is back", "device", link.Name, "frames_dropped", dropped-min(dropped, was.dropped))
 	default:
 		a.log.Warn("no carrier, so Linux drops what the host sends", "device", link.Name, "reason", fault)
