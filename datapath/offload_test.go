@@ -137,3 +137,25 @@ func FuzzOffload(f *testing.F) {
 		}
 	})
 }
+
+// The QP may fill just as the last segment has been cut, and the packet's own slot given back.
+func TestQPFillsInMidPacket(t *testing.T) {
+	for segments := 2; segments <= 9; segments++ {
+		for ahead := range segments {
+			r, a, b := pair(t, asIs, noOffload)
+			r.until(t, a, b)
+			b.take()
+			a.send(b, 0, ahead, 100)
+			r.run(0)
+			a.offload(cutInto1000)
+			const packets = 150
+			for range packets {
+				scripted(a, b).segment(layers.TCP{}, segments*1000)
+			}
+			r.run(100 * ms)
+			if want := ahead + packets*segments; len(b.inbox) != want {
+				t.Fatalf("%d packets of %d came", len(b.inbox), want)
+			}
+		}
+	}
+}

@@ -103,7 +103,7 @@ func (p *peer) send(now time.Time, m message) {
 	}
 	p.queue.Push(m)
 	if p.pump(now); p.queue.Len() > 0 {
-		p.noteWaiting(m)
+		p.noteWaiting(*p.queue.At(p.queue.Len() - 1)) // m, or all that is left of it: its last segment
 	}
 }
 
