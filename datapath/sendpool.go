@@ -52,3 +52,19 @@ func (p *sendPool) transfer(s srq.Slot, to *Interface) {
 		to.slots++
 	}
 }
+
+// sendBuffers counts the slots in use, less the empty ones that wait for a frame.
+func (p *Port) sendBuffers() int {
+	n := p.pool.Pool.InUse()
+	if p.hasSpare {
+		n--
+	}
+	for _, i := range p.interfaces {
+		if i.lanes != nil {
+			for _, l := range i.lanes.all {
+				n -= l.reading
+			}
+		}
+	}
+	return n
+}

@@ -46,6 +46,9 @@ type Status struct {
 	Traffic   map[Transport]Traffic `json:"traffic,omitempty"`
 	Peers     []PeerStatus          `json:"peers"`
 	Guests    []GuestStatus         `json:"guests"`
+
+	// SendBuffers is how many of the port's hold a packet that waits or is in flight.
+	SendBuffers int `json:"send_buffers"`
 }
 
 // Traffic is what one transport has carried since the start.
@@ -215,6 +218,7 @@ func (i *Interface) ownStatus() Status {
 		PortDrops:    transport.Drops.ByName(),
 		Peers:        []PeerStatus{},
 		Guests:       i.guestStatus(),
+		SendBuffers:  p.sendBuffers(),
 	}
 	p.subnet.describe(i, &s)
 	if p.gsi == nil {

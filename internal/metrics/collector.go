@@ -160,6 +160,7 @@ func (m subject) ofPort(s *datapath.Status) {
 	for reason, n := range s.PortDrops {
 		m.with("reason", reason).put("port_drops_total", float64(n), "Packets that the port dropped, of no one interface.")
 	}
+	m.put("port_send_buffers", float64(s.SendBuffers), "Send buffers whose packets wait or are in flight.")
 	if !s.PortCounters {
 		m.ofTransport(s.Counters)
 	}

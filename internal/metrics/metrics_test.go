@@ -36,7 +36,7 @@ func gid(s string) verbs.GID { return verbs.GIDFromAddr(netip.MustParseAddr(s)) 
 func sample(name string) datapath.Status {
 	return datapath.Status{
 		Name: name, Provider: verbs.Soft, Device: "eth0", GID: gid("192.0.2.1"), MAC: packet.MAC{2, 0, 0, 0, 0, 1}, PKey: 0x8001,
-		Mode: datapath.Connected, CM: datapath.QP1, MTU: 65520, DatagramMTU: 4092, Carrier: true,
+		Mode: datapath.Connected, CM: datapath.QP1, MTU: 65520, DatagramMTU: 4092, Carrier: true, SendBuffers: 39,
 		SRQ: srq.Stats{
 			Policy: srq.Clamp, Posted: 11, Target: 12, Floor: 13, MemoryBytes: 14, MemoryLimitBytes: 15,
 			OpenWindowBytes: 16, UncoveredBytes: 17, ExcessBytes: 18, Flows: 19, ClampedFlows: 20, FlowsRefused: 21,
@@ -116,6 +116,7 @@ port_drops_total{P,reason="queue_full"} 100
 port_retransmits_total{P} 24
 port_rnr_naks_received_total{P} 23
 port_rnr_naks_sent_total{P} 22
+port_send_buffers{P} 39
 qp_failures_total{I,reason="retry_exceeded"} 26
 qp_failures_total{I,reason="rnr_retry_exceeded"} 25
 queued_packets{I} 9
