@@ -1,6 +1,6 @@
 GOTEST := go run gotest.tools/gotestsum@v1.13.0 --format pkgname --
 
-.PHONY: build demo test test-interop test-fabric lint bench
+.PHONY: build demo test test-interop test-fabric lint bench soak test-soak
 
 build:
 	CGO_ENABLED=0 go build -o bin/ipoibd ./cmd/ipoibd
@@ -21,9 +21,21 @@ test-fabric:
 	$(GOTEST) -tags fabric -timeout 4m ./test/ibsim/... ./fabric/sa ./fabric/pathd ./internal/pathquery
 	go test -tags fabric -timeout 4m -count 1 -parallel 4 -v ./test/fabric
 
+# Traffic under faults, on the built binary. Needs root, nftables and ethtool. Seed 0 picks a new one.
+SOAK_TIME ?= 20m
+SOAK_SEED ?= 0
+SOAK := go test -tags soak -count 1 -v ./test/soak
+
+soak:
+	$(SOAK) -timeout 0 -run TestSoak -soak.time $(SOAK_TIME) -soak.seed $(SOAK_SEED)
+
+# A short soak, and the proof that each of its checks can fail.
+test-soak:
+	$(SOAK) -timeout 10m -soak.time 20s -soak.seed $(SOAK_SEED)
+
 lint:
-	go vet -tags interop,fabric ./...
-	golangci-lint run --build-tags interop,fabric
+	go vet -tags interop,fabric,soak ./...
+	golangci-lint run --build-tags interop,fabric,soak
 
 # Needs root, iperf3, sockperf and socat.
 bench:
