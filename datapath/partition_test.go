@@ -18,12 +18,14 @@ import (
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
+const secondPartition verbs.PKey = 0x8001
+
 func inPartition(key verbs.PKey) func(*settings) { return func(s *settings) { s.PKey = key } }
 
-// sibling adds an interface to n's port. It has n's IP, so that a packet in the wrong partition would be answered.
-func (n *node) sibling(key verbs.PKey) *node {
+// sibling adds an interface in the second partition to n's port. It has n's IP, so that a packet in the wrong one would be answered.
+func (n *node) sibling() *node {
 	s := &node{rig: n.rig, settings: n.settings, card: n.card, port: n.port}
-	s.PKey, s.stack = key, stack{ip: n.ip, neighbors: map[netip.Addr]packet.MAC{}}
+	s.PKey, s.stack = secondPartition, stack{ip: n.ip, neighbors: map[netip.Addr]packet.MAC{}}
 	s.ifc = must(n.port.AddInterface(s.Config))
 	s.mac = s.ifc.Address().MAC()
 	s.ifc.Serve(&s.stack, tuntap.Link{Name: "ibcm1", MAC: s.mac, MTU: s.mtu, Carrier: true})
@@ -85,17 +87,16 @@ func TestInterfacesComeAndGoBesideTraffic(t *testing.T) {
 		"InfiniBand": {newSubnetRig, slowSetup},
 	} {
 		t.Run(name, func(t *testing.T) {
-			const second = 0x8001
 			r := c.rig(1)
 			defer r.close()
 			a, b := r.add(c.adjust), r.add(c.adjust)
 			if s := r.subnet; s != nil {
-				s.create(samad.MemberRecord{MGID: arp.BroadcastMGID(second), QKey: 7, MTU: verbs.MTU2048, PKey: second})
+				s.create(samad.MemberRecord{MGID: arp.BroadcastMGID(secondPartition), QKey: 7, MTU: verbs.MTU2048, PKey: secondPartition})
 				for _, p := range s.ports {
-					p.set(func(s *verbs.PortState) { s.PKeys = []verbs.PKey{verbs.DefaultPKey, second} })
+					p.set(func(s *verbs.PortState) { s.PKeys = []verbs.PKey{verbs.DefaultPKey, secondPartition} })
 				}
 			}
-			far := b.sibling(second)
+			far := b.sibling()
 			r.run(100 * ms)
 			r.meet(a, b)
 			a.send(b, 0, 1, 9000)
@@ -105,7 +106,7 @@ func TestInterfacesComeAndGoBesideTraffic(t *testing.T) {
 			_, held := a.audit()
 
 			for round := range 20 {
-				near := a.sibling(second)
+				near := a.sibling()
 				r.run(100 * ms)
 				r.meet(near, far)
 				near.send(far, 1000, 2, 9000)
@@ -168,7 +169,7 @@ func TestAnInterfaceThatCannotBeMadeLeavesNothing(t *testing.T) {
 func TestAnInterfaceEndsWhileItsSRQShrinks(t *testing.T) {
 	r, a, b := pair(t, slowSetup, asIs)
 	_, held := a.audit()
-	near, far := a.sibling(0x8001), b.sibling(0x8001)
+	near, far := a.sibling(), b.sibling()
 	r.meet(near, far)
 	far.send(near, 0, 1, 9000)
 	r.run(10 * ms)
@@ -211,8 +212,8 @@ func TestTheLoopRunsWhileACardMakesAnInterface(t *testing.T) {
 func TestStalledPeersDoNotStarveAnotherInterface(t *testing.T) {
 	r := newRig(1)
 	defer r.close()
-	a, b := r.add(), r.add(inPartition(0x8001))
-	other := a.sibling(0x8001)
+	a, b := r.add(), r.add(inPartition(secondPartition))
+	other := a.sibling()
 	r.meet(other, b)
 	var stalled []*node
 	for range 14 {
@@ -334,7 +335,7 @@ func TestNamingAStrangerSendsItNothing(t *testing.T) {
 // A REQ names its partition itself, whichever carries it.
 func TestOnePartitionIsNoWayIntoAnother(t *testing.T) {
 	r, a, b := pair(t, asIs, asIs)
-	closed, intruder := a.sibling(0x8001), b.sibling(0x8001)
+	closed, intruder := a.sibling(), b.sibling()
 	a.ifc.SetHosts(only(b))
 	closed.ifc.SetHosts(Hosts{})
 	intruder.neighbors[a.ip] = intruder.ifc.learn(r.now, closed.ifc.Address()).mac

@@ -119,8 +119,8 @@ func TestReloadsUnderTraffic(t *testing.T) {
 		t.Helper()
 		before := stream.Received()
 		lab.Eventually(t, patience, func() error {
-			if stream.Received() < before+1<<20 {
-				return fmt.Errorf("the stream stands at %d bytes: %v", stream.Received(), stream.Err())
+			if lab.Check(t, stream.Err()); stream.Received() < before+1<<20 {
+				return fmt.Errorf("the stream stands at %d bytes", stream.Received())
 			}
 			return nil
 		})

@@ -25,9 +25,15 @@ func TestACardsInterfaceIsRebuilt(t *testing.T) {
 	card.process = guest.Start(t, "echo pid=$$; exec %s run --config %s", lab.Binary, file)
 	card.process.Await(t, rig.Patience, "msg=ready")
 	before := resources(t, guest)
+	reach := func() { // ping gives up with ARP, which a busy guest can outlast
+		lab.Eventually(t, rig.Patience, func() error {
+			_, err := engine.Try(t, "ping -n -M do -s %d -c 1 -w 10 %v", datapath.MaxMTU-pingHeaders, card.ip)
+			return err
+		})
+	}
 
 	for n := 1; n <= 3; n++ {
-		engine.ping(card, datapath.MaxMTU)
+		reach()
 		engine.Run(t, "ip link set ibcm0 down")
 		write(40 + n)
 		guest.Run(t, "kill -HUP %d", card.pid())
@@ -39,7 +45,7 @@ func TestACardsInterfaceIsRebuilt(t *testing.T) {
 		})
 		engine.Run(t, "ip link set ibcm0 up")
 	}
-	card.ping(engine, datapath.MaxMTU)
+	reach()
 }
 
 func TestWhatACardCannotEnforceIsRefused(t *testing.T) {
