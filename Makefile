@@ -1,12 +1,31 @@
 GOTEST := go run gotest.tools/gotestsum@v1.13.0 --format pkgname --
+NFPM := go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
+ARCHES ?= amd64 arm64
+DIST ?= dist
 
-.PHONY: build demo test test-interop test-fabric lint bench soak test-soak
+.PHONY: build demo package test test-interop test-fabric test-package lint bench soak test-soak
 
 build:
 	CGO_ENABLED=0 go build -o bin/ipoibd ./cmd/ipoibd
 
 demo: build
 	bin/ipoibd demo
+
+# A deb and an rpm for each of ARCHES, in DIST. Their version is the binary's, which Go takes from git, unless VERSION is set.
+package: export STAGE := $(DIST)/stage
+package: export CGO_ENABLED := 0
+package:
+	mkdir -p $(STAGE)
+	go run ./cmd/ipoibd man >$(STAGE)/ipoibd.8
+	gzip -9nf $(STAGE)/ipoibd.8
+	set -e; for ARCH in $(ARCHES); do \
+		GOARCH=$$ARCH go build -buildvcs=auto -ldflags=-w -o $(STAGE)/$$ARCH/ipoibd ./cmd/ipoibd; \
+		built=$$(go version -m $(STAGE)/$$ARCH/ipoibd | awk '$$1 == "mod" { print $$3 ~ /^v/ ? $$3 : "0.0.0" }'); \
+		for format in deb rpm; do \
+			ARCH=$$ARCH VERSION=$${VERSION:-$$built} $(NFPM) package -f packaging/nfpm.yaml -p $$format -t $(DIST); \
+		done; \
+	done
+	rm -r $(STAGE)
 
 # The summary names each test that was skipped for want of a tool or a privilege.
 test:
@@ -33,9 +52,13 @@ soak:
 test-soak:
 	$(SOAK) -timeout 10m -soak.time 20s -soak.seed $(SOAK_SEED)
 
+# Builds the packages and runs what is in them, without installing. Needs root.
+test-package:
+	go test -tags packaging -timeout 15m -count 1 -v ./test/packaging
+
 lint:
-	go vet -tags interop,fabric,soak ./...
-	golangci-lint run --build-tags interop,fabric,soak
+	go vet -tags interop,fabric,soak,packaging ./...
+	golangci-lint run --build-tags interop,fabric,soak,packaging
 
 # Needs root, iperf3, sockperf and socat.
 bench:
