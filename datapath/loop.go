@@ -14,8 +14,9 @@ import (
 // Run is the loop. It returns nil when ctx ends, or the reason why it cannot go
 // on. By then nothing uses the TAPs any more. It outlasts its interfaces.
 func (p *Port) Run(ctx context.Context) error {
-	p.owner.Lock()
-	defer p.owner.Unlock()
+	p.setLooping(true)
+	defer close(p.looped)
+	defer p.setLooping(false)
 	defer p.jobs.stop()
 	defer func() {
 		for _, i := range p.interfaces {

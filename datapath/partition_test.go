@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"runtime"
+	"sync"
 	"testing"
 	"time"
 
@@ -197,6 +199,10 @@ func TestTheLoopRunsWhileACardMakesAnInterface(t *testing.T) {
 	returned := make(chan error, 1)
 	go func() { returned <- port.Run(ctx) }()
 
+	for port.standIn() { // until the loop has begun
+		port.owner.Unlock()
+		runtime.Gosched()
+	}
 	turns := 0
 	must(0, port.Do(func() {
 		engine.fail = func() error { return port.Do(func() { turns++ }) } // which hangs if the loop waits for the card
@@ -206,6 +212,23 @@ func TestTheLoopRunsWhileACardMakesAnInterface(t *testing.T) {
 	stop()
 	if err := errors.Join(<-returned, i.Wait()); err != nil || turns < 2 || !hasEnded(i) {
 		t.Errorf("%v after %d turns, at stage %d", err, turns, i.stage)
+	}
+}
+
+func TestCallersTakeTurnsBeforeRun(t *testing.T) {
+	r := newRig(1)
+	defer r.close()
+	port, calls := r.add().port, 0
+	var callers sync.WaitGroup
+	for range 4 {
+		callers.Go(func() {
+			for range 100 {
+				must(0, port.Do(func() { calls++; runtime.Gosched() }))
+			}
+		})
+	}
+	if callers.Wait(); calls != 400 {
+		t.Errorf("%d calls were made", calls)
 	}
 }
 

@@ -62,7 +62,10 @@ type PortConfig struct {
 
 // Port is a device with the interfaces that it serves.
 type Port struct {
-	owner  sync.Mutex // held by Run, and before that by whoever uses the port
+	owner   sync.Mutex // guards looping, and the whole port while that is false
+	looping bool
+	looped  chan struct{} // closed as Run returns
+
 	config PortConfig
 	device verbs.Device
 	info   verbs.Port
@@ -107,6 +110,7 @@ func NewPort(device verbs.Device, c PortConfig) (*Port, error) {
 		return nil, err
 	}
 	p := &Port{
+		looped:     make(chan struct{}),
 		config:     c,
 		device:     device,
 		info:       info,
@@ -152,7 +156,7 @@ var ErrClosed = errors.New("the port has stopped")
 // Do runs f on the loop, and waits for it. It is for any goroutine but the loop's.
 // Before Run, the caller's goroutine stands in for the loop.
 func (p *Port) Do(f func()) error {
-	if p.owner.TryLock() {
+	if p.standIn() {
 		defer p.owner.Unlock()
 		if p.jobs.stopped() {
 			return ErrClosed
@@ -170,9 +174,25 @@ func (p *Port) Do(f func()) error {
 	}
 }
 
+// standIn takes the owner's lock and reports true, unless the loop runs.
+func (p *Port) standIn() bool {
+	p.owner.Lock()
+	if p.looping {
+		p.owner.Unlock()
+		return false
+	}
+	return true
+}
+
+func (p *Port) setLooping(looping bool) {
+	p.owner.Lock()
+	defer p.owner.Unlock()
+	p.looping = looping
+}
+
 // borrow makes the calling goroutine the port's owner, while the loop stands still.
 func (p *Port) borrow() (giveBack func()) {
-	if p.owner.TryLock() {
+	if p.standIn() {
 		return p.owner.Unlock
 	}
 	lent, back := make(chan struct{}), make(chan struct{})
@@ -180,7 +200,7 @@ func (p *Port) borrow() (giveBack func()) {
 	select {
 	case <-lent:
 		return func() { close(back) }
-	case <-p.jobs.ended:
+	case <-p.looped:
 		p.owner.Lock()
 		return p.owner.Unlock
 	}

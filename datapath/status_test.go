@@ -53,8 +53,8 @@ func crowded(t testing.TB) *node {
 
 // snapshot plays the loop for Snapshot, calls between after each of its turns, and returns how long those took.
 func (n *node) snapshot(between func(turn int)) (s Status, turns []time.Duration, err error) {
-	n.port.owner.Lock()
-	defer n.port.owner.Unlock()
+	n.port.setLooping(true)
+	defer n.port.setLooping(false)
 	done, jobs := make(chan struct{}), n.port.jobs
 	go func() { s, err = n.ifc.Snapshot(); close(done) }()
 	for {
