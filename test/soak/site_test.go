@@ -100,6 +100,8 @@ func newSite(t *testing.T) *site {
 		}
 	}
 	for _, st := range s.stations {
+		// More would only queue for the CPU, and stretch TCP's timeouts to many seconds.
+		lab.Check(t, st.Sysctl("ipv4/tcp_wmem", "4096 16384 1048576"))
 		lab.Run(t, st.Host, fmt.Sprintf("ip link set %s up", st.device))
 		lab.Run(t, st.Host, fmt.Sprintf("ip addr add %v/24 dev %s", st.addrs[0], st.device))
 		lab.Run(t, st.Host, fmt.Sprintf("ip addr add %v/64 dev %s nodad", st.addrs[1], st.device))
