@@ -28,8 +28,9 @@ type datagrams struct {
 	receive     func(now time.Time, from verbs.Source, payload []byte)
 	drops       *drop.Counts
 	fail        func(error)
-	waiting     int                // sends that wait for their address handle
-	sending     ring.Ring[*handle] // of each send that has not completed
+	broke       func(time.Time, error) // follows the stop of a QP that has failed; nil if that is its end
+	waiting     int                    // sends that wait for their address handle
+	sending     ring.Ring[*handle]     // of each send that has not completed
 }
 
 // datagram is a message with its destination, less the address handle.
@@ -155,13 +156,15 @@ func (g datagram) discard(why drop.Reason) {
 }
 
 func (d *datagrams) complete(now time.Time, c *verbs.Completion) {
-	var err error
 	switch c.Kind {
 	case verbs.Sent:
 		d.sending.Pop().sending--
 		d.port.pool.Put(srq.Slot(c.ID))
 		if c.Status != verbs.Success {
 			d.drops[drop.SendFailed]++
+			if d.broke != nil { // the send queue has stopped
+				d.failed(now, fmt.Errorf("a send ended with %v", c.Status))
+			}
 		}
 	case verbs.Received:
 		b := d.buffer(c.ID)
@@ -169,22 +172,27 @@ func (d *datagrams) complete(now time.Time, c *verbs.Completion) {
 		case verbs.Success:
 			d.receive(now, c.From, b.Data[verbs.GRHLen:][:c.Len])
 		case verbs.Flushed:
-			if !d.stopped() {
-				err = fmt.Errorf("a receive ended with %v", c.Status)
-			}
+			d.failed(now, fmt.Errorf("a receive ended with %v", c.Status))
 		default:
 			d.drops[drop.Malformed]++
 		}
-		if err == nil {
-			err = d.qp.PostRecv(c.ID, b)
+		if err := d.qp.PostRecv(c.ID, b); err != nil {
+			d.die(err)
 		}
 	default:
-		if !d.stopped() {
-			err = errQPFailed
-		}
+		d.failed(now, errQPFailed)
 	}
-	if err != nil {
+}
+
+// failed acts on a sign that the QP is in an error state, as is expected of a stopped one.
+func (d *datagrams) failed(now time.Time, err error) {
+	switch {
+	case d.stopped():
+	case d.broke == nil:
 		d.die(err)
+	default:
+		d.stop()
+		d.broke(now, err)
 	}
 }
 

@@ -96,7 +96,8 @@ type Interface struct {
 	share *share
 	gate  *gate // nil if all hosts get in
 	life
-	slots int // of the send pool, that its frames hold
+	repair repair
+	slots  int // of the send pool, that its frames hold
 
 	ackTimeoutGiven bool // so paths have no say in it
 
@@ -145,7 +146,7 @@ func (p *Port) AddInterface(c Config) (*Interface, error) {
 	}
 	i.address = arp.Address{QPN: qp.QPN(), GID: p.info.GID}
 	i.ud = &datagrams{port: p, qp: &stoppedQP{UD: qp, buffers: udRecvDepth}, depth: udRecvDepth, size: udBuffer, receive: i.receiveDatagram, drops: &i.drops}
-	i.ud.fail = i.end
+	i.ud.fail, i.ud.broke = i.end, i.datagramsBroke
 	p.interfaces, p.fds = append(p.interfaces, i), append(p.fds, unix.PollFd{Fd: -1})
 	if err := i.makeQueues(); err != nil {
 		i.end(err)

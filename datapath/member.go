@@ -106,7 +106,7 @@ func (m *member) turn(now time.Time) {
 	if due(m.retryAt, now) {
 		m.retryAt = time.Time{}
 	}
-	for progress := true; progress && !m.busy && m.retryAt.IsZero(); {
+	for progress := !m.ifc.repair.waiting(now); progress && !m.busy && m.retryAt.IsZero(); {
 		progress = m.rekey() || m.reattach()
 	}
 	m.showCarrier(now)
@@ -114,10 +114,11 @@ func (m *member) turn(now time.Time) {
 }
 
 func (m *member) deadline() time.Time {
+	next := timer.Earliest(m.retryAt, m.ifc.repair.at)
 	if m.listing {
-		return m.retryAt
+		return next
 	}
-	return timer.Earliest(m.retryAt, m.listAt)
+	return timer.Earliest(next, m.listAt)
 }
 
 // takeTerms gives the interface the keys and the MTU of its broadcast group.

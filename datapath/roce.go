@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/internal/timer"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -66,13 +67,25 @@ func (*roce) settle(now time.Time, c *conn, done func(time.Time, error)) {
 	done(now, nil)
 }
 
-func (*roce) shut(time.Time, *Interface) bool       { return true }
+func (r *roce) turn(now time.Time) {
+	for _, i := range r.port.interfaces {
+		for i.mend(now) {
+		}
+	}
+}
+
+func (r *roce) deadline() (next time.Time) {
+	for _, i := range r.port.interfaces {
+		next = timer.Earliest(next, i.repair.at)
+	}
+	return next
+}
+
+func (*roce) shut(_ time.Time, i *Interface) bool   { return !i.repair.busy }
 func (*roce) linkChanged(*Interface)                {}
 func (*roce) describe(*Interface, *Status)          {}
 func (*roce) remove(*peer)                          {}
 func (*roce) heardAt(time.Time, *peer, verbs.LID)   {}
 func (*roce) doubt(time.Time, *peer)                {}
 func (*roce) complete(time.Time, *verbs.Completion) {}
-func (*roce) turn(time.Time)                        {}
-func (*roce) deadline() time.Time                   { return time.Time{} }
 func (*roce) close(time.Time)                       {}

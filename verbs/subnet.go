@@ -58,7 +58,8 @@ type AgentConfig struct {
 
 // ReservedUD is a datagram QP that keeps its number, and its groups, while its
 // keys come and go. It takes posts only between Bind and Unbind. Its owner may go
-// on using it during Attach and Detach.
+// on using it during Attach and Detach. The QP of CreateUD is one too, already bound,
+// and Unbind and Bind are also the way back from the error state.
 type ReservedUD interface {
 	UD
 	// Bind makes the QP ready, with the entry that the port's table now has for

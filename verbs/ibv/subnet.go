@@ -32,9 +32,7 @@ func (d dir) state(gidIndex int) verbs.PortState {
 	return s
 }
 
-// reservedUD waits in the Reset state for its first keys, and in Error for later ones.
-type reservedUD struct{ *ud }
-
+// ReserveUD leaves the QP in the Reset state for its first keys. It waits in Error for later ones.
 func (d *device) ReserveUD(sendDepth, recvDepth int) (verbs.ReservedUD, error) {
 	if min(sendDepth, recvDepth) < 1 || max(sendDepth, recvDepth) > d.port.MaxSendDepth {
 		return nil, fmt.Errorf("a work queue on %s holds 1 to %d requests, not %d and %d", d.port.Name, d.port.MaxSendDepth, sendDepth, recvDepth)
@@ -51,11 +49,11 @@ func (d *device) ReserveUD(sendDepth, recvDepth int) (verbs.ReservedUD, error) {
 		qp.discard()
 		return nil, err
 	}
-	return reservedUD{d.addUD(qp, recvDepth)}, nil
+	return d.addUD(qp, recvDepth), nil
 }
 
 // Bind goes by way of Reset, the only one to another entry of the partition table that all cards have.
-func (q reservedUD) Bind(pkey verbs.PKey, qkey verbs.QKey) error {
+func (q *ud) Bind(pkey verbs.PKey, qkey verbs.QKey) error {
 	d := q.dev
 	if err := d.enter(); err != nil {
 		return err
@@ -74,7 +72,7 @@ func (q reservedUD) Bind(pkey verbs.PKey, qkey verbs.QKey) error {
 	return q.makeDatagramsReady()
 }
 
-func (q reservedUD) Unbind() error {
+func (q *ud) Unbind() error {
 	if err := q.dev.enter(); err != nil {
 		return err
 	}

@@ -2,19 +2,17 @@ package soft
 
 import "github.com/ipoibd/ipoibd/verbs"
 
-// reservedUD is a datagram QP that admits nothing while its P_Key is 0.
-type reservedUD struct{ *ud }
-
 // ReserveUD is that of [verbs.SubnetDevice], for an engine that stands in for a card.
+// A QP admits nothing while its P_Key is 0.
 func (d *Device) ReserveUD(sendDepth, recvDepth int) (verbs.ReservedUD, error) {
 	qp, err := d.CreateUD(verbs.UDConfig{SendDepth: sendDepth, RecvDepth: recvDepth})
 	if err != nil {
 		return nil, err
 	}
-	return reservedUD{qp.(*ud)}, nil
+	return qp.(*ud), nil
 }
 
-func (q reservedUD) Bind(pkey verbs.PKey, qkey verbs.QKey) error {
+func (q *ud) Bind(pkey verbs.PKey, qkey verbs.QKey) error {
 	if q.sends.Len()+q.buffers.Len() > 0 {
 		return verbs.ErrNotReady
 	}
@@ -22,7 +20,7 @@ func (q reservedUD) Bind(pkey verbs.PKey, qkey verbs.QKey) error {
 	return nil
 }
 
-func (q reservedUD) Unbind() error {
+func (q *ud) Unbind() error {
 	q.config.PKey = 0
 	q.flush()
 	return nil
