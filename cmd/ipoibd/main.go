@@ -12,6 +12,7 @@ import (
 	"syscall"
 
 	"github.com/alecthomas/kong"
+	"github.com/coreos/go-systemd/v22/journal"
 
 	"github.com/ipoibd/ipoibd/bench"
 	"github.com/ipoibd/ipoibd/internal/conffile"
@@ -89,6 +90,10 @@ func main() {
 }
 
 func exit(status int, err error) {
-	fmt.Fprintln(os.Stderr, "ipoibd:", err)
+	var priority string
+	if is, _ := journal.StderrIsJournalStream(); is {
+		priority = priorities["ERROR"]
+	}
+	fmt.Fprintln(os.Stderr, priority+"ipoibd:", err)
 	os.Exit(status)
 }
