@@ -33,6 +33,8 @@ type conn struct {
 	mtu     int // the largest IP packet that the peer takes
 	flight  int // the dialler's declaration, or 0; once ready, only if the peer relies on it
 	sending ring.Ring[message]
+	// peerAckTimeout is that of the peer's QP, if the peer dialled.
+	peerAckTimeout verbs.Timeout
 
 	offload bool // its messages may have work left on them
 	tooWide bool // failed for its path MTU, through no fault of its messages
@@ -165,6 +167,7 @@ func (c *conn) sent(now time.Time, status verbs.Status) {
 		i.port.cm.Seen(now, c.cm)
 		p.heard(now)
 		p.failures = 0
+		i.rc.Sent.add(m.size)
 		if c.mayWiden(now) && c.sending.Len() == 0 {
 			c.close(now)
 		}

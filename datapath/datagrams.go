@@ -7,6 +7,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/packet"
 	"github.com/ipoibd/ipoibd/internal/ring"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -31,6 +32,7 @@ type datagrams struct {
 	broke       func(time.Time, error) // follows the stop of a QP that has failed; nil if that is its end
 	waiting     int                    // sends that wait for their address handle
 	sending     ring.Ring[*handle]     // of each send that has not completed
+	traffic     Traffic
 }
 
 // datagram is a message with its destination, less the address handle.
@@ -143,6 +145,9 @@ func (g datagram) post(h *handle) {
 	case err == nil:
 		h.sending++
 		d.sending.Push(h)
+		if etherType(d.port.wire(g.message).Data) != packet.InBandCM {
+			d.traffic.Sent.add(g.size)
+		}
 	case errors.Is(err, verbs.ErrNotReady):
 		g.discard(drop.LinkDown)
 	default:

@@ -126,7 +126,7 @@ func (i *Interface) accept(now time.Time, e cm.Event) {
 	c := p.newConn()
 	c.cm, i.port.byCM[e.Conn] = e.Conn, c
 	c.agree(e)
-	c.flight = e.Peer.Flight
+	c.flight, c.peerAckTimeout = e.Peer.Flight, e.PeerAckTimeout
 	p.in = append(p.in, c)
 
 	// A new GUID means that the peer has restarted, and knows nothing of our connection.

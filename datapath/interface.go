@@ -122,6 +122,8 @@ type Interface struct {
 	gated      []*peer // those whose next packet waits for receive buffers
 	unanswered []*conn // those whose REP does
 
+	rc Traffic // that of UD is in ud
+
 	rnrRetryExceeded, retryExceeded, reconnects uint64
 	reconnecting                                time.Duration
 	drops                                       drop.Counts

@@ -62,7 +62,7 @@ func (c *conn) heed(now time.Time) (why string) {
 		n.mtu, n.until, c.tooWide = f.PathMTU, now.Add(backoff(n.tries, leastNarrows, mostNarrows)), true
 		return f.Text
 	case f.Text != n.told:
-		n.told, p.lastError = f.Text, f.Text
+		n.told, p.lastError, p.lastErrorAt = f.Text, f.Text, now
 		p.log(now, slog.LevelWarn, "an offload has failed", slog.String("reason", f.Text))
 	}
 	return ""

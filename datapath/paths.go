@@ -75,7 +75,7 @@ func (ib *infiniBand) unicast(now time.Time, to *peer, m message) {
 	case errors.Is(err, sa.ErrPending), err == nil && len(to.unrouted) > 0:
 		to.unrouted = ib.hold(i, to.unrouted, m)
 	case err != nil:
-		to.lastError = noPath(err).Error()
+		to.lastError, to.lastErrorAt = noPath(err).Error(), now
 		i.discard(m, drop.NoPath)
 	default:
 		i.ud.send(now, m, to.path, to.address.QPN, i.qkey)
@@ -90,7 +90,7 @@ func (ib *infiniBand) route(now time.Time, p *peer) bool {
 	}
 	err := ib.lookUp(now, p)
 	if err != nil && !errors.Is(err, sa.ErrPending) {
-		p.lastError, p.dialAt = noPath(err).Error(), now.Add(mostRedial)
+		p.lastError, p.lastErrorAt, p.dialAt = noPath(err).Error(), now, now.Add(mostRedial)
 	}
 	return err == nil
 }

@@ -53,6 +53,11 @@ func (i *Interface) deliver(now time.Time, src packet.MAC, peer *peer, from *ver
 		return
 	}
 	eth, body := packet.Ethernet{Dst: i.link.MAC, Src: src, Type: etherType(message)}, message[headerLen:]
+	if from == &overRC {
+		i.rc.Received.add(len(body))
+	} else {
+		i.ud.traffic.Received.add(len(body))
+	}
 	if peer != nil {
 		peer.answered(now)
 	}

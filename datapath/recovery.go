@@ -24,6 +24,7 @@ type recovery struct {
 	marked       bool      // it has shown itself to be an ipoibd
 	brokenAt     time.Time // when the last connection failed, until it is replaced
 	lastError    string
+	lastErrorAt  time.Time
 	narrows      narrows
 }
 
@@ -63,7 +64,7 @@ func (p *peer) failed(now time.Time, text, why string) {
 		p.log(now, slog.LevelWarn, text, slog.String("reason", why))
 	}
 	p.failures++
-	p.lastError = why
+	p.lastError, p.lastErrorAt = why, now
 	if p.queued() > 0 {
 		p.pump(now)
 	}

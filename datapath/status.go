@@ -43,7 +43,7 @@ type Status struct {
 	Drops        map[string]uint64 `json:"drops"`
 	// PortDrops is the part of Drops that belongs to no one interface, and so is in that of each on the port.
 	PortDrops map[string]uint64     `json:"port_drops"`
-	Traffic   map[Transport]Traffic `json:"traffic,omitempty"`
+	Traffic   map[Transport]Traffic `json:"traffic"`
 	Peers     []PeerStatus          `json:"peers"`
 	Guests    []GuestStatus         `json:"guests"`
 
@@ -62,6 +62,8 @@ type Volume struct {
 	Packets uint64 `json:"packets"`
 	Bytes   uint64 `json:"bytes"`
 }
+
+func (v *Volume) add(bytes int) { v.Packets, v.Bytes = v.Packets+1, v.Bytes+uint64(bytes) }
 
 // SubnetStatus is what an InfiniBand subnet has given an interface and its port.
 type SubnetStatus struct {
@@ -216,6 +218,7 @@ func (i *Interface) ownStatus() Status {
 		PortCounters: transport.PortWide,
 		Drops:        drops.ByName(),
 		PortDrops:    transport.Drops.ByName(),
+		Traffic:      map[Transport]Traffic{RC: i.rc, UD: i.ud.traffic},
 		Peers:        []PeerStatus{},
 		Guests:       i.guestStatus(),
 		SendBuffers:  p.sendBuffers(),
@@ -256,6 +259,9 @@ func (p *peer) status(now time.Time) PeerStatus {
 		MAC: p.mac, GID: p.address.GID, QPN: p.address.QPN, IPs: p.ips.list(), LID: p.path.DLID, Transport: RC, State: PeerIdle,
 		PathMTU: i.mtu.Bytes(), MTU: i.datagramMTU(), Queued: p.queued(), LastError: p.lastError,
 	}
+	if p.lastError != "" {
+		s.LastErrorAgeSeconds = new(now.Sub(p.lastErrorAt).Round(time.Millisecond).Seconds())
+	}
 	var agreed *conn
 	if len(p.in) > 0 {
 		agreed = p.in[len(p.in)-1]
@@ -291,13 +297,9 @@ func (c *conn) outbound() *ConnRetries {
 func (c *conn) inbound() *ConnRetries {
 	i := c.peer.ifc
 	// Our REP gives the RNR retry count. An ipoibd keeps to its own if that is lower, as we do.
-	r := &ConnRetries{RNRTimer: new(c.params.RNRTimer.Code()), RNRRetry: i.config.RNRRetry, Retry: c.params.Retry}
+	r := &ConnRetries{RNRTimer: new(c.params.RNRTimer.Code()), RNRRetry: i.config.RNRRetry, AckTimeout: new(c.peerAckTimeout), Retry: c.params.Retry}
 	if c.peer.marked {
 		r.RNRRetry = c.params.RNRRetry
-	}
-	// Our QP's timeout is the REQ's, unless it was raised to the port's.
-	if c.params.AckTimeout > max(i.port.info.AckTimeout, 1) {
-		r.AckTimeout = new(c.params.AckTimeout)
 	}
 	return r
 }

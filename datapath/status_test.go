@@ -118,3 +118,26 @@ func BenchmarkStatus(b *testing.B) {
 		b.ReportMetric(float64(all[len(all)*99/100]), "ns/p99-step")
 	})
 }
+
+func TestStatusCountsTrafficAndAgesErrors(t *testing.T) {
+	r, a, b := pair(t, inBand, inBand) // whose MADs are no traffic
+	a.send(b, 0, 3, 60000)
+	r.run(10 * ms)
+	const arpSize = 56 // with two 20-byte addresses
+	resolution, data := Volume{1, arpSize}, Volume{3, 180000}
+	if got := a.ifc.Status().Traffic; got[RC] != (Traffic{Sent: data}) || got[UD] != (Traffic{resolution, resolution}) {
+		t.Errorf("the sender has %+v", got)
+	}
+	if got := b.ifc.Status().Traffic; got[RC] != (Traffic{Received: data}) || got[UD] != (Traffic{resolution, resolution}) {
+		t.Errorf("the receiver has %+v", got)
+	}
+	if in := b.peer(a).Inbound; *in.AckTimeout != *a.peer(b).Outbound.AckTimeout || a.peer(b).LastErrorAgeSeconds != nil {
+		t.Errorf("ACK timeout %v, and %+v", in.AckTimeout, a.peer(b))
+	}
+
+	a.ifc.peers.find(b.mac).out.fail(r.now, "a fault")
+	r.run(1500 * ms)
+	if p := a.peer(b); p.LastError != "a fault" || *p.LastErrorAgeSeconds != 1.5 {
+		t.Errorf("%q, %v s ago", p.LastError, *p.LastErrorAgeSeconds)
+	}
+}

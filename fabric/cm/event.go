@@ -33,6 +33,8 @@ type Event struct {
 	// Params lacks only RNRTimer. Its RNRRetry is what the peer asks for, which
 	// may be [verbs.RetryForever]; Linux merely echoes the count in the REQ.
 	Params verbs.RCParams
+	// PeerAckTimeout is that of the peer's own QP. Requested has it.
+	PeerAckTimeout verbs.Timeout
 
 	// Cause comes with Closed.
 	Cause Cause
@@ -102,7 +104,7 @@ func (m *Manager) NextEvent() (Event, bool) {
 	if e.Kind == Requested || e.Kind == Replied {
 		event.Route, event.Params = e.Conn.Route(), e.Conn.Params()
 		event.Peer, event.Params.Burst = parsePrivate(e.Conn.PeerPrivate())
-		event.Peer.GUID = e.Conn.PeerGUID()
+		event.Peer.GUID, event.PeerAckTimeout = e.Conn.PeerGUID(), e.Conn.PeerAckTimeout()
 	}
 	return event, true
 }

@@ -89,10 +89,7 @@ func (a *attachment) start() {
 	}
 }
 
-func (a *attachment) status() (s datapath.Status, err error) {
-	err = a.port.Do(func() { s = a.ifc.Status() })
-	return s, err
-}
+func (a *attachment) status() (datapath.Status, error) { return a.ifc.Snapshot() }
 
 // detach gives back all but the TAP.
 func (a *attachment) detach() {

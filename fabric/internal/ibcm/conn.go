@@ -45,6 +45,7 @@ type Conn struct {
 	params      verbs.RCParams
 	peerGUID    verbs.GUID
 	peerPrivate []byte
+	peerAck     verbs.Timeout
 
 	timer   timer.Timer[*Conn]
 	last    mad.MAD       // what a timeout or a duplicate makes us repeat
@@ -72,6 +73,9 @@ func (c *Conn) Params() verbs.RCParams { return c.params }
 
 // PeerGUID returns the GUID of the peer's channel adapter.
 func (c *Conn) PeerGUID() verbs.GUID { return c.peerGUID }
+
+// PeerAckTimeout returns the ACK timeout in the peer's REQ, or 0 if we dialled.
+func (c *Conn) PeerAckTimeout() verbs.Timeout { return c.peerAck }
 
 // PeerPrivate returns the whole private area of the peer's REQ or REP.
 func (c *Conn) PeerPrivate() []byte { return c.peerPrivate }

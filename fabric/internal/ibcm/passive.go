@@ -48,7 +48,7 @@ func (m *Manager) onREQ(now time.Time, from Route, tid uint64, msg *req) error {
 	c.state, c.route, c.tid, c.private = reqReceived, from, tid, terms.Private
 	c.ids.remote, c.alternate = msg.localID, msg.alternate != reqPath{}
 	c.wait, c.retries, c.giveUp = peerWait(msg.localTimeout), msg.maxRetries, now.Add(halfOpenLimit)
-	c.service, c.peerGUID, c.peerPrivate = msg.service, msg.guid, msg.private[:]
+	c.service, c.peerGUID, c.peerPrivate, c.peerAck = msg.service, msg.guid, msg.private[:], msg.primary.ackTimeout
 	c.params = verbs.RCParams{
 		Path:       m.returnPath(from, msg, terms.PKey),
 		RemoteQPN:  msg.qpn,
