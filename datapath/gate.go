@@ -71,10 +71,10 @@ func (g *gate) Admits(gid verbs.GID) bool {
 	return g == nil || slices.ContainsFunc(g.networks, func(n netip.Prefix) bool { return n.Contains(addr) }) || g.hosts[gid]
 }
 
-func (g *gate) Refused(now time.Time, from verbs.GID) {
+func (g *gate) Refused(_ time.Time, from verbs.GID) {
 	i := g.ifc
 	i.drops[drop.NotAllowed]++
-	if len(g.strangers) < maxStrangers && !g.strangers[from] && i.port.logLimit.AllowN(now, 1) {
+	if len(g.strangers) < maxStrangers && !g.strangers[from] {
 		g.strangers[from] = true
 		i.port.config.Log.Warn("a host outside the device's subnets is refused: to let it in, name it with --peer or its network with --allow",
 			"interface", i.link.Name, "host", from.Addr())

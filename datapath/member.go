@@ -109,7 +109,7 @@ func (m *member) turn(now time.Time) {
 	for progress := !m.ifc.repair.waiting(now); progress && !m.busy && m.retryAt.IsZero(); {
 		progress = m.rekey() || m.reattach()
 	}
-	m.showCarrier(now)
+	m.showCarrier()
 	m.turnGroups(now)
 }
 
@@ -164,7 +164,7 @@ func (m *member) change(work func() error, done func()) {
 		}
 		port := m.ifc.port
 		now := port.config.clock()
-		if m.fault == nil && port.logLimit.AllowN(now, 1) {
+		if m.fault == nil {
 			port.config.Log.Error("the card refuses a change, which will be tried again", "interface", m.ifc.link.Name, "reason", err)
 		}
 		m.fault, m.retryAt = err, now.Add(retrySetup)
@@ -204,11 +204,10 @@ func (m *member) explain() string {
 	return preparing
 }
 
-func (m *member) showCarrier(now time.Time) {
+func (m *member) showCarrier() {
 	i := m.ifc
 	if reason := m.explain(); reason != m.reason {
 		switch m.reason = reason; {
-		case !i.port.logLimit.AllowN(now, 1):
 		case reason == "":
 			i.port.config.Log.Info("carrier", "interface", i.link.Name, "lid", m.ib.state.LID, "datagram_mtu", i.datagramMTU())
 		case reason != preparing && m.link.State().Fault != sa.Joining:

@@ -210,10 +210,7 @@ func (p *peer) review(now time.Time) {
 	p.schedule(now)
 }
 
-func (p *peer) log(now time.Time, level slog.Level, text string, attrs ...slog.Attr) {
-	port := p.ifc.port
-	if port.logLimit.AllowN(now, 1) {
-		attrs = append([]slog.Attr{slog.String("interface", p.ifc.link.Name), slog.String("peer", p.address.GID.Addr().String())}, attrs...)
-		port.config.Log.LogAttrs(context.Background(), level, text, attrs...)
-	}
+func (p *peer) log(_ time.Time, level slog.Level, text string, attrs ...slog.Attr) {
+	attrs = append([]slog.Attr{slog.String("interface", p.ifc.link.Name), slog.String("peer", p.address.GID.Addr().String())}, attrs...)
+	p.ifc.port.config.Log.LogAttrs(context.Background(), level, text, attrs...)
 }

@@ -23,7 +23,6 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-	"golang.org/x/time/rate"
 
 	"github.com/ipoibd/ipoibd/fabric/cm"
 	"github.com/ipoibd/ipoibd/fabric/pathd"
@@ -36,16 +35,13 @@ import (
 const (
 	// sendSlots bounds all that waits or is in flight toward the fabric: 128 MiB.
 	sendSlots = 2048
-	// What peers can make the daemon log: a burst of logBurst lines, then one every logEvery.
-	logBurst = 30
-	logEvery = 2 * time.Second
 )
 
 // PortConfig describes a Port. The zero value is a good one.
 type PortConfig struct {
 	// CM says how connection management travels.
 	CM Carrier
-	// Log gets news of connections, at a limited rate.
+	// Log gets news of connections. Peers can cause it at any rate, and its handler must not block.
 	Log *slog.Logger
 	// Alone reports that no kernel interface can be on an InfiniBand port. Memberships
 	// are the port's, so groups are left only then, and never if it is nil.
@@ -88,7 +84,6 @@ type Port struct {
 	fds         []unix.PollFd // the jobs' wake-up, then each interface's TAP
 	completions [64]verbs.Completion
 	drops       drop.Counts // those that belong to no one interface
-	logLimit    *rate.Limiter
 	fatal       error
 	fragmentID  uint32
 }
@@ -119,7 +114,6 @@ func NewPort(device verbs.Device, c PortConfig) (*Port, error) {
 		byQPN:      map[verbs.QPN]*conn{},
 		byCM:       map[*cm.Conn]*conn{},
 		fds:        []unix.PollFd{{Fd: int32(jobs.fd), Events: unix.POLLIN}},
-		logLimit:   rate.NewLimiter(rate.Every(logEvery), logBurst),
 		fragmentID: uint32(c.random.Uint64()),
 	}
 	p.handles = handles{port: p, byPath: map[verbs.Path]*handle{}}

@@ -32,7 +32,7 @@ func (s *pathService) tick(now time.Time) {
 		s.Tick(now)
 	}
 	if err := s.Err(); (err != nil) != s.failing {
-		if s.failing = err != nil; s.failing && s.port.logLimit.AllowN(now, 1) {
+		if s.failing = err != nil; s.failing {
 			s.port.config.Log.Warn("asking the subnet administrator in pathd's place", "pathd", s.port.config.Pathd, "reason", err)
 		}
 	}

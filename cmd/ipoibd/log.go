@@ -7,9 +7,12 @@ import (
 	"math"
 	"os"
 	"regexp"
+	"sync/atomic"
 	"time"
 
 	"github.com/coreos/go-systemd/v22/journal"
+
+	"github.com/ipoibd/ipoibd/internal/loglimit"
 )
 
 type logFormat string
@@ -27,7 +30,8 @@ type logFlags struct {
 // logger writes to standard error, in a format and from a level that may change while it is in use.
 type logger struct {
 	*slog.Logger
-	*logQueue
+	queue      *logQueue
+	limit      loglimit.Handler
 	text, json slog.LevelVar
 }
 
@@ -37,12 +41,22 @@ func newLogger(flags logFlags) *logger {
 	if is, _ := journal.StderrIsJournalStream(); is {
 		out, replace = journalStream{out}, dropTime
 	}
-	l := &logger{logQueue: newLogQueue(out)}
-	l.Logger = slog.New(slog.NewMultiHandler(
-		slog.NewTextHandler(l.logQueue, &slog.HandlerOptions{Level: &l.text, ReplaceAttr: replace}),
-		slog.NewJSONHandler(l.logQueue, &slog.HandlerOptions{Level: &l.json, ReplaceAttr: replace})))
+	l := &logger{queue: newLogQueue()}
+	formats := func(w io.Writer) slog.Handler {
+		return slog.NewMultiHandler(
+			slog.NewTextHandler(w, &slog.HandlerOptions{Level: &l.text, ReplaceAttr: replace}),
+			slog.NewJSONHandler(w, &slog.HandlerOptions{Level: &l.json, ReplaceAttr: replace}))
+	}
+	go l.queue.drain(out, slog.New(formats(out)))
+	l.limit = loglimit.New(formats(l.queue))
+	l.Logger = slog.New(l.limit)
 	l.set(flags)
 	return l
+}
+
+func (l *logger) close() {
+	l.limit.Close()
+	l.queue.close()
 }
 
 func (l *logger) set(flags logFlags) {
@@ -81,27 +95,36 @@ const (
 )
 
 // logQueue keeps the packet loop from waiting for whoever reads the log: a full
-// pipe, a slow disk, a terminal after Ctrl-S. When it is full, the newest line is lost.
+// pipe, a slow disk, a terminal after Ctrl-S. When it is full, the newest line is lost, and counted.
 type logQueue struct {
 	lines   chan []byte
 	written chan struct{}
+	lost    atomic.Uint64
 }
 
-func newLogQueue(w io.Writer) *logQueue {
-	q := &logQueue{make(chan []byte, logBacklog), make(chan struct{})}
-	go func() {
-		defer close(q.written)
-		for line := <-q.lines; line != nil; line = <-q.lines {
+func newLogQueue() *logQueue {
+	return &logQueue{lines: make(chan []byte, logBacklog), written: make(chan struct{})}
+}
+
+// drain writes the lines to w until close. Whenever it has caught up, it tells direct of those that were lost.
+func (q *logQueue) drain(w io.Writer, direct *slog.Logger) {
+	defer close(q.written)
+	for open := true; open; {
+		line := <-q.lines
+		if open = line != nil; open {
 			_, _ = w.Write(line) // there is nowhere else to say so
 		}
-	}()
-	return q
+		if (!open || len(q.lines) == 0) && q.lost.Load() > 0 {
+			direct.Warn("log lines were lost", "count", q.lost.Swap(0))
+		}
+	}
 }
 
 func (q *logQueue) Write(line []byte) (int, error) {
 	select {
 	case q.lines <- bytes.Clone(line):
 	default:
+		q.lost.Add(1)
 	}
 	return len(line), nil
 }
