@@ -109,6 +109,10 @@ func (p *Port) manage(now time.Time) {
 func (p *Port) sendMADs(now time.Time) {
 	for out, ok := p.cm.NextMAD(); ok; out, ok = p.cm.NextMAD() {
 		r := out.Route
+		if !p.mayAnswer(now, r.Path.DGID) {
+			p.drops[drop.PeerLimit]++
+			continue
+		}
 		if r.Via == verbs.GSIQPN {
 			p.gsi.sendMAD(now, &out.MAD, r.Path, r.QPN, r.QKey)
 			continue

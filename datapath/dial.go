@@ -162,6 +162,7 @@ func (c *conn) answer(now time.Time) {
 
 // established retires the peer's earlier connections, whose DREQs may have been lost.
 func (c *conn) established(now time.Time) {
+	c.peer.befriend()
 	for c.peer.in[0] != c && slices.Contains(c.peer.in, c) {
 		c.peer.in[0].close(now)
 	}

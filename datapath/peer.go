@@ -39,6 +39,8 @@ type peer struct {
 	timer  timer.Timer[*peer]
 	usedAt time.Time
 
+	familiar bool // and not a stranger
+
 	// Packets leave from urgent first: those back from a failed QP, fragments, and those that may pass.
 	urgent, queue ring.Ring[message]
 	backlog       backlog
@@ -72,9 +74,14 @@ func (p *peer) send(now time.Time, m message) {
 	p.usedAt = now
 	p.checkSilence(now)
 	if m.control && p.resolved() {
-		p.sendDatagram(now, m)
+		if i.port.mayAnswer(now, p.address.GID) {
+			p.sendDatagram(now, m)
+		} else {
+			i.discard(m, drop.PeerLimit)
+		}
 		return
 	}
+	p.befriend()
 	held, limit := p.queued(), min(peerQueue, sendSlots-i.port.pool.InUse())
 	if p.out != nil {
 		held += p.out.sending.Len()

@@ -56,8 +56,9 @@ func (i *Interface) addPeer(now time.Time, mac packet.MAC) *peer {
 			return nil
 		}
 		ps.hand = (ps.hand + 1) % maxPeers
-		if p := ps.byID[ps.hand]; p.idle() {
+		if p := ps.byID[ps.hand]; p.expendable(now) {
 			p.forget()
+			i.drops[drop.PeerLimit]++
 		}
 	}
 	p := &peer{ifc: i, mac: mac, id: srq.Peer(len(ps.byID)), usedAt: now}
@@ -86,6 +87,7 @@ func (p *peer) forget() {
 	if !p.resolved() {
 		i.peers.unresolved--
 	}
+	p.estrange()
 	i.peers.retire(p)
 	delete(i.peers.byMAC, p.mac)
 	i.peers.byID[p.id], i.peers.last = nil, nil
@@ -96,6 +98,10 @@ func (p *peer) forget() {
 // a connection. It returns nil for one that cannot be a peer.
 func (i *Interface) learn(now time.Time, a arp.Address) *peer {
 	if !a.IsUnicast() || a.QPN == i.address.QPN && a.GID == i.address.GID {
+		return nil
+	}
+	if !i.gate.Admits(a.GID) {
+		i.gate.Refused(now, a.GID)
 		return nil
 	}
 	p := i.peers.find(a.MAC())

@@ -76,6 +76,7 @@ type Port struct {
 	byQPN      map[verbs.QPN]*conn
 	byCM       map[*cm.Conn]*conn
 	handles    handles
+	strangers  strangers
 	timers     timer.Heap[*peer]
 
 	spare    srq.Slot // for the next frame from a TAP
@@ -110,12 +111,13 @@ func NewPort(device verbs.Device, c PortConfig) (*Port, error) {
 		device:     device,
 		info:       info,
 		jobs:       jobs,
-		cm:         cm.New(cm.Config{Port: info, Rand: c.random, MaxConns: min(maxPeers, info.MaxQPs/2)}),
+		strangers:  strangers{familiar: map[verbs.GID]int{}},
 		byQPN:      map[verbs.QPN]*conn{},
 		byCM:       map[*cm.Conn]*conn{},
 		fds:        []unix.PollFd{{Fd: int32(jobs.fd), Events: unix.POLLIN}},
 		fragmentID: uint32(c.random.Uint64()),
 	}
+	p.cm = cm.New(cm.Config{Port: info, Rand: c.random, MaxConns: min(maxPeers, info.MaxQPs/2), Familiar: p.strangers.knows})
 	p.handles = handles{port: p, byPath: map[verbs.Path]*handle{}}
 	if p.pool.Pool, err = srq.NewPool(device, sendSlots*srq.SlotSize, p.setup); err == nil {
 		err = p.openCarrier()

@@ -30,9 +30,7 @@ func (i *Interface) datagramsBroke(now time.Time, err error) {
 	r := &i.repair
 	if now.Sub(r.failedAt) >= soundAfter {
 		r.failures = 0
-		if i.port.logLimit.AllowN(now, 1) {
-			i.port.config.Log.Warn("the datagram QP has failed, and will be reset", "interface", i.link.Name, "reason", err)
-		}
+		i.port.config.Log.Warn("the datagram QP has failed, and will be reset", "interface", i.link.Name, "reason", err)
 	}
 	r.at, r.failedAt = now.Add(backoff(r.failures, leastRepair, mostRepair)), now
 	r.failures++

@@ -26,7 +26,7 @@ type Status struct {
 	Mode     Mode           `json:"mode"`
 	MTU      int            `json:"mtu"`
 	Carrier  bool           `json:"carrier"`
-	// CarrierReason says why an interface on InfiniBand has no carrier.
+	// CarrierReason says why an interface has no carrier.
 	CarrierReason string `json:"carrier_reason,omitempty"`
 	// DatagramMTU is the largest IP packet that UD carries in one piece.
 	DatagramMTU int     `json:"datagram_mtu"`

@@ -296,11 +296,11 @@ func FuzzPrivateData(f *testing.F) {
 		var area [92]byte
 		copy(area[:], b)
 		peer, burst := parsePrivate(area[:])
-		if peer.QPN > qpnMask || peer.ReceiveMTU < 0 || burst < 0 || peer.Flight < 0 || !peer.Marked && (burst != 0 || peer.Flight != 0 || peer.ReliesOnFlight) {
+		if peer.QPN > qpnMask || peer.ReceiveMTU < 0 || burst < 0 || peer.Flight < 0 || !peer.Marked && (burst != 0 || peer.Flight != 0 || peer.ReliesOnFlight || peer.Offload) {
 			t.Fatalf("read %+v, burst %d", peer, burst)
 		}
 		again, burstAgain := parsePrivate(privateData(Interface{
-			QPN: peer.QPN, ReceiveMTU: peer.ReceiveMTU, Flight: peer.Flight, ReliesOnFlight: peer.ReliesOnFlight,
+			QPN: peer.QPN, ReceiveMTU: peer.ReceiveMTU, Flight: peer.Flight, ReliesOnFlight: peer.ReliesOnFlight, Offload: peer.Offload,
 		}, burst))
 		peer.Marked = true
 		equal(t, "peer", again, peer)

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"sync"
@@ -89,7 +90,13 @@ func (a *attachment) start() {
 	}
 }
 
-func (a *attachment) status() (datapath.Status, error) { return a.ifc.Snapshot() }
+func (a *attachment) status() (datapath.Status, error) {
+	s, err := a.ifc.Snapshot()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	s.CarrierReason = cmp.Or(s.CarrierReason, a.links.fault)
+	return s, err
+}
 
 // detach gives back all but the TAP.
 func (a *attachment) detach() {

@@ -104,8 +104,9 @@ func (m *Manager) admit(now time.Time, from Route, msg *req) (Terms, objection, 
 		}
 		return terms, object(ReasonStale), nil
 	}
-	if m.halfOpen >= maxHalfOpen || len(m.events) >= maxBacklog ||
-		!m.makeRoom(now, peerKey{msg.primary.localGID, terms.PKey.Full()}) || m.accepted >= m.cfg.MaxConns {
+	peer := peerKey{msg.primary.localGID, terms.PKey.Full()}
+	kept := len(m.byPeer[peer]) < keptPlaces && m.cfg.Familiar != nil && m.cfg.Familiar(peer.gid)
+	if len(m.events) >= maxBacklog || !kept && (m.halfOpen >= maxHalfOpen || !m.makeRoom(now, peer) || m.accepted >= m.cfg.MaxConns) {
 		return terms, object(ReasonNoResources), ErrLimit
 	}
 	return terms, objection{}, nil

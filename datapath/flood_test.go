@@ -1,0 +1,91 @@
+package datapath
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/underlay"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+// carries requires that large packets pass each way between the hub and a node, after both their connections have broken.
+func (c *crowd) carries(t *testing.T, n *node, whenBroken func()) {
+	t.Helper()
+	n.connection(c.hub).fail(c.now, "broken by the test")
+	c.hub.connection(n).fail(c.now, "broken by the test")
+	c.run(ms)
+	whenBroken()
+	n.send(c.hub, 1, 1, 30000)
+	c.hub.send(n, 2, 1, 30000)
+	c.run(10 * ms)
+	if there, back := c.hub.take(), n.take(); !slices.Equal(there, []int{1}) || !slices.Equal(back, []int{2}) {
+		t.Errorf("%v and %v have arrived: %+v", there, back, n.peer(c.hub))
+	}
+}
+
+func crowdAround(t *testing.T, adjust func(*settings)) (*crowd, *node) {
+	r := newRig(1)
+	t.Cleanup(r.close)
+	hub, old := r.add(adjust), r.add(adjust)
+	r.meet(hub, old)
+	r.both(t, hub, old, time.Second)
+	hub.inbox, old.inbox = nil, nil
+	return newCrowd(r, hub), old
+}
+
+func TestFloodOfRequestsThatAreNeverConfirmed(t *testing.T) {
+	const halfOpen, flood = 256, 3 * strangerBurst
+	c, old := crowdAround(t, asIs)
+	answers := 0
+	c.Filter = func(p underlay.Packet) bool {
+		if c.byAddr[p.Dst] != nil {
+			answers++
+		}
+		return c.byAddr[p.Dst] == nil
+	}
+	began, qps := c.now, c.hub.card.qps
+	c.admit(flood)
+	if made, refused := c.hub.card.qps-qps, c.hub.dropped(drop.PeerLimit); made != halfOpen || refused < flood-halfOpen {
+		t.Errorf("%d QPs were made, and %d requests refused", made, refused)
+	}
+	if most := strangerBurst + 1 + int(c.now.Sub(began)/strangerEvery); answers > most {
+		t.Errorf("%d answers went out, of at most %d", answers, most)
+	}
+	c.carries(t, old, func() { c.admit(10) })
+}
+
+func TestFloodOfConnections(t *testing.T) {
+	const excess = 100
+	c, old := crowdAround(t, asIs)
+	c.admit(maxPeers - 1 + excess)
+	in := len(slices.DeleteFunc(slices.Clone(c.visitors), func(v *visitor) bool { return v.out == nil }))
+	if refused := c.hub.dropped(drop.PeerLimit); in != maxPeers-1 || refused != excess {
+		t.Errorf("%d got in, and %d were refused", in, refused)
+	}
+	// While the old peer has no connection, newcomers try every place in the table.
+	c.carries(t, old, func() { c.admit(maxPeers/evictionTries + 1) })
+}
+
+// In datagram mode no connection shows that a peer is in use.
+func TestFloodOfARPSendersSparesAPeerInUse(t *testing.T) {
+	c, old := crowdAround(t, inDatagramMode)
+	hub, was := c.hub.ifc, c.hub.ifc.peers.find(old.mac)
+	for n := range 3 * maxPeers {
+		from := arp.Address{QPN: verbs.QPN(2 + n), GID: verbs.GID{10: 0xff, 11: 0xff, 12: 198, 13: 18, 15: byte(n)}}
+		message := append([]byte{0x08, 0x06, 0, 0}, make([]byte, arp.MaxRequestLen)...)
+		_, size, _ := arp.Request(message[headerLen:], from, from.GID.Addr(), c.hub.ip)
+		if hub.receiveDatagram(c.now, verbs.Source{GID: from.GID, QPN: from.QPN}, message[:headerLen+size]); n%32 == 0 {
+			c.step()
+		}
+	}
+	if n, counted := len(hub.peers.byMAC), c.hub.dropped(drop.PeerLimit); n != maxPeers || counted < 2*maxPeers || hub.peers.find(old.mac) != was {
+		t.Errorf("%d peers, %d counted, and the old one is %+v", n, counted, hub.peers.find(old.mac))
+	}
+	delete(old.neighbors, c.hub.ip)
+	if c.meet(old, c.hub); old.neighbors[c.hub.ip] != c.hub.mac {
+		t.Error("the old peer's ARP is not answered")
+	}
+}
