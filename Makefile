@@ -61,6 +61,6 @@ lint:
 	golangci-lint run --build-tags interop,fabric,soak,packaging
 
 # Needs root, iperf3, sockperf and socat.
-bench:
+bench: build
 	GOBIN=$(CURDIR)/bin go install golang.zx2c4.com/wireguard@v0.0.0-20261024220952-b3bc704ef0ee
-	PATH=$(CURDIR)/bin:$$PATH go test -run '^$$' -bench . -benchtime 5x ./test/speed
+	PATH=$(CURDIR)/bin:$$PATH bin/ipoibd bench compare --check --json bin/compare.json --html bin/compare.html
