@@ -198,11 +198,13 @@ func (l *load) read(f *flow, c net.Conn, start int64, buffer []byte) bool {
 func (l *load) stream(f *flow, tx, rx net.Conn) {
 	r, start := l.newRandom(), l.random.Int64N(period)
 	go func() {
-		for l.sending.Err() == nil && l.write(f, tx, start, 1+r.IntN(mostWrite)) {
+		for ok := true; ok && l.sending.Err() == nil; {
+			ok = l.write(f, tx, start, 1+r.IntN(mostWrite))
 		}
 	}()
 	go func() {
-		for buffer := make([]byte, mostWrite); l.read(f, rx, start, buffer); {
+		for buffer, ok := make([]byte, mostWrite), true; ok; {
+			ok = l.read(f, rx, start, buffer)
 		}
 	}()
 }
