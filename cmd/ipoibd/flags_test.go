@@ -38,7 +38,7 @@ func runConfig(t *testing.T, flags ...string) daemon.Config {
 }
 
 func defaultConfig() daemon.Config {
-	return daemon.Config{Name: "ibcm0", Device: "eth0", Interface: datapath.Config{
+	return daemon.Config{Name: "ibcm0", Device: "eth0", Queues: 1, Interface: datapath.Config{
 		Mode: datapath.Connected, PKey: 0xffff, RNRTimer: 20, RNRRetry: 6, Retry: 6,
 		SRQ: srq.Config{Policy: srq.Windows, Size: 256, MemoryLimit: 256 << 20},
 	}}
