@@ -196,7 +196,7 @@ func (d *Device) Close() error {
 	if d.watcher != nil {
 		d.watcher.Close()
 	}
-	d.closeQueues()
+	d.closeQueues(0)
 	d.home.close()
 	d.origin.Close()
 	fd := d.fd

@@ -2,11 +2,15 @@ package e2e
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"sync"
+	"syscall"
 	"testing"
 
 	"github.com/docker/go-units"
 
+	"github.com/ipoibd/ipoibd/internal/need"
 	"github.com/ipoibd/ipoibd/test/lab"
 )
 
@@ -42,4 +46,31 @@ func TestQueuesNeedATAPThatCanHaveThem(t *testing.T) {
 		t.Error("it ran")
 	}
 	contains(t, out, "one queue", "multi_queue")
+}
+
+func TestReloadKeepsTheQueuesOfATAPThatIsOutOfReach(t *testing.T) {
+	t.Parallel()
+	need.Tools(t, "setpriv")
+	nodes := jumbo.hosts(t, 2)
+	a, b := nodes[0].start(""), nodes[1]
+	path := filepath.Join(t.TempDir(), "ipoibd.toml")
+	write := func(keys string) {
+		lab.Check(t, os.WriteFile(path, []byte("[[interface]]\ndevice = \"eth0\"\n"+keys), 0o600))
+	}
+	write("queues = 2")
+	b.daemon = lab.Start(t, b.Host, "setpriv", "--bounding-set", "-all,+net_admin", "--inh-caps", "-all", lab.Binary, "run", "--config", path)
+	b.logs("msg=ready")
+	inside := b.container()
+	b.handOver("ibcm0", inside)
+
+	for _, step := range []struct{ keys, says string }{
+		{"queues = 3", "not reloaded"},
+		{"queues = 2\nno-tcp-offload = true", "msg=reloaded"},
+	} {
+		write(step.keys)
+		lab.Check(t, b.daemon.Cmd.Process.Signal(syscall.SIGHUP))
+		b.logs(step.says)
+		contains(t, inside.run("ip -d link show ibcm0"), "numqueues 2")
+		transfer(inside, a, a.v4, units.MiB)
+	}
 }
