@@ -33,15 +33,17 @@ func Check(configs []Config) error {
 		if setting, err := c.check(); err != nil {
 			return &ConfigError{n, setting, err}
 		}
+		var sharing []Config
 		for _, earlier := range configs[:n] {
 			if c.Name == earlier.Name {
 				return &ConfigError{n, "name", fmt.Errorf("two interfaces are named %s: give each a name of its own", c.Name)}
 			}
 			if c.spelling() == earlier.spelling() {
-				if setting, err := c.checkSharing(earlier); err != nil {
-					return &ConfigError{n, setting, err}
-				}
+				sharing = append(sharing, earlier)
 			}
+		}
+		if setting, err := c.checkSharing(sharing); err != nil {
+			return &ConfigError{n, setting, err}
 		}
 	}
 	return nil
@@ -59,8 +61,31 @@ func (c *Config) check() (setting string, _ error) {
 	return "addr", tap.Check()
 }
 
-// checkSharing returns why c cannot be on one port with other.
-func (c *Config) checkSharing(other Config) (setting string, _ error) {
+// checkSharing returns why c cannot be on one port with others.
+func (c *Config) checkSharing(others []Config) (setting string, _ error) {
+	threads := c.threads()
+	for _, other := range others {
+		if setting, err := c.checkPair(other); err != nil {
+			return setting, err
+		}
+		threads += other.threads()
+	}
+	// Each holds send slots of the port while it waits for a frame, and enough of them would hold all.
+	if threads > tuntap.MaxQueues {
+		return "queues", fmt.Errorf("the interfaces of %s have %d queues with threads of their own, and a port serves up to %d: lower queues", c.Device, threads, tuntap.MaxQueues)
+	}
+	return "", nil
+}
+
+// threads returns how many of the TAP's queues have a goroutine of their own.
+func (c *Config) threads() int {
+	if c.Queues < 2 {
+		return 0
+	}
+	return c.Queues
+}
+
+func (c *Config) checkPair(other Config) (setting string, _ error) {
 	switch {
 	case c.Interface.PKey.Full() == other.Interface.PKey.Full():
 		return "pkey", fmt.Errorf("%s and %s are both in partition %v of %s: give one another pkey or another device",

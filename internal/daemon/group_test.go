@@ -153,6 +153,25 @@ func TestCheck(t *testing.T) {
 	}
 }
 
+func TestQueuesLeaveThePortItsSendSlots(t *testing.T) {
+	queues := func(n int) func(*Config) { return func(c *Config) { c.Queues = n } }
+	most := []Config{partition(1, 1, queues(1)), partition(2, 1, queues(32)), partition(3, 1, queues(32))}
+	refused := func(err error) {
+		t.Helper()
+		if e, ok := errors.AsType[*ConfigError](err); !ok || e.Index != 3 || e.Setting != "queues" {
+			t.Errorf("got %#v, want a fault in queues", err)
+		}
+	}
+	refused(Check(append(most, partition(4, 1, queues(2)))))
+
+	ha, hb := hosts(t)
+	a := run(t, ha, most...)
+	run(t, hb, partition(1, 2), partition(3, 2))
+	refused(a.Apply(append(most, partition(4, 1, queues(2), onDevice("192.0.2.1")))))
+	a.reach("10.1.0.2")
+	a.reach("10.3.0.2")
+}
+
 func TestChangesKeepTheTAP(t *testing.T) {
 	ha, hb := hosts(t)
 	a, b := run(t, ha, partition(1, 1), partition(2, 1, onDevice("192.0.2.1"))), run(t, hb, partition(1, 2), partition(2, 2), partition(3, 2))

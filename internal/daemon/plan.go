@@ -28,18 +28,18 @@ func (g *Group) plan(configs []Config) ([]*want, error) {
 	}
 	var wants []*want
 	sharing := map[provider.Place][]datapath.Config{}
+	earlier := map[provider.Place][]Config{}
 	for n, c := range configs {
 		w := &want{Config: c}
 		setting, err := g.lookUp(w)
-		for _, earlier := range wants {
-			if err == nil && earlier.place == w.place {
-				setting, err = w.checkSharing(earlier.Config)
-			}
+		if err == nil {
+			setting, err = w.checkSharing(earlier[w.place])
 		}
 		if err != nil {
 			return nil, &ConfigError{n, setting, err}
 		}
-		wants, sharing[w.place] = append(wants, w), append(sharing[w.place], c.Interface)
+		wants = append(wants, w)
+		earlier[w.place], sharing[w.place] = append(earlier[w.place], c), append(sharing[w.place], c.Interface)
 	}
 	for _, w := range wants {
 		w.memory = int(datapath.MostMemory(sharing[w.place]...))
