@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"fmt"
 	"reflect"
 	"slices"
 	"strings"
@@ -22,6 +23,7 @@ const (
 type settings struct {
 	daemon     daemonFlags
 	interfaces []interfaceFlags
+	file       *conffile.File // that a daemon has them from, if any
 }
 
 func (s *settings) configs() []daemon.Config {
@@ -30,6 +32,16 @@ func (s *settings) configs() []daemon.Config {
 		configs[i] = s.interfaces[i].config()
 	}
 	return configs
+}
+
+// locate adds the line and the interface to a fault that only the system shows. The
+// result is no [*conffile.Error], since the same file may work at the next start.
+func (s *settings) locate(err error) error {
+	bad, ok := errors.AsType[*daemon.ConfigError](err)
+	if !ok || s.file == nil {
+		return err
+	}
+	return fmt.Errorf("%s: line %d: interface %s: %w", s.file.Path, lineOf(s.file.Tables[bad.Index], bad.Setting), s.interfaces[bad.Index].Name, err)
 }
 
 // readSettings reads a config file. It looks at no device, and its error is a [*conffile.Error].
@@ -144,11 +156,15 @@ func (in *interpreter) entry(e conffile.Entry) error {
 	return nil
 }
 
-// blame puts an error at a key of a table, or at its header if the key is not there.
+// blame puts an error at a key of a table.
 func (in *interpreter) blame(t conffile.Table, key string, err error) error {
-	line := t.Name.Line
+	return in.Errorf(lineOf(t, key), "%s", in.ofInterface.reword(err))
+}
+
+// lineOf returns the line of a table's key, or of its header if the key is not there.
+func lineOf(t conffile.Table, key string) int {
 	if at := slices.IndexFunc(t.Entries, func(e conffile.Entry) bool { return fold(e.Key.Text) == fold(key) }); at >= 0 {
-		line = t.Entries[at].Key.Line
+		return t.Entries[at].Key.Line
 	}
-	return in.Errorf(line, "%s", in.ofInterface.reword(err))
+	return t.Name.Line
 }

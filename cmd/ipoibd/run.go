@@ -9,6 +9,8 @@ import (
 	"syscall"
 
 	"github.com/alecthomas/kong"
+
+	"github.com/ipoibd/ipoibd/internal/conffile"
 )
 
 type runCommand struct {
@@ -52,12 +54,17 @@ func (r *runCommand) Validate(parsed *kong.Context) error {
 // load returns the settings as they are now. The daemon's flags win over the file's keys.
 func (r *runCommand) load() (*settings, error) {
 	if r.Config == "" {
-		return &settings{r.Daemon, []interfaceFlags{r.interfaceFlags}}, nil
+		return &settings{daemon: r.Daemon, interfaces: []interfaceFlags{r.interfaceFlags}}, nil
 	}
-	s, err := readSettings(r.Config)
+	file, err := conffile.Read(r.Config)
 	if err != nil {
 		return nil, err
 	}
+	s, err := interpret(file)
+	if err != nil {
+		return nil, err
+	}
+	s.file = file
 	ofDaemon := keysOf(&s.daemon)
 	for _, flag := range r.given {
 		if key := ofDaemon.find(flag.Name); key != nil {

@@ -39,7 +39,7 @@ func serve(ctx context.Context, s *settings, log *logger, hangups <-chan os.Sign
 		return err
 	}
 	if v.group, err = daemon.StartGroup(s.configs(), log.Logger); err != nil {
-		return err
+		return s.locate(err)
 	}
 	v.serveMetrics(opened)
 
@@ -75,7 +75,7 @@ func (v *service) reload(load func() (*settings, error)) error {
 	opened, err := v.listen(s.daemon.Metrics)
 	v.serveMetrics(opened)
 	if err == nil {
-		err = v.group.Apply(s.configs())
+		err = s.locate(v.group.Apply(s.configs()))
 	}
 	if err != nil {
 		opened, lost := v.listen(v.settings.daemon.Metrics)

@@ -177,11 +177,11 @@ func (c *change) add(w *want, old *attachment) (err error) {
 	if err == nil {
 		err = a.tap.SetOffload(!w.Interface.NoOffload)
 	}
-	if err == nil {
-		a.queues, err = a.tap.SetQueues(w.Queues, !a.made.NoCarrier)
-	}
 	if err != nil {
 		return err
+	}
+	if a.queues, err = a.tap.SetQueues(w.Queues, !a.made.NoCarrier); err != nil {
+		return &ConfigError{Setting: "queues", Err: err}
 	}
 	a.serve()
 	c.mu.Lock()

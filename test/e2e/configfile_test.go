@@ -60,7 +60,7 @@ func TestSIGHUPAppliesAGoodFileAndNoOther(t *testing.T) {
 		second + "mut = 9000": "line 5: unknown key",
 		"":                    "no interface",
 		"metrics = \"192.0.2.99:9792\"\n" + second:                                "cannot assign requested address",
-		"metrics = \":9792\"\n" + first + strings.Replace(second, "eth0", "x", 1): "no device is named",
+		"metrics = \":9792\"\n" + first + strings.Replace(second, "eth0", "x", 1): "line 7: interface second: no device is named",
 	} {
 		reload(text, says)
 		if strings.Contains(a.run("ip link"), "second") || !a.servesMetrics("9791") || a.servesMetrics("9792") {
@@ -101,4 +101,16 @@ func TestExitStatusForABadFile(t *testing.T) {
 			t.Errorf("%s: got %v, want status %d", command, err, want)
 		}
 	}
+}
+
+// The service manager starts a daemon again after status 1, and the device may be there by then.
+func TestAMissingDeviceIsNamedWithItsLineButIsNoBadFile(t *testing.T) {
+	t.Parallel()
+	path := filepath.Join(t.TempDir(), "ipoibd.toml")
+	lab.Check(t, os.WriteFile(path, []byte("[[interface]]\nname = \"storage\"\ndevice = \"eth9\"\n"), 0o600))
+	daemon := lab.Start(t, jumbo.hosts(t, 1)[0].Host, lab.Binary, "run", "--config", path)
+	if exit, ok := errors.AsType[*exec.ExitError](daemon.Wait()); !ok || exit.ExitCode() != 1 {
+		t.Errorf("got %v, want status 1", exit)
+	}
+	contains(t, daemon.Output(), path+": line 3: interface storage: no device is named")
 }

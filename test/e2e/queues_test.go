@@ -64,7 +64,7 @@ func TestReloadKeepsTheQueuesOfATAPThatIsOutOfReach(t *testing.T) {
 	b.handOver("ibcm0", inside)
 
 	for _, step := range []struct{ keys, says string }{
-		{"queues = 3", "not reloaded"},
+		{"queues = 3", "line 3: interface ibcm0: the interface is in another network namespace"},
 		{"queues = 2\nno-tcp-offload = true", "msg=reloaded"},
 	} {
 		write(step.keys)
