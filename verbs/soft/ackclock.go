@@ -13,6 +13,10 @@ const (
 	backoffCeiling = 128 * time.Millisecond
 	// mostCarried bounds the timeout that lateness alone can establish.
 	mostCarried = 2 * backoffCeiling
+	// A connection whose whole first window has had no answer waits firstPatience after
+	// patientFrom timeouts. It may be behind a long queue, to which each replacement would add its window.
+	firstPatience = time.Second
+	patientFrom   = 6
 	// leastProbeWait is about what it takes to wake a peer.
 	leastProbeWait = 200 * time.Microsecond
 )

@@ -182,3 +182,19 @@ func TestBusyHostsFillALongPath(t *testing.T) {
 		}
 	}
 }
+
+// The socket of a receiver that is short of CPU holds more delay than a new connection's retries add up to.
+func TestNewConnectionOutwaitsASlowReceiversQueue(t *testing.T) {
+	const rate, burst = 8e6, 4 << 20
+	b := newBulk(1, sim.Faults{Delay: 50 * time.Microsecond}, sim.Bottleneck{Rate: rate, Queue: 2 * burst})
+	b.receiver.port.Burst = burst
+	for range 32 {
+		b.join(verbs.MTU4096, func(p *verbs.RCParams) { p.Burst = burst })
+		b.flow(ms)
+	}
+	for n, got := range b.flow(3 * time.Second) {
+		if s := b.senders[n]; got == 0 || s.failure != verbs.Success {
+			t.Errorf("sender %d delivered %.0f bytes a second, and ended with %v", n, got, s.failure)
+		}
+	}
+}

@@ -194,7 +194,11 @@ func (q *rc) probe(at time.Duration) (cost int) {
 
 // await starts the ACK timeout.
 func (q *rc) await(now time.Time) {
-	q.timeoutAt = now.Add(q.clock.timeout())
+	wait := q.clock.timeout()
+	if q.clock.misses >= patientFrom && !q.watch.heard && q.flight.Len() >= q.window.size {
+		wait = max(wait, firstPatience)
+	}
+	q.timeoutAt = now.Add(wait)
 	q.arm(now)
 }
 

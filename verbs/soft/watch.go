@@ -19,6 +19,8 @@ const (
 
 // watch tells two faults of the underlay from plain loss, by which packets go missing.
 type watch struct {
+	heard bool // an ACK has come
+
 	// A path that drops large packets never delivers one, and yet carries echoes.
 	proven  uint16 // the largest payload that has arrived
 	echoing bool   // an echo is out
@@ -65,7 +67,7 @@ func (w *watch) arrived(t *transmission) {
 }
 
 func (w *watch) answered() {
-	if w.echoing {
+	if w.heard = true; w.echoing {
 		w.echoing = false
 		w.echoes++
 	}
