@@ -52,7 +52,7 @@ func (q *rc) advance() {
 		earlyPool.Put(e)
 		d.held--
 	}
-	if q.early.Len() > 0 && *q.early.At(0) != nil {
+	if q.state == connected && q.early.Len() > 0 && *q.early.At(0) != nil {
 		d.unblocked = q
 	}
 }

@@ -139,6 +139,28 @@ func TestHeldPacketsAreBounded(t *testing.T) {
 	}
 }
 
+func TestHeldPacketsOutlastAnotherQPsEnd(t *testing.T) {
+	r := newRig(0)
+	a, b := r.add(addrA), r.add(addrB)
+	_, ending := connect(a, b, asEngine)
+	_, q := connect(a, b, asEngine)
+	only := func(q verbs.RC, psn verbs.PSN) roce.Header {
+		return roce.Header{Opcode: roce.SendOnly, PKey: 0xffff, DestQPN: q.QPN(), PSN: psn}
+	}
+	r.inject(addrA, addrB, only(ending, 1), nil)
+	r.inject(addrA, addrB, only(q, 1), nil)
+	for id := range uint64(2) {
+		check(b.srq.PostRecv(id, buffer(1)))
+	}
+	gap := only(q, 0)
+	r.Inject(r.now, underlay.Packet{Src: addrA, Dst: addrB, Data: gap.Append(nil, 0)})
+	b.Poll(r.now, make([]verbs.Completion, 1)) // which leaves the held packet for the next
+	ending.Close()
+	if r.run(0); len(b.completed(verbs.Received)) != 1 || b.held != 0 {
+		t.Errorf("%d are held, after %+v", b.held, b.done)
+	}
+}
+
 // FuzzAnswers gives a requester whose peer is an engine any ACKs and NAKs, and bitmaps.
 func FuzzAnswers(f *testing.F) {
 	f.Add([]byte{0x1f, 0, 0xf6, 0x03, 0x60, 2, 0, 0, 0x21, 3, 0, 0, 0x04, 9, 1, 0})
