@@ -10,6 +10,7 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
+	"github.com/ipoibd/ipoibd/bench/internal/record"
 	"github.com/ipoibd/ipoibd/internal/host"
 	"github.com/ipoibd/ipoibd/internal/traffic"
 )
@@ -58,11 +59,18 @@ func (p *Plan) survey(ctx context.Context) error {
 	if err := (traffic.TCP{Congestion: p.Congestion}).Check(h); err != nil {
 		return err
 	}
-	if p.socketLimit, err = grantedBuffer(); p.socketLimit < socketBuffer {
-		p.warn(fmt.Sprintf("Socket buffers are held to %d bytes, which slows the paths in user space: sysctl net.core.rmem_max=%d net.core.wmem_max=%[2]d.",
-			p.socketLimit, socketBuffer))
-	}
+	granted, err := grantedBuffer()
+	p.limitSockets(granted)
 	return err
+}
+
+// limitSockets takes note of the buffer that a socket gets. As root ipoibd passes the limit, and socat does not.
+func (p *Plan) limitSockets(granted int) {
+	if p.socketLimit = granted; granted < socketBuffer {
+		p.warn(fmt.Sprintf("Socket buffers are held to %d bytes, which slows the paths in user space, so socat sets no target: "+
+			"sysctl net.core.rmem_max=%d net.core.wmem_max=%[2]d.", granted, socketBuffer))
+		p.handicapped = append(p.handicapped, record.Socat)
+	}
 }
 
 // grantedBuffer tries how much of socketBuffer a socket gets, since not every kernel shows the limits in every namespace.

@@ -95,11 +95,24 @@ func TestTargets(t *testing.T) {
 	if want := []string{"1.2 1.1 true", "0.5 0.8 false", "1.25 1 false", "1 0 false", "64 64 true"}; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
+	measured[5].Paths[0].Failures = []string{"round 2: a TCP connection was lost"}
+	if judge(measured[5:], nil)[0].Met {
+		t.Error("a target is met though a round failed")
+	}
 	for _, each := range targets {
 		if !slices.ContainsFunc(measures, func(m *measure) bool {
 			return m.name == each.measure && (each.over == "" || m.peers == nil || slices.Contains(m.peers, each.over))
 		}) {
 			t.Errorf("nothing measures %q by default", each.name)
+		}
+	}
+}
+
+func TestSocatWithSmallBuffersSetsNoTarget(t *testing.T) {
+	for granted, want := range map[int]bool{212992: true, socketBuffer: false} {
+		var p Plan
+		if p.limitSockets(granted); slices.Contains(p.handicapped, record.Socat) != want {
+			t.Errorf("with %d bytes, these are handicapped: %v", granted, p.handicapped)
 		}
 	}
 }

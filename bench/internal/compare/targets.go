@@ -44,11 +44,17 @@ func judge(measured []record.Measure, handicapped []record.Path) []record.Target
 		for _, t := range targets {
 			if value, known := t.value(m); known && t.measure == m.Name && !slices.Contains(handicapped, t.over) {
 				met := t.atMost && value <= t.bound || !t.atMost && value >= t.bound
+				met = met && !t.failedIn(m)
 				judged = append(judged, record.Target{Name: t.name, Value: value, Bound: t.bound, AtMost: t.atMost, Met: met})
 			}
 		}
 	}
 	return judged
+}
+
+// failedIn reports whether a trial of the target's path failed. The figures leave that round out, and it may be the worst.
+func (t target) failedIn(m record.Measure) bool {
+	return slices.ContainsFunc(m.Paths, func(o record.Outcome) bool { return o.Path == t.path && len(o.Failures) > 0 })
 }
 
 func (t target) value(m record.Measure) (float64, bool) {
