@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -72,7 +73,7 @@ func openSocket(e Endpoint, addr netip.Addr, buffer int) (_ *socket, err error) 
 			}
 		}
 	}
-	switch err := unix.Bind(fd, name); {
+	switch err := bind(fd, name); {
 	case errors.Is(err, unix.EADDRINUSE):
 		return nil, fmt.Errorf("UDP port %d on %v is taken, by another ipoibd or by the kernel's rdma_rxe: "+
 			"stop that one (`ss -ulpn` and `rdma link` show it), or give --device its RDMA port or another address of this host", roce.UDPPort, addr)
@@ -80,6 +81,17 @@ func openSocket(e Endpoint, addr netip.Addr, buffer int) (_ *socket, err error) 
 		return nil, fmt.Errorf("bind to %v: %w", netip.AddrPortFrom(addr, roce.UDPPort), err)
 	}
 	return s, s.useInterface(e)
+}
+
+// bind waits up to half a second for a port that is taken. A process that is being killed still
+// holds its sockets, and so does a child between fork and exec.
+func bind(fd int, name unix.Sockaddr) error {
+	for try := 0; ; try++ {
+		if err := unix.Bind(fd, name); !errors.Is(err, unix.EADDRINUSE) || try == 50 {
+			return err
+		}
+		time.Sleep(10 * time.Millisecond)
+	}
 }
 
 // useInterface joins the socket's group on e, or has multicast leave by e. Either works without a route.

@@ -3,6 +3,7 @@ package e2e
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net"
@@ -72,18 +73,23 @@ func (s *stranger) arpRequest(to *node, n int) []byte {
 	return s.datagram(message[:4+size], func(h *roce.Header) { h.SrcQPN = from.QPN })
 }
 
-// reconnects breaks the connections between two hosts that have no retries, and requires that they are replaced.
+// reconnects breaks the connections between two hosts that have few retries, and requires that they are replaced.
 func reconnects(a, b *node) {
 	a.t.Helper()
 	const large = "-M do -s 30000 "
 	for _, way := range [][2]*node{{a, b}, {b, a}} {
 		from, to := way[0], way[1]
-		before := from.status().Counters.Reconnects
+		before := from.status().Counters
 		to.dropArrivals("ip saddr " + from.outer + " udp dport 4791 @th,64,8 < 32") // RC's opcodes
-		_, _ = from.try("ping -n -c 1 -W 0.2 " + large + to.v4)
+		lab.Eventually(a.t, patience, func() error {
+			if _, err := from.try("ping -n -c 1 -W 0.2 " + large + to.v4); from.status().Counters.RetryExceeded == before.RetryExceeded {
+				return errors.Join(errors.New("the QP has not failed"), err)
+			}
+			return nil
+		})
 		to.run("nft delete table netdev test")
 		from.ping(large + to.v4)
-		if from.status().Counters.Reconnects == before {
+		if from.status().Counters.Reconnects == before.Reconnects {
 			a.t.Errorf("%s has not reconnected", from.v4)
 		}
 	}

@@ -110,8 +110,8 @@ func TestBadPacketsAreCountedByReason(t *testing.T) {
 				})
 			}
 			contains(t, b.run(ipoibd("status")), "bad_pkey 40")
-			if log := b.daemon.Output(); log != logged {
-				t.Errorf("bad packets were logged:\n%s", log)
+			if log := strings.TrimPrefix(b.daemon.Output(), logged); strings.Count(log, "\n") != 1 || !strings.Contains(log, "kind=0x8137") {
+				t.Errorf("IPX alone should be explained, and once:\n%s", log)
 			}
 		})
 	}

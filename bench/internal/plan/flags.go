@@ -22,7 +22,7 @@ type Flags struct {
 	Senders    list `group:"Load" sep:"none" placeholder:"LIST" help:"Sending hosts, 1 to 32 (8)."`
 	Flows      list `group:"Load" sep:"none" placeholder:"LIST" short:"q" aliases:"qp" help:"Connections of each sender; between two hosts, QPs (1)."`
 	Congestion list `group:"Load" sep:"none" placeholder:"LIST" help:"TCP congestion control (cubic)."`
-	MSS        list `group:"Load" sep:"none" placeholder:"LIST" help:"TCP segment size (65480)."`
+	MSS        list `group:"Load" sep:"none" placeholder:"LIST" help:"TCP segment size (65480). Giving one turns TCP offloads off, so that each segment is a message."`
 	Rate       list `group:"Load" sep:"none" placeholder:"LIST" help:"Rate of the receiver's link, like 500Mbit; or unlimited (the default)."`
 	PathMTU    list `group:"Load" sep:"none" placeholder:"LIST" short:"m" help:"256 to 4096 (what the device carries)."`
 	Duration   list `group:"Load" sep:"none" placeholder:"LIST" short:"D" help:"Length of a burst of load; a bare number is seconds (2s)."`

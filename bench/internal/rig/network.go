@@ -55,7 +55,8 @@ func newNetwork(c record.Case, offload bool, cpus *cpus) (_ *network, err error)
 	config := daemon.Config{NoCensus: true, NoOffload: !offload, Interface: datapath.Config{
 		Mode: datapath.Connected, PKey: verbs.DefaultPKey, PathMTU: verbs.MTU(bits.Len(uint(c.PathMTU / 256))),
 		RNRTimer: verbs.RNRTimerFromCode(c.RNRTimer), RNRRetry: c.RNRRetry, AckTimeout: c.AckTimeout, Retry: c.Retry,
-		SRQ: srq.Config{Policy: c.Policy, Size: c.SRQSize, MemoryLimit: c.SRQMemory},
+		SRQ:       srq.Config{Policy: c.Policy, Size: c.SRQSize, MemoryLimit: c.SRQMemory},
+		NoOffload: c.MSS != 0, // or else segments of any size would cross 64 KiB at a time
 	}}
 	for id := range byte(c.Senders + 2) {
 		h, err := n.ethernet.AddHost(netip.PrefixFrom(netip.AddrFrom4([4]byte{192, 0, 2, id + 1}), 24))
