@@ -3,8 +3,10 @@
 package soak
 
 import (
+	"errors"
 	"fmt"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -27,6 +29,10 @@ func TestEveryCheckCanFail(t *testing.T) {
 			udp dport %d udp length > 100 udp checksum set 0 @th,400,16 set 0
 		}
 	}`, peer.addrs[1], s.nodes[2].addrs[1], s.nodes[3].addrs[1], udpPort)))
+
+	if _, err := peer.dial(t.Context(), "tcp", "198.51.100.1:9"); !errors.Is(err, syscall.ECONNREFUSED) {
+		t.Fatalf("a closed port should send a reset: %v", err)
+	}
 
 	// A stream that goes on holds buffers at both ends, and clients that say nothing hold descriptors and goroutines.
 	stream, err := traffic.TCP{}.Open(t.Context(), peer.Host, n.Host, n.addrs[0])

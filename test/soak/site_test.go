@@ -35,7 +35,7 @@ type profile struct {
 
 var profiles = []profile{
 	{name: "default", steady: true},
-	{name: "clamp", settings: "srq-policy = 'clamp'\nsrq-memory = '16MiB'\nretry = 1", steady: true},
+	{name: "clamp", settings: "srq-policy = 'clamp'\nsrq-memory = '16MiB'\nqueues = 2\nretry = 1", steady: true},
 	{name: "queues", settings: "queues = 2\nretry = 1"},
 	{name: "mtu1500", settings: "mtu = 1500\nretry = 1"},
 	{name: "no-offload", settings: "no-tcp-offload = true\nretry = 0", single: true},
