@@ -18,7 +18,7 @@ import (
 // the CPU's cache when it is sent, and so that arrivals do not wait long.
 const (
 	turnFrames = 64
-	turnBytes  = 128 << 10
+	turnBytes  = 256 << 10
 )
 
 // message is a slot of the send pool, with an IPoIB header and a packet in it.

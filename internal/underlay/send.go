@@ -12,10 +12,11 @@ import (
 )
 
 const (
-	// One segmented send: older kernels take 64 segments, and the whole must fit
-	// an IP packet with its link header.
+	// One segmented send: older kernels take 64 segments, and the whole must be under 64 KiB with
+	// its UDP, IP, VLAN and Ethernet headers. Over IPv4 that just holds what TCP hands over at MTU 1500.
 	maxRunPackets = 64
-	maxRunBytes   = 65400
+	maxRunBytes4  = 1<<16 - 1 - 8 - 20 - 18
+	maxRunBytes6  = maxRunBytes4 - 20
 
 	sendMessages = 64  // runs in one system call
 	sendVectors  = 512 // pieces in one system call
@@ -55,7 +56,7 @@ type run struct {
 
 func (r *run) takes(dst netip.Addr, size int) bool {
 	return r.dst == dst && !r.alone && size <= r.size && r.bytes == r.packets*r.size &&
-		r.packets < maxRunPackets && r.bytes+size <= maxRunBytes
+		r.packets < maxRunPackets && (r.bytes+size <= maxRunBytes6 || dst.Is4() && r.bytes+size <= maxRunBytes4)
 }
 
 // Send implements [Link].

@@ -31,6 +31,7 @@ type UDP struct {
 	home     *namespace.Namespace
 	sockets  []*socket // the unicast one, which also sends, then one for each group
 	fds      []unix.PollFd
+	eager    poll.Eager
 	drops    drop.Counts
 	out      outbox
 	in       inbox
@@ -77,7 +78,7 @@ func (u *UDP) Wait(fds []unix.PollFd, deadline time.Time) error {
 	for _, s := range u.sockets {
 		u.fds = append(u.fds, unix.PollFd{Fd: int32(s.fd), Events: unix.POLLIN})
 	}
-	err := poll.Wait(u.fds, deadline)
+	err := u.eager.Wait(u.fds, deadline)
 	copy(fds, u.fds)
 	for i, s := range u.sockets {
 		s.ready = u.fds[len(fds)+i].Revents != 0
