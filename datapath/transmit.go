@@ -14,11 +14,12 @@ import (
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
-// A turn reads no more than this from one TAP, so that what it read is still in
-// the CPU's cache when it is sent, and so that arrivals do not wait long.
+// A turn reads no more than this from one TAP, so that arrivals do not wait long. It is more
+// than the embedded engine sends in a turn while several peers are in use, so a backlog
+// forms in its peer's queue and not in the TAP's, where all other packets would wait behind it.
 const (
 	turnFrames = 64
-	turnBytes  = 256 << 10
+	turnBytes  = 512 << 10
 )
 
 // message is a slot of the send pool, with an IPoIB header and a packet in it.

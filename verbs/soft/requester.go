@@ -127,12 +127,12 @@ func (q *rc) transmit(now time.Time) (cost int) {
 			q.await(now)
 		}
 	}
-	for w.wake(at, q.clock.floor); cost < turnBytes && q.canTransmit(); cost += q.mtu {
+	for w.wake(at, q.clock.floor); cost < turnBytes && q.canTransmit(); {
 		if w.holds(at, q.clock.floor) {
 			q.device.paced.Set(&q.pacer, q.epoch.Add(w.due+paceStep))
 			break
 		}
-		q.emit(at, q.flight.next(), false)
+		cost += max(q.emit(at, q.flight.next(), false), leastCost)
 	}
 	w.waiting = q.canTransmit()
 	if cost > 0 && !q.timer.Running() {
@@ -141,8 +141,8 @@ func (q *rc) transmit(now time.Time) (cost int) {
 	return cost
 }
 
-// emit transmits packet i of the flight.
-func (q *rc) emit(at time.Duration, i int, probe bool) {
+// emit transmits packet i of the flight, and returns the size of its payload.
+func (q *rc) emit(at time.Duration, i int, probe bool) int {
 	psn, place := q.unacked.Add(i), q.cursor
 	if psn != q.high {
 		place = sort.Search(q.cursor, func(n int) bool { return q.sends.At(n).end().Sub(psn) > 0 })
@@ -169,6 +169,7 @@ func (q *rc) emit(at time.Duration, i int, probe bool) {
 		t.bundled = q.device.link.Send(q.peer, h, payload)
 		q.device.lastSent = t
 	}
+	return len(payload)
 }
 
 // probe follows silence. It sends the oldest packet and the newest again, which
