@@ -13,6 +13,19 @@ import (
 	"github.com/ipoibd/ipoibd/internal/need"
 )
 
+// Do treats the main thread apart, so no test may land there by chance.
+func init() { runtime.LockOSThread() }
+
+// onMainThread takes the functions that are meant to.
+var onMainThread = make(chan func())
+
+func TestMain(m *testing.M) {
+	go func() { os.Exit(m.Run()) }()
+	for f := range onMainThread {
+		f()
+	}
+}
+
 // where returns the kernel's name for the calling thread's namespace.
 func where(t *testing.T) string {
 	t.Helper()
@@ -69,6 +82,23 @@ func TestDoGoesThereAndBack(t *testing.T) {
 		}
 	}()
 	_ = outer.Do(func() error { panic("in f") })
+}
+
+func TestMainThreadStaysHome(t *testing.T) {
+	_, n, name := remembered(t)
+	done := make(chan error)
+	onMainThread <- func() {
+		done <- n.Do(func() error {
+			process, err := os.Readlink("/proc/self/ns/net")
+			if got := where(t); got != name || process == name {
+				t.Errorf("the function is in %s and the process in %s; only the first should be in %s", got, process, name)
+			}
+			return err
+		})
+	}
+	if err := <-done; err != nil {
+		t.Error(err)
+	}
 }
 
 func TestOnlyMovingTakesPrivilege(t *testing.T) {
