@@ -141,6 +141,20 @@ func TestClampSharesMaxMinFairly(t *testing.T) {
 	conns[1].hasSegments(122)
 }
 
+// The socket shows a window that is still in the TAP's queue, so the peer has not been promised it.
+func TestCensusPromisesNothingUnderClamp(t *testing.T) {
+	r := clampRig(t)
+	c := r.accepted(0, 1)[0]
+	c.ack(64)
+	r.wait(time.Millisecond)
+	ahead := c.socket()
+	ahead.Edge = ahead.Next + widest<<testScale
+	r.ApplyCensus(r.now, r.now, []Socket{ahead}, allOurs)
+	if got := c.ack(widest); got > clampShared*SlotSize {
+		t.Errorf("a window of %d, with buffers for %d", got, clampShared*SlotSize)
+	}
+}
+
 // Sixty-three flows start while the first still has all that there is to share.
 func TestClampStaysWithinTheLimitAtStartUp(t *testing.T) {
 	r := clampRig(t)

@@ -107,10 +107,14 @@ func (l *ledger) correct(now time.Time, f *flow, s Socket, fresh bool) {
 	case f.stage == closed:
 		return
 	case fresh:
+		// The socket may be ahead by segments that wait in the TAP's queue, and have yet to be clamped.
+		if followed := f.sending && !f.synSent && f.scale != noScale; !followed {
+			f.promised = seq(s.Edge)
+		}
 		f.synSent, f.scale, f.mss = false, scale, s.MSS
 		f.acked, f.next = seq(s.Next), seq(s.Next)
 		if !f.clamped { // or else the socket's edge is one that the peer never saw
-			f.edge, f.promised = seq(s.Edge), seq(s.Edge)
+			f.edge = seq(s.Edge)
 		}
 		if s.PeerClosed {
 			f.fin, f.finSeen = f.next-1, true
