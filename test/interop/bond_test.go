@@ -14,11 +14,12 @@ import (
 
 // bondPorts gives a new namespace two underlays, and a bond for the interfaces on them.
 // They are macvlans of the guest's eth0, since the guest's rxe owns UDP 4791 in its first namespace.
+// An ARP monitor takes a backup for up when it hears the active port, and that needs accept_local.
 const bondPorts = `set -e
 modprobe macvlan
 modprobe bonding max_bonds=0
 ip netns add bonded
-ip netns exec bonded sh -c 'echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore; echo 2 >/proc/sys/net/ipv4/conf/all/arp_announce'
+ip netns exec bonded sh -c 'cd /proc/sys/net/ipv4/conf/all; echo 1 >arp_ignore; echo 2 >arp_announce; echo 1 >accept_local'
 for n in 0 1; do
 	ip link add under$n link eth0 netns bonded type macvlan mode bridge
 	ip -n bonded addr add 192.0.2.25$n/24 dev under$n
@@ -49,6 +50,7 @@ func TestBondFailsOverAndBack(t *testing.T) {
 	guest := rig.Guest(t)
 	peer := onEngine(t, "")
 	// The peer trusts its entry for an hour, so only the bond's announcements move it.
+	// The first of them can leave before the link carries it, hence num_grat_arp.
 	peer.Run(t, "ip ntable change name arp_cache dev ibcm0 base_reachable 3600000 delay_probe 3600000")
 	guest.Run(t, "%s", bondPorts)
 	t.Cleanup(func() { guest.Run(t, "ip netns del bonded; rmmod bonding") })
@@ -73,7 +75,7 @@ func TestBondFailsOverAndBack(t *testing.T) {
 			ip := netip.AddrFrom4([4]byte{198, 51, 100, byte(250 + n)})
 			peer.Start(t, "exec socat TCP-LISTEN:%d,reuseaddr PIPE", firstEcho+n)
 			guest.Run(t, `ip -n bonded -batch - <<-END
-				link add bond0 type bond mode active-backup %s
+				link add bond0 type bond mode active-backup num_grat_arp 5 %s
 				link set ib0 down
 				link set ib1 down
 				link set ib0 master bond0
