@@ -128,7 +128,7 @@ func Parse(path string, data []byte) (*File, error) {
 	if bad, ok := errors.AsType[*unstable.ParserError](r.parser.Error()); ok {
 		line := r.line(r.parser.Range(bad.Highlight))
 		text := bytes.Join(bytes.Fields(bytes.SplitN(typed, []byte("\n"), line+1)[line-1]), []byte(" "))
-		r.fail(line, `%#.60q is not TOML (%s): write key = "value", or key = ["one", "two"]`, text, strings.Map(printable, bad.Message))
+		r.fail(line, `%#.60q is not TOML (%s): write key = "value", or key = ["one", "two"]`, bytes.Map(printable, text), strings.Map(printable, bad.Message))
 	}
 	if r.err != nil {
 		return nil, r.err
