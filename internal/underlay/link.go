@@ -56,4 +56,7 @@ type IP interface {
 type Packet struct {
 	Src, Dst netip.Addr
 	Data     []byte
+	// Foreign is set if the ICRC fits only an IP ID that [UDP] never sends with.
+	// In a packet from an embedded engine, that is damage.
+	Foreign bool
 }

@@ -57,11 +57,12 @@ func (u *UDP) Receive(_ time.Time, p *Packet) bool {
 			u.drops[drop.Malformed]++
 			continue
 		}
-		if _, ok := in.icrc.Check(packet); !ok {
+		id, ok := in.icrc.Check(packet)
+		if !ok {
 			u.drops[drop.BadICRC]++
 			continue
 		}
-		*p = Packet{Src: in.src, Dst: in.dst, Data: packet[:n-roce.ICRCLen]}
+		*p = Packet{Src: in.src, Dst: in.dst, Data: packet[:n-roce.ICRCLen], Foreign: id >= maxRunPackets}
 		return true
 	}
 	return false

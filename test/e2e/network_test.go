@@ -165,10 +165,16 @@ func (n *node) awaitOutput(command, text string) {
 // dropArrivals has nftables discard the packets that match as they come from the underlay.
 func (n *node) dropArrivals(match string) {
 	n.t.Helper()
+	n.onArrivals(match + " drop")
+}
+
+// onArrivals gives the node an nftables rule.
+func (n *node) onArrivals(rule string) {
+	n.t.Helper()
 	need.Tools(n.t, "nft")
 	n.run("nft add table netdev test")
 	n.run("nft add chain netdev test in { type filter hook ingress device eth0 priority 0 ; }")
-	n.run("nft add rule netdev test in " + match + " drop")
+	n.run("nft add rule netdev test in " + rule)
 }
 
 // contains requires each of parts in text.

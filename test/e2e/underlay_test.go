@@ -58,6 +58,15 @@ func TestBrokenSegmentationFallsBack(t *testing.T) {
 	}
 }
 
+// To the ICRC, these bits at this place look like another IP ID, and nothing else checks the data.
+func TestDamageThatMimicsAnIPIDIsRefused(t *testing.T) {
+	t.Parallel()
+	a, b := jumbo.pair(t, "", "")
+	b.onArrivals("udp dport 4791 udp length > 4000 numgen inc mod 10 5 @th,1280,16 set @th,1280,16 ^ 0x099d")
+	transfer(a, b, b.v4, 16<<20)
+	b.awaitDrops("bad_icrc", 1)
+}
+
 func TestBottleneckCostsFewResends(t *testing.T) {
 	t.Parallel()
 	need.Tools(t, "tc")

@@ -235,6 +235,8 @@ func (d *Device) receive(now time.Time, p *underlay.Packet) {
 		d.drops[drop.WrongSource]++
 	case !q.pkey.Admits(h.PKey):
 		d.drops[drop.BadPKey]++
+	case p.Foreign && q.toEngine():
+		d.drops[drop.BadICRC]++
 	case h.Opcode == roce.Acknowledge:
 		q.complete(now, h, payload)
 	default:
