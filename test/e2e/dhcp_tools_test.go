@@ -183,8 +183,10 @@ func guestIdentifier(mac string) string { return "ff:00:00:ff:ff:00:03:00:01:" +
 func requireIPoIBForm(t *testing.T, c *capture, types ...int) {
 	t.Helper()
 	const kind, ciaddr, flag = "dhcp.option.dhcp", "dhcp.ip.client", "dhcp.flags.bc"
+	// A client that reads from a raw socket may draw "port unreachable", which quotes the reply as its host saw it.
+	const messages = "dhcp && !icmp"
 	seen := map[string]int{}
-	for _, r := range c.decode(t, "dhcp", kind, ciaddr, flag, "dhcp.type", "dhcp.hw.len", "dhcp.client_id.iaid", "_ws.malformed") {
+	for _, r := range c.decode(t, messages, kind, ciaddr, flag, "dhcp.type", "dhcp.hw.len", "dhcp.client_id.iaid", "_ws.malformed") {
 		seen[r[kind]]++
 		if r["dhcp.hw.len"] != "0" || r["_ws.malformed"] != "" {
 			t.Errorf("has a hardware address, or is malformed: %v", r)
@@ -195,7 +197,7 @@ func requireIPoIBForm(t *testing.T, c *capture, types ...int) {
 		}
 	}
 	const zeros = "00:00:00:00:00:00:00:00:00:00:00:00:00:00:00:00"
-	if others := c.decode(t, "dhcp && !(dhcp.hw.type == 32 && dhcp[1] == 20 && dhcp[28:16] == "+zeros+")", "frame.number", kind); len(others) > 0 {
+	if others := c.decode(t, messages+" && !(dhcp.hw.type == 32 && dhcp[1] == 20 && dhcp[28:16] == "+zeros+")", "frame.number", kind); len(others) > 0 {
 		t.Errorf("not of hardware type 32 with a zero chaddr: %v", others)
 	}
 	t.Logf("messages of hardware type 32, by type: %v", seen)
