@@ -27,6 +27,7 @@ type conn struct {
 	adviser advice.Source
 
 	dialled verbs.Path             // the peer's, when it was
+	askedAt time.Time              // when its request first left
 	settled func(time.Time, error) // what waits for its path by a router
 	params  verbs.RCParams
 	guid    verbs.GUID

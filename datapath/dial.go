@@ -39,7 +39,7 @@ func (p *peer) dial(now time.Time) {
 		d.Interface.Flight = c.flight
 		c.probing = d.Route.Via != verbs.GSIQPN && !p.marked
 		if err == nil {
-			d.QPN = c.qp.QPN()
+			d.QPN, c.askedAt = c.qp.QPN(), now
 			c.cm, err = i.port.cm.Dial(now, d)
 		}
 		if err != nil {
@@ -87,6 +87,7 @@ func (c *conn) connect(now time.Time, done func(now time.Time, err error)) {
 func (c *conn) replied(now time.Time, e cm.Event) {
 	p, port := c.peer, c.peer.ifc.port
 	c.agree(e)
+	c.params.Handshake = now.Sub(c.askedAt)
 	if !e.Peer.ReliesOnFlight {
 		c.flight = 0
 	}

@@ -184,6 +184,9 @@ type RCParams struct {
 	Retry    Retries
 	// AckTimeout is the least time to wait for an ACK. A provider may wait longer.
 	AckTimeout Timeout
+	// Handshake is how long the peer took to answer the request for this connection, or 0
+	// if unknown. A provider whose timeout follows the round trip starts from it.
+	Handshake time.Duration
 	// Burst is the peer's [Port].Burst, or 0 if unknown.
 	Burst int
 }

@@ -38,6 +38,12 @@ type ackClock struct {
 	carried time.Duration
 }
 
+// init lets the handshake stand in for the first sample. Otherwise a path that is slower
+// than the least timeout and all its retries would fail every connection in turn.
+func (c *ackClock) init(least, handshake time.Duration) {
+	c.least, c.carried = least, min(3*handshake, mostCarried)
+}
+
 func (c *ackClock) timeout() time.Duration {
 	base := max(c.least, c.smoothed+max(4*c.variance, c.smoothed/2), c.carried)
 	return min(base<<c.misses, max(backoffCeiling, 2*base))

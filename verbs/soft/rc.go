@@ -80,7 +80,7 @@ func (q *rc) Connect(p verbs.RCParams) error {
 	first := p.SendPSN.Add(0)
 	q.unacked, q.high, q.tail = first, first, first
 	q.retries, q.rnrRetries = p.Retry, p.RNRRetry
-	q.clock.least = p.AckTimeout.Duration()
+	q.clock.init(p.AckTimeout.Duration(), p.Handshake)
 	burst := port.Burst
 	if p.Burst > 0 {
 		burst = min(burst, p.Burst)
