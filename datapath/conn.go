@@ -179,7 +179,10 @@ func (c *conn) sent(now time.Time, status verbs.Status) {
 	}
 	// It may have arrived, but IP allows duplicates. Once more is enough: TCP has
 	// its own copy, and a packet that kills QPs must not do so for ever.
-	if m.resent && !c.tooWide {
+	if c.tooWide {
+		m.resent, m.born = false, now // on a long path, finding that out takes all of its life
+	}
+	if m.resent {
 		i.discard(m, drop.ConnectionLost)
 	} else {
 		m.resent = true

@@ -33,7 +33,7 @@ func (p *peer) dial(now time.Time) {
 		d := cm.Dial{
 			Route: p.route(p.narrows.limit(c.dialled)), PeerQPN: p.address.QPN, Interface: i.terms(),
 			AckTimeout: p.ackTimeout(), Retry: i.config.Retry, RNRRetry: i.config.RNRRetry,
-			ResponseTimeout: max(leastResponseTimeout, i.config.AckTimeout), MaxRetries: requestRetries,
+			ResponseTimeout: i.responseTimeout(), MaxRetries: requestRetries,
 		}
 		c.flight = p.flight()
 		d.Interface.Flight = c.flight
@@ -49,6 +49,10 @@ func (p *peer) dial(now time.Time) {
 		}
 		i.port.byCM[c.cm] = c
 	})
+}
+
+func (i *Interface) responseTimeout() verbs.Timeout {
+	return max(leastResponseTimeout, i.config.AckTimeout)
 }
 
 // ackTimeout is the one that was asked for, or else the longer of the port's and the
@@ -87,7 +91,7 @@ func (c *conn) connect(now time.Time, done func(now time.Time, err error)) {
 func (c *conn) replied(now time.Time, e cm.Event) {
 	p, port := c.peer, c.peer.ifc.port
 	c.agree(e)
-	c.params.Handshake = now.Sub(c.askedAt)
+	c.params.Handshake = now.Sub(c.askedAt) % p.ifc.responseTimeout().Duration() // since the last repeat
 	if !e.Peer.ReliesOnFlight {
 		c.flight = 0
 	}

@@ -135,14 +135,3 @@ func TestOnlyAStandingQueueLosesPackets(t *testing.T) {
 		}
 	}
 }
-
-func TestAPathSlowerThanTheTimeoutKeepsItsConnection(t *testing.T) {
-	noRetry := func(s *settings) { s.Retry = 0 }
-	r, a, b := pair(t, noRetry, noRetry)
-	r.Delay = 20 * ms
-	a.send(b, 0, 10, 30000)
-	r.run(time.Second)
-	if got := b.take(); !slices.Equal(got, series(0, 10)) || a.ifc.retryExceeded > 0 {
-		t.Errorf("got %v, and %d QPs failed", got, a.ifc.retryExceeded)
-	}
-}

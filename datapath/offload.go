@@ -86,7 +86,9 @@ func (p *peer) mustFinish(now time.Time, m *message) bool {
 	if c := p.out; c != nil && c.ready {
 		return !c.offload || m.cut > 0 || m.largestPacket() > c.mtu || headerLen+m.size+trailerLen > srq.SlotSize
 	}
-	return p.datagramOnly || m.largestPacket() <= p.datagramMTU(now)
+	// Datagrams have no window, and a backlog cut into them would overrun every queue
+	// on its way. So it waits for the next connection, unless that has failed too.
+	return p.datagramOnly || (m.segments == 1 || p.failures > 1) && m.largestPacket() <= p.datagramMTU(now)
 }
 
 // finishFront leaves an ordinary packet at the front of q in place of an unfinished

@@ -1,0 +1,70 @@
+package datapath
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/gopacket/gopacket/layers"
+
+	wire "github.com/ipoibd/ipoibd/internal/roce"
+	"github.com/ipoibd/ipoibd/internal/underlay"
+)
+
+func overUD(p underlay.Packet) bool {
+	var h wire.Header
+	must(h.Parse(p.Data))
+	return h.Opcode.IsDatagram()
+}
+
+func TestBacklogOutlivesItsQP(t *testing.T) {
+	r, a, b := pair(t, asIs, asIs)
+	r.until(t, a, b)
+	b.take()
+	a.offload(cutInto1000)
+	r.Filter = func(p underlay.Packet) bool { return overUD(p) || a.ifc.retryExceeded > 0 }
+	for range 60 {
+		scripted(a, b).segment(layers.TCP{}, 64000)
+	}
+	r.run(3 * time.Second)
+	got := 0
+	for _, p := range b.inbox {
+		got += len(p) - tcpHeadersLen
+	}
+	if got < 60*64000 {
+		t.Errorf("%d bytes came; %v", got, a.ifc.Status().Drops)
+	}
+}
+
+func TestNarrowHopOnALongPath(t *testing.T) {
+	r, a, b := pair(t, asIs, asIs)
+	r.Delay, r.MTU = 20*ms, 1500
+	a.send(b, 0, 1, 9000)
+	r.run(5 * time.Second)
+	expect(t, b, series(0, 1))
+}
+
+func TestLostRequestIsNoRoundTrip(t *testing.T) {
+	r, a, b := pair(t, asIs, asIs)
+	lost := map[bool]bool{} // the first REQ, and the first RC packet
+	r.Filter = func(p underlay.Packet) bool {
+		ud := overUD(p)
+		pass := lost[ud]
+		lost[ud] = true
+		return pass
+	}
+	a.send(b, 0, 1, 4093) // two packets
+	r.run(200 * ms)
+	expect(t, b, series(0, 1))
+}
+
+func TestAPathSlowerThanTheTimeoutKeepsItsConnection(t *testing.T) {
+	noRetry := func(s *settings) { s.Retry = 0 }
+	r, a, b := pair(t, noRetry, noRetry)
+	r.Delay = 20 * ms
+	a.send(b, 0, 10, 30000)
+	r.run(time.Second)
+	if got := b.take(); !slices.Equal(got, series(0, 10)) || a.ifc.retryExceeded > 0 {
+		t.Errorf("got %v, and %d QPs failed", got, a.ifc.retryExceeded)
+	}
+}
