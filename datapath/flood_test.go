@@ -73,6 +73,7 @@ func TestFloodOfConnections(t *testing.T) {
 func TestFloodOfARPSendersSparesAPeerInUse(t *testing.T) {
 	c, old := crowdAround(t, inDatagramMode)
 	hub, was := c.hub.ifc, c.hub.ifc.peers.find(old.mac)
+	began, heard := c.now, c.hub.arpsHeard
 	for n := range 3 * maxPeers {
 		from := arp.Address{QPN: verbs.QPN(2 + n), GID: verbs.GID{10: 0xff, 11: 0xff, 12: 198, 13: 18, 15: byte(n)}}
 		message := append([]byte{0x08, 0x06, 0, 0}, make([]byte, arp.MaxRequestLen)...)
@@ -83,6 +84,9 @@ func TestFloodOfARPSendersSparesAPeerInUse(t *testing.T) {
 	}
 	if n, counted := len(hub.peers.byMAC), c.hub.dropped(drop.PeerLimit); n != maxPeers || counted < 2*maxPeers || hub.peers.find(old.mac) != was {
 		t.Errorf("%d peers, %d counted, and the old one is %+v", n, counted, hub.peers.find(old.mac))
+	}
+	if got, most := c.hub.arpsHeard-heard, questionBurst+1+int(c.now.Sub(began)/questionEvery); got > most {
+		t.Errorf("the host was given %d requests, of at most %d", got, most)
 	}
 	delete(old.neighbors, c.hub.ip)
 	if c.meet(old, c.hub); old.neighbors[c.hub.ip] != c.hub.mac {

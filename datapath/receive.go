@@ -62,8 +62,13 @@ func (i *Interface) deliver(now time.Time, src packet.MAC, peer *peer, from *ver
 		peer.answered(now)
 	}
 	if arp.Translates(eth.Type, body) {
+		said := arp.Describe(eth.Type, body)
+		if !i.port.strangers.mayHear(now, peer, from, said) {
+			i.drops[drop.PeerLimit]++
+			return
+		}
 		var err error
-		if body, err = i.resolution(now, &eth, from, body); err != nil {
+		if body, err = i.resolution(now, &eth, from, said, body); err != nil {
 			i.drops[drop.BadMessage]++
 			return
 		}
@@ -82,8 +87,7 @@ func (i *Interface) deliver(now time.Time, src packet.MAC, peer *peer, from *ver
 }
 
 // resolution learns from ARP or NDP, returns its Ethernet form, and mends eth to suit.
-func (i *Interface) resolution(now time.Time, eth *packet.Ethernet, from *verbs.Source, body []byte) ([]byte, error) {
-	said := arp.Describe(eth.Type, body)
+func (i *Interface) resolution(now time.Time, eth *packet.Ethernet, from *verbs.Source, said arp.Message, body []byte) ([]byte, error) {
 	self, to := i.stationNamed(now, said)
 	n, learned, err := arp.ToHost(eth.Type, body, i.address, self)
 	if err != nil {
