@@ -120,7 +120,8 @@ func startSocat(ctx context.Context, t *trial, i int) error {
 	if w := t.measure.wire; w.single {
 		mtu = w.mtu() - overhead
 	}
-	line := words("socat -b 65536 TUN,tun-name=%s,tun-type=tap,iff-no-pi UDP-DATAGRAM:%v:5000,bind=:5000,rcvbuf=%[3]d,sndbuf=%[3]d",
+	// It writes the interface's flags back after reading them, so without iff-up it could undo raise.
+	line := words("socat -b 65536 TUN,tun-name=%s,tun-type=tap,iff-no-pi,iff-up UDP-DATAGRAM:%v:5000,bind=:5000,rcvbuf=%[3]d,sndbuf=%[3]d",
 		device, underlayAddr(1-i), socketBuffer)
 	link, err := t.startDaemon(ctx, i, command(ctx, line...))
 	if err != nil {
