@@ -87,8 +87,10 @@ func (p *peer) mustFinish(now time.Time, m *message) bool {
 		return !c.offload || m.cut > 0 || m.largestPacket() > c.mtu || headerLen+m.size+trailerLen > srq.SlotSize
 	}
 	// Datagrams have no window, and a backlog cut into them would overrun every queue
-	// on its way. So it waits for the next connection, unless that has failed too.
-	return p.datagramOnly || (m.segments == 1 || p.failures > 1) && m.largestPacket() <= p.datagramMTU(now)
+	// on its way. So what is more than one datagram's worth waits for the next connection,
+	// unless that has failed too.
+	mtu := p.datagramMTU(now)
+	return p.datagramOnly || m.size <= mtu || p.failures > 1 && m.largestPacket() <= mtu
 }
 
 // finishFront leaves an ordinary packet at the front of q in place of an unfinished

@@ -2,6 +2,7 @@ package datapath
 
 import (
 	"bytes"
+	"math/rand/v2"
 	"slices"
 	"testing"
 	"time"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/internal/drop"
 	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/underlay"
 	"github.com/ipoibd/ipoibd/tuntap"
 )
 
@@ -155,6 +157,44 @@ func TestQPFillsInMidPacket(t *testing.T) {
 			r.run(100 * ms)
 			if want := ahead + packets*segments; len(b.inbox) != want {
 				t.Fatalf("%d packets of %d came", len(b.inbox), want)
+			}
+		}
+	}
+}
+
+// Whichever way a packet takes while QPs break, the host gets it whole with its work, or finished.
+func TestNoPacketArrivesUnfinishedUnannounced(t *testing.T) {
+	for seed := range uint64(20) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		r, a, b := pair(t, func(s *settings) { s.Retry = 1 }, func(s *settings) { s.NoOffload = seed%4 == 0 })
+		r.until(t, a, b)
+		b.take()
+		a.offload(cutInto1000)
+		host, cut := b.offload(tuntap.Virtio{}), false
+		r.Filter = func(p underlay.Packet) bool { return overUD(p) || !cut }
+		whole, finished := map[string]bool{}, map[string]bool{}
+		for range 200 {
+			if random.IntN(20) == 0 {
+				cut = !cut
+			}
+			sent := scripted(a, b).segment(layers.TCP{}, 1+random.IntN(1<<(10+random.IntN(6))))
+			whole[string(sent)] = true
+			u, _ := packet.IP(slices.Clone(sent)).Unfinished(1000)
+			if u.Segments() == 1 {
+				packet.FinishChecksum(u.IP[u.Header:], packet.TCPChecksumAt)
+				finished[string(u.IP)] = true
+			}
+			for n := range u.Segments() {
+				finished[string(u.Segment(make([]byte, 1040), n))] = true
+			}
+			r.run(time.Duration(random.IntN(20)) * ms)
+		}
+		if len(b.inbox) == 0 || a.ifc.retryExceeded == 0 {
+			t.Fatalf("seed %d: %d packets came, and %d QPs broke", seed, len(b.inbox), a.ifc.retryExceeded)
+		}
+		for n, got := range b.inbox {
+			if left := host.left[n] != (tuntap.Virtio{}); left && !whole[string(got)] || !left && !finished[string(got)] {
+				t.Fatalf("seed %d: %d bytes came with %+v", seed, len(got), host.left[n])
 			}
 		}
 	}
