@@ -23,6 +23,11 @@ import (
 // In the IPoIB header's reserved field it would keep Wireshark from decoding the packet.
 const trailerLen = 2
 
+// A message that lacks up to mostPadding bytes of a whole slot is filled up with zeros. It is
+// too long for one of the embedded engine's segmented sends, and a short packet ends such a
+// send. With all its packets of one size, the rest of it can leave with the next message.
+const mostPadding = 256
+
 // unfinished is what a message has of that work. The zero value has none.
 type unfinished struct {
 	offload  packet.Offload
@@ -42,8 +47,13 @@ func (m *message) largestPacket() int {
 // withTrailer returns what a connection carries for m.
 func (p *Port) withTrailer(m message) verbs.Buffer {
 	b := p.wire(m)
-	if m.offload != packet.Finished {
-		b.Data = binary.BigEndian.AppendUint16(b.Data, uint16(m.offload))
+	if m.offload == packet.Finished {
+		return b
+	}
+	b.Data = binary.BigEndian.AppendUint16(b.Data, uint16(m.offload))
+	if n := len(b.Data); srq.SlotSize-n <= mostPadding {
+		b.Data = b.Data[:srq.SlotSize]
+		clear(b.Data[n:])
 	}
 	return b
 }
@@ -118,7 +128,7 @@ func (i *Interface) finishFront(now time.Time, q *ring.Ring[message]) {
 
 // handOver returns how to tell the host of the work that a peer has left on ip.
 func handOver(ip packet.IP, trailer []byte) (v tuntap.Virtio, ok bool) {
-	if len(trailer) != trailerLen {
+	if len(trailer) < trailerLen || len(trailer) > trailerLen+mostPadding {
 		return v, len(trailer) == 0
 	}
 	u, ok := ip.Unfinished(packet.Offload(binary.BigEndian.Uint16(trailer)))

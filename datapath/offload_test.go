@@ -12,6 +12,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/internal/drop"
 	"github.com/ipoibd/ipoibd/internal/packet"
+	wire "github.com/ipoibd/ipoibd/internal/roce"
 	"github.com/ipoibd/ipoibd/internal/underlay"
 	"github.com/ipoibd/ipoibd/tuntap"
 )
@@ -60,6 +61,7 @@ func TestUnfinishedPacketsCrossWholeOrInOrder(t *testing.T) {
 		whole    bool
 	}{
 		"agreed":                  {asIs, 65000, true},
+		"padded":                  {asIs, 65300, true},
 		"to a small MTU":          {func(s *settings) { s.mtu = 1040 }, 65000, true},
 		"no room for the trailer": {asIs, 65532 - tcpHeadersLen, false},
 		"refused":                 {noOffload, 65000, false},
@@ -89,6 +91,27 @@ func TestUnfinishedPacketsCrossWholeOrInOrder(t *testing.T) {
 				t.Errorf("%d slots are out", a.slotsOut())
 			}
 		})
+	}
+}
+
+func TestAFullMessageLeavesInEqualPacketsAndLeaksNothing(t *testing.T) {
+	r, a, b := pair(t, asIs, asIs)
+	r.until(t, a, b)
+	a.offload(cutInto1000)
+	copy(a.ifc.port.body(a.ifc.port.spare), bytes.Repeat([]byte{0xff}, 65536)) // what the slot last held
+	var sent []byte
+	r.Filter = func(p underlay.Packet) bool {
+		if len(p.Data) == wire.BTHLen+4096 {
+			sent = append(sent, p.Data[wire.BTHLen:]...)
+		}
+		return true
+	}
+	ip := scripted(a, b).segment(layers.TCP{}, 65300)
+	r.run(10 * ms)
+	want := make([]byte, 65536)
+	copy(want, slices.Concat([]byte{8, 0, 0, 0}, ip, []byte{1000 >> 8, 1000 & 0xff}))
+	if !bytes.Equal(sent, want) {
+		t.Errorf("%d bytes left in full packets, and ended in %x", len(sent), sent[max(len(sent)-200, 0):])
 	}
 }
 
