@@ -1,4 +1,5 @@
-GOTEST := go run gotest.tools/gotestsum@v1.13.0 --format pkgname --
+# Go's cache of results does not see the sources of a binary that a test builds, hence -count.
+GOTEST := go run gotest.tools/gotestsum@v1.13.0 --format pkgname -- -count 1
 NFPM := go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
 ARCHES ?= amd64 arm64
 DIST ?= dist
