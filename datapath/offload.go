@@ -99,8 +99,7 @@ func (p *peer) mustFinish(now time.Time, m *message) bool {
 	// Datagrams have no window, and a backlog cut into them would overrun every queue
 	// on its way. So what is more than one datagram's worth waits for the next connection,
 	// unless that has failed too.
-	mtu := p.datagramMTU(now)
-	return p.datagramOnly || m.size <= mtu || p.failures > 1 && m.largestPacket() <= mtu
+	return p.goesAsDatagram(now, m) || p.failures > 1 && m.largestPacket() <= p.datagramMTU(now)
 }
 
 // finishFront leaves an ordinary packet at the front of q in place of an unfinished

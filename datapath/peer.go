@@ -167,7 +167,7 @@ func (p *peer) dispatch(now time.Time, q *ring.Ring[message]) bool {
 		if sent := q.Pop(); q == &p.queue && p.backlog.standing(now, now.Sub(sent.born)) && q.Len() > 0 {
 			i.discard(q.Pop(), drop.Expired)
 		}
-	case p.datagramOnly || m.control || m.size <= p.datagramMTU(now):
+	case p.goesAsDatagram(now, m):
 		p.sendDatagram(now, q.Pop())
 	default:
 		// A large packet waits for the connection: told "too big", the host
@@ -175,6 +175,11 @@ func (p *peer) dispatch(now time.Time, q *ring.Ring[message]) bool {
 		return false
 	}
 	return true
+}
+
+// goesAsDatagram reports whether m leaves over UD when no connection takes it.
+func (p *peer) goesAsDatagram(now time.Time, m *message) bool {
+	return p.datagramOnly || m.control || m.size <= p.datagramMTU(now)
 }
 
 func (p *peer) sendDatagram(now time.Time, m message) {
