@@ -32,9 +32,19 @@ func (d *Device) Gone() bool {
 	return errors.Is(err, ErrGone)
 }
 
-// SetKeep says whether the device stays after Close or a crash.
+// SetKeep says whether a device that Open made stays after Close or a crash. One that
+// was there before Open is somebody else's to delete, and stays whatever keep is.
 func (d *Device) SetKeep(keep bool) error {
-	return os.NewSyscallError("TUNSETPERSIST", unix.IoctlSetInt(d.fd, unix.TUNSETPERSIST, bit(keep)))
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if !d.made || keep == d.kept {
+		return nil
+	}
+	if err := unix.IoctlSetInt(d.fd, unix.TUNSETPERSIST, bit(keep)); err != nil {
+		return os.NewSyscallError("TUNSETPERSIST", err)
+	}
+	d.kept = keep
+	return nil
 }
 
 // Change gives the device the MTU and the addresses in which to differs from from.

@@ -78,9 +78,11 @@ type Device struct {
 	home    space                // the same, for netlink
 	watcher *Watcher
 	speed   func() Speed // or nil
+	made    bool         // by Open, rather than taken over
 
 	mu    sync.Mutex
 	place place
+	kept  bool // as SetKeep last set it
 }
 
 // Open makes a TAP in the calling thread's network namespace, or takes over a
@@ -121,7 +123,7 @@ func (d *Device) open(c *Config, found *netlink.Tuntap) error {
 	if err != nil {
 		return err
 	}
-	d.place = place{space: d.home, index: link.Index}
+	d.made, d.place = found == nil, place{space: d.home, index: link.Index}
 	if err := d.watch(); err != nil {
 		return err
 	}
@@ -138,8 +140,8 @@ func (d *Device) open(c *Config, found *netlink.Tuntap) error {
 	s := setup{netlink: handle, link: link}
 	err = s.apply(c, defaultsFor(c, found))
 	// Last, so that a device made by a failed Open goes with its queue.
-	if err == nil && c.Keep {
-		err = os.NewSyscallError("TUNSETPERSIST", unix.IoctlSetInt(d.fd, unix.TUNSETPERSIST, 1))
+	if err == nil {
+		err = d.SetKeep(c.Keep)
 	}
 	if err != nil {
 		s.revert()

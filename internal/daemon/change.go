@@ -232,10 +232,8 @@ func (c *change) commit() {
 	}
 	for _, a := range c.attached {
 		w, old := c.wanted(a.want.Name), c.old(a.want.Name)
-		if kept := old != nil && old.want.Keep; w.Keep != kept {
-			if err := a.tap.SetKeep(w.Keep); err != nil {
-				a.log.Warn("whether the interface is kept could not be set", "reason", err)
-			}
+		if err := a.tap.SetKeep(w.Keep); err != nil {
+			a.log.Warn("whether the interface is kept could not be set", "reason", err)
 		}
 		if a == old {
 			a.update(w)
