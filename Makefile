@@ -4,7 +4,7 @@ NFPM := go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
 ARCHES ?= amd64 arm64
 DIST ?= dist
 
-.PHONY: build demo package test test-interop test-fabric test-package lint bench soak test-soak
+.PHONY: build demo package test test-interop test-ib test-fabric test-package lint bench soak test-soak
 
 build:
 	CGO_ENABLED=0 go build -o bin/ipoibd ./cmd/ipoibd
@@ -36,6 +36,10 @@ test:
 test-interop:
 	$(GOTEST) -tags interop -p 1 -timeout 20m ./verbs/ibv ./fabric/internal/interop ./test/interop
 
+# Boots two Linux guests on an emulated InfiniBand cable, with ib_ipoib and OpenSM. Needs the same.
+test-ib:
+	go test -tags ib -timeout 50m -count 1 -v ./test/ib
+
 # OpenSM on a simulated InfiniBand fabric. Needs root. The lab logs the times that it measures.
 test-fabric:
 	$(GOTEST) -tags fabric -timeout 4m ./test/ibsim/... ./fabric/sa ./fabric/pathd ./internal/pathquery
@@ -58,8 +62,8 @@ test-package:
 	go test -tags packaging -timeout 15m -count 1 -v ./test/packaging
 
 lint:
-	go vet -tags interop,fabric,soak,packaging ./...
-	golangci-lint run --build-tags interop,fabric,soak,packaging
+	go vet -tags interop,ib,fabric,soak,packaging ./...
+	golangci-lint run --build-tags interop,ib,fabric,soak,packaging
 
 # Needs root, iperf3, sockperf and socat.
 bench: build

@@ -3,13 +3,8 @@
 package interop
 
 import (
-	"crypto/rand"
-	"crypto/sha256"
-	"encoding/hex"
 	"fmt"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -106,18 +101,7 @@ func (n *node) connected(other *node) {
 // sendFile sends random bytes by TCP, and compares their digest at the far end.
 func (n *node) sendFile(to *node) {
 	n.t.Helper()
-	data := make([]byte, 8<<20)
-	_, _ = rand.Read(data)
-	// A guest sees the host's files, but keeps what it has seen of a name.
-	path := filepath.Join(filepath.Dir(lab.Binary), rand.Text())
-	lab.Check(n.t, os.WriteFile(path, data, 0o644))
-
-	receiver := to.Start(n.t, "socat -b 262144 -u TCP-LISTEN:5001,reuseaddr - | sha256sum")
-	rig.Finish(n.t, n.Start(n.t, "socat -b 262144 -u OPEN:%s TCP:%v:5001,retry=1000,interval=0.1", path, to.ip))
-	want := sha256.Sum256(data)
-	if got := rig.Finish(n.t, receiver); !strings.HasPrefix(got, hex.EncodeToString(want[:])) {
-		n.t.Fatalf("sent %x, and got %s", want, got)
-	}
+	n.SendFile(n.t, to.Machine, to.ip, 8<<20)
 }
 
 // unloadKernelCM frees a guest's QP 1 for the length of a test.

@@ -45,7 +45,7 @@ func playRole() {
 }
 
 func agent() error {
-	if os.Getenv("RXE_VM_SHARE") == "" {
+	if os.Getenv("RXE_VM_SHARE") == "" && os.Getenv("IB_VM_SHARE") == "" {
 		return errors.New("this is not a guest")
 	}
 	listener, err := net.Listen("tcp4", ":"+agentPort)

@@ -6,6 +6,9 @@
 package rig
 
 import (
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/hex"
 	"fmt"
 	"net"
 	"net/netip"
@@ -13,6 +16,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -28,7 +32,7 @@ const Patience = 2 * time.Minute
 const (
 	linkMTU = 4200 // room for a path MTU of 4096
 	// guestLife ends a guest whose tests have hung.
-	guestLife = "1800"
+	guestLife = "3600"
 )
 
 // Entries of a guest's GID table.
@@ -42,6 +46,7 @@ var shared struct {
 	console  *Machine // where guests are reached from
 	machines int
 	guests   []*Machine
+	cable    *Cable
 	rigs     []*exec.Cmd
 }
 
@@ -127,12 +132,15 @@ func guests(t testing.TB, n int) []*Machine {
 	Switch(t)
 	need.Tools(t, "qemu-system-x86_64")
 	for len(shared.guests) < n {
-		shared.guests = append(shared.guests, boot(t))
+		guest, await := boot(t, "rxe-vm")
+		await()
+		shared.guests = append(shared.guests, guest)
 	}
 	return shared.guests
 }
 
-func boot(t testing.TB) *Machine {
+// boot starts a guest by one of the scripts in test/rigs. The guest takes commands once await has returned.
+func boot(t testing.TB, script string, options ...string) (m *Machine, await func()) {
 	t.Helper()
 	m, sw := newMachine(t), &Machine{Host: shared.network.Switch}
 	m.Host, m.guest = shared.console.Host, true
@@ -140,20 +148,28 @@ func boot(t testing.TB) *Machine {
 	sw.Run(t, "ip tuntap add %s mode tap && ip link set %[1]s mtu %d master %s up", tap, linkMTU, host.Bridge)
 
 	_, source, _, _ := runtime.Caller(0)
+	script = filepath.Join(filepath.Dir(source), "..", "..", "rigs", script)
+	// The switch's namespace cannot download a kernel.
+	if out, err := exec.Command(script, "--prepare").CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, out)
+	}
+
 	addrs := m.prefixes()
-	rig := exec.Command(filepath.Join(filepath.Dir(source), "..", "..", "rigs", "rxe-vm"),
+	rig := exec.Command(script, append(options,
 		"--tap", tap, "--addr", addrs[0].String(), "--addr", addrs[1].String(), "--timeout", guestLife,
-		"--", self(t), agentRole)
+		"--", self(t), agentRole)...)
 	rig.Stderr = os.Stderr
 	rig.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM} // so that it can end QEMU
 	out, err := rig.StdoutPipe()
 	lab.Check(t, err)
 	lab.Check(t, sw.Host.Start(rig))
 	shared.rigs = append(shared.rigs, rig)
-	if _, err := fmt.Fscanln(out, new(string)); err != nil {
-		t.Fatalf("the guest did not start: %v", rig.Wait())
+	return m, func() {
+		t.Helper()
+		if _, err := fmt.Fscanln(out, new(string)); err != nil {
+			t.Fatalf("the guest did not start: %v", rig.Wait())
+		}
 	}
-	return m
 }
 
 func self(t testing.TB) string {
@@ -205,6 +221,25 @@ func Finish(t testing.TB, p *lab.Process) string {
 	})
 	lab.Check(t, p.Wait())
 	return p.Output()
+}
+
+// SendFile sends size random bytes by TCP to an address of another machine, and compares their digest there.
+func (m *Machine) SendFile(t testing.TB, to *Machine, addr netip.Addr, size int) {
+	t.Helper()
+	need.Tools(t, "socat")
+	data := make([]byte, size)
+	_, _ = rand.Read(data)
+	// A guest sees the host's files, but keeps what it has seen of a name.
+	path := filepath.Join(filepath.Dir(lab.Binary), rand.Text())
+	lab.Check(t, os.WriteFile(path, data, 0o644))
+	defer func() { _ = os.Remove(path) }()
+
+	receiver := to.Start(t, "socat -b 262144 -u TCP6-LISTEN:5001,ipv6only=0,reuseaddr - | sha256sum")
+	Finish(t, m.Start(t, "socat -b 262144 -u OPEN:%s TCP:%v,retry=1000,interval=0.1", path, netip.AddrPortFrom(addr, 5001)))
+	want := sha256.Sum256(data)
+	if got := Finish(t, receiver); !strings.HasPrefix(got, hex.EncodeToString(want[:])) {
+		t.Fatalf("sent %x, and got %s", want, got)
+	}
 }
 
 // Dial connects a host to a TCP port, as soon as that listens.
