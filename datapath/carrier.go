@@ -17,7 +17,8 @@ type Carrier string
 
 // The carriers.
 const (
-	// AutoCarrier is QP1 if that is free, and otherwise InBand.
+	// AutoCarrier is QP1 on the embedded engine, which has its own, and InBand on a card.
+	// There the kernel's ib_cm needs QP 1, and may be loaded at any time.
 	AutoCarrier Carrier = ""
 	// QP1 is the standard way, which reaches kernel peers too.
 	QP1 Carrier = "qp1"
@@ -28,16 +29,12 @@ const (
 const gsiDepth = 256
 
 func (p *Port) openCarrier() error {
-	if p.config.CM == InBand {
+	if p.config.CM == InBand || p.config.CM == AutoCarrier && p.info.Provider != verbs.Soft {
 		return nil
 	}
 	qp, err := p.device.OpenGSI(gsiDepth, gsiDepth)
-	switch {
-	case err != nil && p.config.CM == QP1:
+	if err != nil {
 		return fmt.Errorf("%w: make QP 1 available, or use --cm in-band", err)
-	case err != nil:
-		p.config.Log.Info("connections are managed in-band, so kernel peers get datagrams", "reason", err)
-		return nil
 	}
 	p.gsi, err = p.newDatagrams(qp, gsiDepth, udBuffer, &p.drops, func(now time.Time, from verbs.Source, mad []byte) {
 		// Answer with our own membership of the sender's partition.

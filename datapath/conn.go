@@ -34,6 +34,8 @@ type conn struct {
 	mtu     int // the largest IP packet that the peer takes
 	flight  int // the dialler's declaration, or 0; once ready, only if the peer relies on it
 	sending ring.Ring[message]
+	// timedAt is when the first of sending was posted, if it had no other to wait behind.
+	timedAt time.Time
 	// peerAckTimeout is that of the peer's QP, if the peer dialled.
 	peerAckTimeout verbs.Timeout
 
@@ -124,12 +126,20 @@ func (c *conn) fail(now time.Time, why string) {
 }
 
 // post hands m to the QP, unless that has enough to do.
-func (c *conn) post(m message) bool {
+func (c *conn) post(now time.Time, m message) bool {
 	if c.adviser != nil && c.adviser.Backlogged() || c.qp.PostSend(uint64(m.slot), c.peer.ifc.port.withTrailer(m)) != nil {
 		return false
 	}
+	if c.sending.Len() == 0 {
+		c.timedAt = now
+	}
 	c.sending.Push(m)
 	return true
+}
+
+// outdated reports whether the connection is to give way to one on other terms, once it is empty.
+func (c *conn) outdated(now time.Time) bool {
+	return c.mayWiden(now) || c.params.AckTimeout != c.peer.ackTimeout(now)
 }
 
 func (c *conn) complete(now time.Time, w *verbs.Completion) {
@@ -169,7 +179,11 @@ func (c *conn) sent(now time.Time, status verbs.Status) {
 		p.heard(now)
 		p.failures = 0
 		i.rc.Sent.add(m.size)
-		if c.mayWiden(now) && c.sending.Len() == 0 {
+		if !c.timedAt.IsZero() {
+			p.ackTimer.Sample(now, now.Sub(c.timedAt), c.params.AckTimeout)
+			c.timedAt = time.Time{}
+		}
+		if c.sending.Len() == 0 && c.outdated(now) {
 			c.close(now)
 		}
 		if p.queued() > 0 {
@@ -193,6 +207,7 @@ func (c *conn) sent(now time.Time, status verbs.Status) {
 		i.rnrRetryExceeded++
 	case verbs.RetryExceeded:
 		i.retryExceeded++
+		p.ackTimer.Exceeded(now, c.endpoint(), c.params.AckTimeout)
 		i.port.subnet.doubt(now, p)
 	default:
 	}

@@ -132,6 +132,23 @@ func TestDatagramPeer(t *testing.T) {
 	}
 }
 
+// The peer is frozen, and so ignores an in-band request as a kernel does.
+func TestLargePacketDoesNotWaitOutAProbe(t *testing.T) {
+	r, a, b := pair(t, inBand, inDatagramMode)
+	b.frozen = true
+	a.send(b, 0, 1, 20000)
+	r.run(probeWait - ms)
+	if sent := a.ifc.Status().Traffic[UD].Sent.Packets; sent != 1 {
+		t.Errorf("%d datagrams left before an ipoibd had its time to answer", sent)
+	}
+	r.run(2 * ms)
+	b.frozen = false
+	r.run(ms)
+	if whole := a.datagram(b.ip, 0, 20000, dontFragment); !bytes.Equal(reassemble(b.inbox), whole[20:]) || len(a.inbox) > 0 {
+		t.Errorf("the peer got %d fragments, and the host %d answers", len(b.inbox), len(a.inbox))
+	}
+}
+
 func reassemble(fragments []packet.IP) (payload []byte) {
 	for _, f := range fragments {
 		payload = append(payload, f[20:]...)

@@ -1,6 +1,7 @@
 package datapath
 
 import (
+	"cmp"
 	"log/slog"
 	"slices"
 	"time"
@@ -15,6 +16,9 @@ const (
 	// so a peer that comes back is found at once.
 	leastResponseTimeout = verbs.Timeout(15)
 	requestRetries       = 6
+	// probeWait is how long large packets wait for the answer to an in-band request. An ipoibd
+	// gives it within milliseconds and a kernel never, so after that they leave as datagrams.
+	probeWait = 100 * time.Millisecond
 	// strangerBackoff is the first wait before a peer that ignored an in-band request, as a kernel does, is asked again.
 	strangerBackoff = 30 * time.Second
 )
@@ -32,7 +36,7 @@ func (p *peer) dial(now time.Time) {
 	c.prepare(nil, func(now time.Time, err error) {
 		d := cm.Dial{
 			Route: p.route(p.narrows.limit(c.dialled)), PeerQPN: p.address.QPN, Interface: i.terms(),
-			AckTimeout: p.ackTimeout(), Retry: i.config.Retry, RNRRetry: i.config.RNRRetry,
+			AckTimeout: p.ackTimeout(now), Retry: i.config.Retry, RNRRetry: i.config.RNRRetry,
 			ResponseTimeout: i.responseTimeout(), MaxRetries: requestRetries,
 		}
 		c.flight = p.flight()
@@ -48,20 +52,20 @@ func (p *peer) dial(now time.Time) {
 			return
 		}
 		i.port.byCM[c.cm] = c
+		p.schedule(now)
 	})
 }
 
-func (i *Interface) responseTimeout() verbs.Timeout {
-	return max(leastResponseTimeout, i.config.AckTimeout)
+// probeOverdueAt returns when the peer starts to look like a kernel, or zero unless it is being asked whether it is an ipoibd.
+func (p *peer) probeOverdueAt() time.Time {
+	if c := p.out; c != nil && c.probing && c.cm != nil && !p.marked && !p.datagramOnly {
+		return c.askedAt.Add(probeWait)
+	}
+	return time.Time{}
 }
 
-// ackTimeout is the one that was asked for, or else the longer of the port's and the
-// path's round trip. Codes are powers of two, so that is their sum to within one code.
-func (p *peer) ackTimeout() verbs.Timeout {
-	if p.ifc.ackTimeoutGiven {
-		return p.ifc.config.AckTimeout
-	}
-	return max(p.ifc.config.AckTimeout, p.roundTrip)
+func (i *Interface) responseTimeout() verbs.Timeout {
+	return max(leastResponseTimeout, cmp.Or(i.config.AckTimeout, i.port.info.AckTimeout))
 }
 
 // agree takes the terms that the peer's REQ or REP gave.
@@ -91,6 +95,8 @@ func (c *conn) connect(now time.Time, done func(now time.Time, err error)) {
 func (c *conn) replied(now time.Time, e cm.Event) {
 	p, port := c.peer, c.peer.ifc.port
 	c.agree(e)
+	p.ackTimer.Reconnected(now, c.endpoint())
+	c.params.AckTimeout = p.ackTimeout(now)
 	c.params.Handshake = now.Sub(c.askedAt) % p.ifc.responseTimeout().Duration() // since the last repeat
 	if !e.Peer.ReliesOnFlight {
 		c.flight = 0

@@ -118,16 +118,88 @@ func livedPair(t *testing.T, life verbs.Timeout, adjust func(*settings)) (r *rig
 	return r, a, b
 }
 
-func TestAckTimeoutFollowsThePath(t *testing.T) {
-	for _, c := range []struct{ life, given, want verbs.Timeout }{{0, 0, 14}, {18, 0, 19}, {63, 0, 31}, {18, 15, 15}} {
-		_, a, b := livedPair(t, c.life, func(s *settings) { s.AckTimeout = c.given })
-		if out, in := a.connection(b).params.AckTimeout, b.ifc.peers.find(a.mac).in[0].params.AckTimeout; out != c.want || in != c.want {
-			t.Errorf("%+v: the dialler has %v, and its peer %v", c, out, in)
+const openSMLife = 18
+
+func TestAckTimeoutStartsLow(t *testing.T) {
+	for _, c := range []struct{ life, port, given, want verbs.Timeout }{{0, 14, 0, 14}, {openSMLife, 14, 0, 14}, {openSMLife, 16, 0, 15}, {openSMLife, 16, 20, 20}} {
+		_, a, b := livedPair(t, c.life, func(s *settings) { s.AckTimeout, s.portAckTimeout = c.given, c.port })
+		if out, shown := a.connection(b).params.AckTimeout, a.ifc.Status().Retries.AckTimeout; out != c.want || shown != c.want {
+			t.Errorf("%+v: the connection has %v, and status shows %v", c, out, shown)
 		}
 	}
 }
 
-// With OpenSM's packet life, retries take 15 s to run out.
+func TestAckTimeoutFollowsALongPathAndComesBack(t *testing.T) {
+	r, a, b := livedPair(t, openSMLife, asIs)
+	exchange := func(count int, every time.Duration) verbs.Timeout {
+		b.take()
+		for n := range count {
+			a.send(b, n, 1, 9000)
+			r.run(every)
+		}
+		expect(t, b, series(0, count))
+		return *a.peer(b).Outbound.AckTimeout
+	}
+	r.subnet.fabric.Delay = 90 * ms
+	if got := exchange(10, time.Second); got != 17 {
+		t.Errorf("a round trip of 180 ms has timeout %v", got)
+	}
+	if got := exchange(50, 30*time.Second); got != 17 || a.ifc.Status().Counters.RetryExceeded > 0 {
+		t.Errorf("while the path stays long, the timeout is %v: %+v", got, a.ifc.Status().Counters)
+	}
+	r.subnet.fabric.Delay = r.Delay
+	if got := exchange(25, 30*time.Second); got != 14 {
+		t.Errorf("once the path is short again, the timeout is %v", got)
+	}
+}
+
+func TestAckTimeoutStaysLowAfterALIDChange(t *testing.T) {
+	r, a, b := livedPair(t, openSMLife, asIs)
+	b.plug.moveLID()
+	r.both(t, a, b, time.Second)
+	if got := a.connection(b).params.AckTimeout; got != 14 {
+		t.Errorf("got %v", got)
+	}
+}
+
+func TestAutoLeavesACardsQP1Alone(t *testing.T) {
+	auto := func(s *settings) { s.cm = AutoCarrier }
+	_, card, _ := subnetPair(t, auto)
+	if s := card.ifc.Status(); s.CM != InBand || s.Address.RC() {
+		t.Errorf("a card has carrier %q and address %v", s.CM, s.Address)
+	}
+	_, engine, _ := pair(t, auto, auto)
+	if s := engine.ifc.Status(); s.CM != QP1 || !s.Address.RC() {
+		t.Errorf("the embedded engine has carrier %q and address %v", s.CM, s.Address)
+	}
+}
+
+func TestDatagramModeFollowsTheGroupsMTU(t *testing.T) {
+	for name, c := range map[string]struct {
+		adjust func(*settings)
+		want   []int
+	}{
+		"by default":     {func(*settings) {}, []int{4092, 2044}},
+		"asked for":      {func(s *settings) { s.FixedMTU = true }, nil},
+		"set by ip link": {func(s *settings) { s.mtu = 1500 }, nil},
+		"connected mode": {func(s *settings) { s.Mode = Connected }, nil},
+	} {
+		r := settled(t, newSubnetRig(1))
+		r.subnet.broadcast.MTU = verbs.MTU4096
+		r.subnet.restart(false)
+		n := r.add(inDatagramMode, func(s *settings) { s.mtu = 2044 }, c.adjust)
+		for _, mtu := range []verbs.MTU{verbs.MTU4096, verbs.MTU2048} {
+			r.run(time.Second)
+			r.subnet.broadcast.MTU = mtu
+			r.subnet.restart(true)
+		}
+		r.run(time.Second)
+		if !slices.Equal(n.mtus, c.want) {
+			t.Errorf("%s: the TAP was given %v, want %v", name, n.mtus, c.want)
+		}
+	}
+}
+
 func TestHostWithANewLIDTellsItsPeers(t *testing.T) {
 	for _, way := range []string{"qp1", "slow set-up", "in-band"} {
 		t.Run(way, func(t *testing.T) {

@@ -43,6 +43,8 @@ type Config struct {
 	PKey verbs.PKey
 	// PathMTU is the largest path MTU for connections, or 0 for the port's.
 	PathMTU verbs.MTU
+	// FixedMTU says that the interface's MTU was asked for, so the broadcast group has no say in it.
+	FixedMTU bool
 	// Neighbors are the addresses of peers that broadcasts do not reach, such as those beyond a router.
 	Neighbors map[netip.Addr]arp.Address
 
@@ -83,6 +85,7 @@ type TAP interface {
 	Neighbors(packet.MAC) ([]tuntap.Neighbor, error)
 	Groups() ([]netip.Addr, error)
 	SetCarrier(on bool) error
+	SetMTU(mtu int) error
 }
 
 // Interface is one IPoIB link of a port. Once the port runs, its methods belong on the loop.
@@ -98,8 +101,6 @@ type Interface struct {
 	life
 	repair repair
 	slots  int // of the send pool, that its frames hold
-
-	ackTimeoutGiven bool // so paths have no say in it
 
 	// What the subnet gives the link.
 	pkey    verbs.PKey
@@ -203,7 +204,7 @@ func (i *Interface) Reconfigure(c Config) {
 func (i *Interface) tune(c Config) {
 	own := &i.config
 	own.Neighbors, own.PathMTU, own.RNRTimer, own.RNRRetry, own.Retry = c.Neighbors, c.PathMTU, c.RNRTimer, c.RNRRetry, c.Retry
-	own.AckTimeout, i.ackTimeoutGiven = cmp.Or(c.AckTimeout, i.port.info.AckTimeout), c.AckTimeout != 0
+	own.AckTimeout, own.FixedMTU = c.AckTimeout, c.FixedMTU
 }
 
 // Address returns the interface's link address.

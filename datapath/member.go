@@ -8,6 +8,7 @@ import (
 	"github.com/ipoibd/ipoibd/arp"
 	"github.com/ipoibd/ipoibd/fabric/sa"
 	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/packet"
 	"github.com/ipoibd/ipoibd/internal/timer"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -35,6 +36,7 @@ type member struct {
 	reason         string // why there is no carrier, or empty
 	carrier        bool   // as the TAP was last told
 	settingCarrier bool
+	groupMTU       int // the last that the TAP was offered
 
 	groups
 }
@@ -214,12 +216,39 @@ func (m *member) showCarrier() {
 			i.port.config.Log.Warn("no carrier", "interface", i.link.Name, "reason", reason)
 		}
 	}
-	if on := m.reason == ""; on != m.carrier && !m.settingCarrier {
-		m.carrier, m.settingCarrier = on, true
-		i.port.jobs.start(func() {
-			_ = i.tap.SetCarrier(on) // it fails if the TAP is gone, which the loop finds out
-		}, func() { m.settingCarrier = false })
+	if m.settingCarrier {
+		return
 	}
+	on, was, mtu := m.reason == "", m.carrier, m.takeGroupMTU()
+	if on == was && mtu == 0 {
+		return
+	}
+	m.carrier, m.settingCarrier = on, true
+	// These fail if the TAP is gone, which the loop finds out, or if its owner may not change it.
+	i.port.jobs.start(func() {
+		if mtu != 0 {
+			_ = i.tap.SetMTU(mtu)
+		}
+		if on != was {
+			_ = i.tap.SetCarrier(on)
+		}
+	}, func() { m.settingCarrier = false })
+}
+
+// takeGroupMTU returns the MTU that the TAP is to get, once for each that the broadcast group has, or else 0.
+// That is in datagram mode, and unless the MTU was asked for, is a master's, or is one that no group gives.
+func (m *member) takeGroupMTU() int {
+	i, mtu := m.ifc, m.ifc.DefaultMTU()
+	if i.config.Mode != Datagram || i.config.FixedMTU {
+		m.groupMTU = 0
+		return 0
+	}
+	given := []int{packet.MinIPv6MTU, verbs.MTU2048.Bytes() - headerLen, verbs.MTU4096.Bytes() - headerLen}
+	if m.reason != "" || mtu == m.groupMTU || i.link.Master != "" || !slices.Contains(given, i.link.MTU) {
+		return 0
+	}
+	m.groupMTU = mtu
+	return mtu
 }
 
 func (ib *infiniBand) describe(i *Interface, s *Status) {

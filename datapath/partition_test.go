@@ -334,7 +334,10 @@ func TestAStrangerGetsNothingAndLeavesNothing(t *testing.T) {
 
 		a.ifc.SetHosts(Hosts{Peers: []netip.Addr{stranger.underlay}})
 		r.run(500 * ms)
-		expect(t, a, series(2, 1))
+		a.take()
+		stranger.send(a, 3, 1, 9000)
+		r.run(ms)
+		expect(t, a, series(3, 1))
 	}
 }
 

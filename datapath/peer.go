@@ -154,14 +154,14 @@ func (p *peer) dispatch(now time.Time, q *ring.Ring[message]) bool {
 	case connected && c.flight != 0 && m.flight > c.flight:
 		c.outgrown(now, m.flight)
 		return false
-	case connected && c.mayWiden(now) && c.sending.Len() > 0:
+	case connected && c.outdated(now) && c.sending.Len() > 0:
 		return false
 	case m.segments > 0 && p.mustFinish(now, m):
 		i.finishFront(now, q)
 	case connected && m.largestPacket() > c.mtu:
 		i.oversize(now, q.Pop(), c.mtu, p.mac, p.urgent.Push)
 	case connected:
-		if !c.post(*m) {
+		if !c.post(now, *m) {
 			return false
 		}
 		if sent := q.Pop(); q == &p.queue && p.backlog.standing(now, now.Sub(sent.born)) && q.Len() > 0 {
@@ -179,15 +179,19 @@ func (p *peer) dispatch(now time.Time, q *ring.Ring[message]) bool {
 
 // goesAsDatagram reports whether m leaves over UD when no connection takes it.
 func (p *peer) goesAsDatagram(now time.Time, m *message) bool {
-	return p.datagramOnly || m.control || m.size <= p.datagramMTU(now)
+	return p.datagramOnly || m.control || m.size <= p.datagramMTU(now) || due(p.probeOverdueAt(), now)
 }
 
 func (p *peer) sendDatagram(now time.Time, m message) {
 	i := p.ifc
 	send := func(m message) { i.port.subnet.unicast(now, p, m) }
-	if mtu := p.datagramMTU(now); m.size <= mtu {
+	switch mtu := p.datagramMTU(now); {
+	case m.size <= mtu:
 		send(m)
-	} else {
+	case !p.probeOverdueAt().IsZero():
+		// The peer may yet take a connection, and the host would believe "too big" for ten minutes.
+		i.split(now, m, mtu, packet.IP.ForceFragment, send)
+	default:
 		i.oversize(now, m, mtu, p.mac, send)
 	}
 }
@@ -206,6 +210,9 @@ func (p *peer) schedule(now time.Time) {
 		next = timer.Earliest(next, q.At(0).born.Add(freshFor))
 		if p.out == nil && p.dialAt.After(now) {
 			next = timer.Earliest(next, p.dialAt)
+		}
+		if at := p.probeOverdueAt(); at.After(now) {
+			next = timer.Earliest(next, at)
 		}
 	}
 	p.ifc.port.timers.Set(&p.timer, next)

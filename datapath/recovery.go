@@ -1,8 +1,12 @@
 package datapath
 
 import (
+	"cmp"
 	"log/slog"
 	"time"
+
+	"github.com/ipoibd/ipoibd/datapath/internal/acktimer"
+	"github.com/ipoibd/ipoibd/verbs"
 )
 
 const (
@@ -26,6 +30,26 @@ type recovery struct {
 	lastError    string
 	lastErrorAt  time.Time
 	narrows      narrows
+	ackTimer     acktimer.Path
+}
+
+// ackTimeout is the one that the interface's connections start with.
+func (i *Interface) ackTimeout() verbs.Timeout {
+	return cmp.Or(i.config.AckTimeout, min(i.port.info.AckTimeout, acktimer.Initial))
+}
+
+// ackTimeout is the one that the path to the peer has shown that it needs. One that
+// was asked for stands, and the embedded engine follows the round trip by itself.
+func (p *peer) ackTimeout(now time.Time) verbs.Timeout {
+	i := p.ifc
+	if i.config.AckTimeout != 0 || i.port.info.Provider == verbs.Soft {
+		return i.ackTimeout()
+	}
+	return max(i.ackTimeout(), p.ackTimer.Needs(now, p.roundTrip))
+}
+
+func (c *conn) endpoint() acktimer.Endpoint {
+	return acktimer.Endpoint{GUID: c.guid, DLID: c.params.Path.DLID, SLID: c.params.Path.SLID}
 }
 
 func backoff(failures int, least, most time.Duration) time.Duration {

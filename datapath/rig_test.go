@@ -2,6 +2,7 @@ package datapath
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"math/rand/v2"
@@ -60,13 +61,15 @@ type settings struct {
 	cm   Carrier
 	mtu  int
 	slow bool // set-up calls end in a later turn, as a card's do
+
+	portAckTimeout verbs.Timeout // in place of the card's own
 }
 
 // add starts host n, at 198.51.100.n.
 func (r *rig) add(adjust ...func(*settings)) *node {
 	id := byte(len(r.nodes) + 1)
 	n := &node{rig: r, underlay: netip.AddrFrom4([4]byte{192, 0, 2, id})}
-	n.settings = settings{Config: Config{Mode: Connected, PKey: verbs.DefaultPKey, RNRTimer: 18, RNRRetry: 6, Retry: 6}, mtu: MaxMTU}
+	n.settings = settings{Config: Config{Mode: Connected, PKey: verbs.DefaultPKey, RNRTimer: 18, RNRRetry: 6, Retry: 6}, cm: QP1, mtu: MaxMTU}
 	for _, f := range adjust {
 		f(&n.settings)
 	}
@@ -82,7 +85,7 @@ func (r *rig) add(adjust ...func(*settings)) *node {
 // start runs a daemon. As on a card, its QPN depends on how many QPs came before.
 func (n *node) start(earlier int) {
 	r := n.rig
-	n.card = &card{slow: n.slow}
+	n.card = &card{slow: n.slow, ackTimeout: n.portAckTimeout}
 	var device verbs.Device = n.card
 	if n.plug == nil {
 		n.card.engine = must(soft.New(r.Attach(n.underlay, 9000), nil, r.random.Uint64()))
@@ -202,15 +205,16 @@ type engine interface {
 // card is the embedded engine with a card's habits and faults.
 type card struct {
 	engine
-	slow      bool
-	exhausted bool
-	qps       int // RC QPs that have not closed
-	held      []verbs.Completion
+	slow       bool
+	ackTimeout verbs.Timeout
+	exhausted  bool
+	qps        int // RC QPs that have not closed
+	held       []verbs.Completion
 }
 
 func (c *card) Port() verbs.Port {
 	p := c.engine.Port()
-	p.SlowSetup = c.slow
+	p.SlowSetup, p.AckTimeout = c.slow, cmp.Or(c.ackTimeout, p.AckTimeout)
 	return p
 }
 
@@ -255,6 +259,7 @@ type stack struct {
 	groups        []netip.Addr
 	noCarrier     bool
 	carrierLosses int
+	mtus          []int // that it has been given
 	lastSource    packet.MAC
 }
 
@@ -305,6 +310,11 @@ func (s *stack) SetCarrier(on bool) error {
 	if s.noCarrier = !on; !on {
 		s.carrierLosses++
 	}
+	return nil
+}
+
+func (s *stack) SetMTU(mtu int) error {
+	s.mtus = append(s.mtus, mtu)
 	return nil
 }
 

@@ -207,7 +207,7 @@ func (i *Interface) ownStatus() Status {
 		Name: i.link.Name, Provider: p.info.Provider, Device: p.info.Name,
 		MAC: i.link.MAC, Address: i.address, GID: i.address.GID, QPN: i.address.QPN, PKey: c.PKey,
 		Mode: c.Mode, MTU: i.link.MTU, Carrier: i.link.Carrier, DatagramMTU: i.datagramMTU(), CM: QP1,
-		Retries: Retries{c.RNRTimer.Code(), c.RNRRetry, c.AckTimeout, c.Retry},
+		Retries: Retries{c.RNRTimer.Code(), c.RNRRetry, i.ackTimeout(), c.Retry},
 		SRQ:     srq.Stats{Policy: c.SRQ.Policy},
 		Counters: Counters{
 			RNRNaksSent: transport.RNRNaksSent, RNRNaksReceived: transport.RNRNaksReceived,

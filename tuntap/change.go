@@ -55,7 +55,7 @@ func (d *Device) Change(from, to Config) (undo func(), err error) {
 		return nil, err
 	}
 	mtu := cmp.Or(to.MTU, to.DefaultMTU)
-	if mtu == cmp.Or(from.MTU, from.DefaultMTU) {
+	if to.MTU == from.MTU && mtu == cmp.Or(from.MTU, from.DefaultMTU) {
 		mtu = 0
 	}
 	if mtu == 0 && slices.Equal(from.Addrs, to.Addrs) {

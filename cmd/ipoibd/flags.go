@@ -70,7 +70,7 @@ type interfaceFlags struct {
 	NoUDPOffload bool      `group:"Embedded engine" help:"Do without UDP GSO and GRO, for a NIC whose segmentation breaks RoCE's checksum."`
 
 	GIDIndex *gidIndex        `group:"Cards" placeholder:"N" help:"Entry of the port's GID table (the RoCEv2 one of its primary address)."`
-	CM       datapath.Carrier `group:"Cards" default:"auto" placeholder:"CARRIER" predictor:"cm" help:"How connections are managed: qp1 (umad, on a card), in-band, or auto (the default) for qp1 if it is free."`
+	CM       datapath.Carrier `group:"Cards" default:"auto" placeholder:"CARRIER" predictor:"cm" help:"How connections are managed: in-band; qp1, which on a card shuts out the kernel's RDMA connections; or auto (the default) for in-band on a card and qp1 on the embedded engine."`
 
 	Pathd        portGID `group:"InfiniBand" placeholder:"GID" help:"Ask the path cache service on this port before the subnet administrator."`
 	PathdKeyFile string  `group:"InfiniBand" placeholder:"FILE" predictor:"file" help:"File with that service's key, if it has one."`
@@ -90,6 +90,7 @@ func (r *interfaceFlags) validate() error {
 func (r *interfaceFlags) config() daemon.Config {
 	peers := slices.DeleteFunc(slices.Clone(r.Peer), func(s string) bool { return s == "" }) // as after a last comma
 	ifc := r.Tuning.config()
+	ifc.FixedMTU = r.MTU != 0
 	for _, n := range r.Neighbor {
 		if ifc.Neighbors == nil {
 			ifc.Neighbors = map[netip.Addr]arp.Address{}

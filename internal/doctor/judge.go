@@ -189,24 +189,16 @@ func (c cardFacts) describeMemlock() string {
 
 func (c cardFacts) judgeCM(s *section, daemons []datapath.Status) {
 	holder := slices.IndexFunc(daemons, func(d datapath.Status) bool { return d.Device == c.port.Name() && d.CM == datapath.QP1 })
-	var why, cure string
 	switch {
-	case c.port.KernelCM:
-		why, cure = "ib_cm owns QP 1", "if nothing here needs rdma_cm or the kernel's IPoIB, unload ib_cm and the modules that use it"
 	case holder >= 0:
-		why, cure = "the ipoibd that runs "+daemons[holder].Name+" owns QP 1", "stop that one"
-	case c.umad != nil:
-		why, cure = "umad cannot be used", c.umad.Error()
+		s.add(ok, "CM", "the ipoibd that runs %s owns QP 1, so the kernel can make no RDMA connection on this port", daemons[holder].Name)
+	case c.port.LinkLayer == verbs.Ethernet: // the kernel's IPoIB does not run on RoCE, so every peer is an ipoibd
+		s.add(ok, "CM", "in-band, which leaves QP 1 to the kernel")
+	case c.port.KernelCM:
+		s.add(ok, "CM", "in-band, so kernel peers get datagrams; --cm qp1 would need ib_cm unloaded")
 	default:
-		s.add(ok, "CM", "QP 1 through umad, as ib_cm is not loaded")
-		return
+		s.add(ok, "CM", "in-band, so kernel peers get datagrams; --cm qp1 gives them RC, if nothing here will need ib_cm")
 	}
-	// The kernel's IPoIB does not run on RoCE, so there every peer is an ipoibd.
-	if c.port.LinkLayer == verbs.Ethernet {
-		s.add(ok, "CM", "in-band, as %s; ipoibd peers still get RC", why)
-		return
-	}
-	s.add(warn, "CM", "in-band, as %s, so kernel peers get only datagrams: %s", why, cure)
 }
 
 func size(n int64) string { return units.BytesSize(float64(n)) }

@@ -48,7 +48,7 @@ mlx5_0:1 (RDMA port)
     ok    Device file:    /dev/infiniband/uverbs0
     ok    Locked memory:  no limit; the default settings lock up to 386MiB
     ok    MTU:            path MTU 4096
-    ok    CM:             QP 1 through umad, as ib_cm is not loaded
+    ok    CM:             in-band, which leaves QP 1 to the kernel
 eth0 (embedded engine)
     ok    Address:        192.0.2.1 on eth0
     ok    UDP port:       4791 is free; firewalls must let it in
@@ -118,9 +118,9 @@ func TestJudgement(t *testing.T) {
 		{"exempt from the limit", func(_ *h, c *c, _ *e) { c.memlock = 8 << 20 }, "", "CAP_IPC_LOCK lifts the limit of 8MiB", both},
 		{"only opening tells", func(_ *h, c *c, _ *e) { c.open = fault }, "FAIL Driver", "cure", engine},
 		{"a card's small MTU", func(_ *h, c *c, _ *e) { c.pathMTU = verbs.MTU1024 }, "warn MTU", "ip link set eth1 mtu 9000", both},
-		{"ib_cm", func(_ *h, c *c, _ *e) { c.port.KernelCM = true }, "", "in-band, as ib_cm owns QP 1", both},
-		{"ib_cm where there are kernel peers", func(_ *h, c *c, _ *e) { c.port.KernelCM, c.port.LinkLayer = true, verbs.InfiniBand }, "warn CM", "unload ib_cm", both},
-		{"no umad", func(_ *h, c *c, _ *e) { c.umad, c.port.LinkLayer = fault, verbs.InfiniBand }, "FAIL SA, warn CM", "only datagrams: cause", engine},
+		{"ib_cm", func(_ *h, c *c, _ *e) { c.port.KernelCM = true }, "", "leaves QP 1 to the kernel", both},
+		{"ib_cm where there are kernel peers", func(_ *h, c *c, _ *e) { c.port.KernelCM, c.port.LinkLayer = true, verbs.InfiniBand }, "", "would need ib_cm unloaded", both},
+		{"no umad", func(_ *h, c *c, _ *e) { c.umad, c.port.LinkLayer = fault, verbs.InfiniBand }, "FAIL SA", "cause", engine},
 		{"QP 1 ours", func(h *h, _ *c, _ *e) {
 			h.daemons = []datapath.Status{{Name: "ibcm7", Device: "mlx5_0:1", CM: datapath.QP1}}
 		}, "", "ibcm7 owns QP 1", both},

@@ -43,8 +43,8 @@ func (p IP) Fragment(mtu int, id uint32) (Fragments, error) {
 	return p.ForceFragment(mtu, id)
 }
 
-// ForceFragment is Fragment whatever MayFragment says. It is for multicast,
-// whose sender cannot be told that a packet was too big.
+// ForceFragment is Fragment whatever MayFragment says. It is for a packet
+// whose sender cannot be told that it was too big, as with multicast.
 func (p IP) ForceFragment(mtu int, id uint32) (Fragments, error) {
 	if len(p) <= mtu {
 		return Fragments{data: p}, nil

@@ -46,7 +46,7 @@ func TestCardWithEngine(t *testing.T) {
 		engineFirst        bool
 	}{
 		{"ib_cm", true, "", patient, datapath.InBand, true},
-		{"no ib_cm", false, "", "", datapath.QP1, true},
+		{"no ib_cm", false, "", patient, datapath.InBand, true},
 		{"in-band by choice", false, "--cm in-band", patient, datapath.InBand, false},
 		{"QP 1 by choice", false, "--cm qp1", "", datapath.QP1, false},
 	} {
@@ -76,7 +76,7 @@ func TestCardWithEngine(t *testing.T) {
 func TestIPv6Underlay(t *testing.T) {
 	guest, host := rig.Guest(t), rig.Host(t)
 	unloadKernelCM(t, guest)
-	card := onCard(t, guest, fmt.Sprint("--gid-index ", rig.GIDv6))
+	card := onCard(t, guest, fmt.Sprint("--cm qp1 --gid-index ", rig.GIDv6))
 	exchange(card, newNode(t, host, "--device "+host.IPv6.String()))
 	lab.Check(t, equal(card.status().GID.Addr(), guest.IPv6))
 }
@@ -94,7 +94,7 @@ func TestTwoCards(t *testing.T) {
 				if carriers[i] == datapath.QP1 {
 					unloadKernelCM(t, guest)
 				}
-				nodes[i] = onCard(t, guest, "")
+				nodes[i] = onCard(t, guest, "--cm "+string(carriers[i]))
 				lab.Check(t, equal(nodes[i].status().CM, carriers[i]))
 			}
 			exchange(nodes[0], nodes[1])

@@ -107,7 +107,7 @@ func TestChurnLeaksNothing(t *testing.T) {
 	const connections, buffers = 1000, 8
 	guest := rig.Guest(t)
 	unloadKernelCM(t, guest)
-	card := onCard(t, guest, "--srq-policy fixed --srq-size 8")
+	card := onCard(t, guest, "--cm qp1 --srq-policy fixed --srq-size 8")
 	c := newCaller(t, card.status())
 	short, long, cut := c.Buffer(100), c.Buffer(10000), c.Buffer(4096+1000)
 	lastPackets := filter(t, rig.Switch(t), "bridge", "forward", "udp dport 4791 udp length 1024 counter drop")

@@ -31,7 +31,7 @@ func TestRestart(t *testing.T) {
 	t.Run("QP 1", func(t *testing.T) {
 		guest := rig.Guest(t)
 		unloadKernelCM(t, guest)
-		restart(t, onCard(t, guest, ""), onEngine(t, ""), datapath.MaxMTU)
+		restart(t, onCard(t, guest, "--cm qp1"), onEngine(t, ""), datapath.MaxMTU)
 	})
 	t.Run("datagrams", func(t *testing.T) { // no dial can fail, so silence has to tell
 		restart(t, onCard(t, rig.Guest(t), "--mode datagram"), onEngine(t, "--mode datagram"), 1000)
