@@ -26,7 +26,11 @@ const (
 	InBand Carrier = "in-band"
 )
 
-const gsiDepth = 256
+const (
+	gsiDepth = 256
+	// maxFinalMADs is one for each connection that a port can have.
+	maxFinalMADs = 2 * maxPeers
+)
 
 func (p *Port) openCarrier() error {
 	if p.config.CM == InBand || p.config.CM == AutoCarrier && p.info.Provider != verbs.Soft {
@@ -103,28 +107,62 @@ func (p *Port) manage(now time.Time) {
 	p.sendMADs(now)
 }
 
+// sendMADs sends the manager's MADs. Those that end connections go only as fast as their QPs take them.
 func (p *Port) sendMADs(now time.Time) {
 	for out, ok := p.cm.NextMAD(); ok; out, ok = p.cm.NextMAD() {
-		r := out.Route
-		if !p.mayAnswer(now, r.Path.DGID) {
+		switch {
+		case !p.mayAnswer(now, out.Route.Path.DGID):
 			p.drops[drop.PeerLimit]++
-			continue
-		}
-		if r.Via == verbs.GSIQPN {
-			p.gsi.sendMAD(now, &out.MAD, r.Path, r.QPN, r.QKey)
-			continue
-		}
-		i := p.interfaceAt(r.Via)
-		if i == nil {
-			continue // a repeat of the farewell of one that has gone
-		}
-		if s, ok := p.pool.Get(now); ok {
-			m := p.seal(now, s, packet.InBandCM, copy(p.body(s), out.MAD[:]))
-			i.ud.send(now, m, r.Path, r.QPN, r.QKey)
-		} else {
-			p.drops[drop.QueueFull]++ // the manager repeats what matters
+		case out.Final && p.finalMADs.Len() == maxFinalMADs:
+			p.drops[drop.QueueFull]++
+		case out.Final:
+			p.finalMADs.Push(out)
+			p.sendFinalMADs(now)
+		default:
+			p.sendMAD(now, &out)
 		}
 	}
+	p.sendFinalMADs(now)
+}
+
+func (p *Port) sendFinalMADs(now time.Time) {
+	for p.finalMADs.Len() > 0 {
+		out := p.finalMADs.At(0)
+		if qp := p.qpOf(out.Route); qp != nil && !qp.hasRoom(now) {
+			return
+		}
+		p.sendMAD(now, out)
+		p.finalMADs.Pop()
+	}
+}
+
+// qpOf returns the QP by which a route leaves, or nil if its interface has gone.
+func (p *Port) qpOf(r cm.Route) *datagrams {
+	if r.Via == verbs.GSIQPN {
+		return p.gsi
+	}
+	if i := p.interfaceAt(r.Via); i != nil {
+		return i.ud
+	}
+	return nil
+}
+
+func (p *Port) sendMAD(now time.Time, out *cm.Outgoing) {
+	r := out.Route
+	qp := p.qpOf(r)
+	if qp == nil {
+		return
+	}
+	if qp == p.gsi {
+		qp.sendMAD(now, &out.MAD, r.Path, r.QPN, r.QKey)
+		return
+	}
+	s, ok := p.pool.Get(now)
+	if !ok {
+		p.drops[drop.QueueFull]++ // the manager repeats what matters
+		return
+	}
+	qp.send(now, p.seal(now, s, packet.InBandCM, copy(p.body(s), out.MAD[:])), r.Path, r.QPN, r.QKey)
 }
 
 // interfaceAt returns the interface that has a UD QPN, or nil.

@@ -56,6 +56,18 @@ func (p *peer) newConn() *conn {
 // calls done on the loop, unless c has been closed meanwhile.
 func (c *conn) prepare(params *verbs.RCParams, done func(now time.Time, err error)) {
 	i, qp := c.peer.ifc, c.qp
+	users := &i.srqUsers
+	if qp == nil && users.vacating {
+		users.waiting = append(users.waiting, func() {
+			if !c.closed {
+				c.prepare(params, done)
+			}
+		})
+		return
+	}
+	if qp == nil {
+		users.count++
+	}
 	config := verbs.RCConfig{SRQ: i.srq.SRQ(), PKey: i.config.PKey, SendDepth: 1}
 	if c == c.peer.out {
 		config.SendDepth = min(sendDepth, i.port.info.MaxSendDepth)
@@ -77,6 +89,8 @@ func (c *conn) prepare(params *verbs.RCParams, done func(now time.Time, err erro
 		if qp != nil {
 			i.port.byQPN[qp.QPN()] = c
 			c.adviser, _ = qp.(advice.Source)
+		} else {
+			users.count--
 		}
 		if c.closed {
 			c.release()
@@ -161,6 +175,7 @@ func (c *conn) complete(now time.Time, w *verbs.Completion) {
 		}
 	case verbs.Closed:
 		delete(i.port.byQPN, w.QPN)
+		i.srqUsers.count--
 		p.conns--
 		if p.queued() > 0 {
 			p.pump(now)

@@ -16,6 +16,8 @@ import (
 const (
 	udSendDepth = 1024
 	udRecvDepth = 512
+	// finalBurst is how full a send queue may be for a MAD that can wait. It is half of the shortest.
+	finalBurst = min(gsiDepth, handleQueue) / 2
 	// udBuffer takes the largest datagram of any port, whatever ours sends.
 	udBuffer = verbs.GRHLen + 4096
 )
@@ -127,6 +129,19 @@ func (d *datagrams) send(now time.Time, m message, path verbs.Path, qpn verbs.QP
 		return
 	}
 	d.port.handles.send(now, path, datagram{m, d, qpn, key})
+}
+
+// hasRoom reports whether a MAD that can wait may be sent now: it will not be dropped, and leaves room for others.
+func (d *datagrams) hasRoom(now time.Time) bool {
+	hs := &d.port.handles
+	if d.sending.Len()+d.waiting >= finalBurst || hs.creating >= maxCreating/2 || hs.waiting >= handlesQueue/2 {
+		return false
+	}
+	s, ok := d.port.pool.Get(now)
+	if ok {
+		d.port.pool.Put(s)
+	}
+	return ok
 }
 
 // sendMAD sends a copy of m, which has no IPoIB header and takes its place.

@@ -85,6 +85,21 @@ func (hs *handles) create(now time.Time, path verbs.Path, first datagram) {
 	})
 }
 
+// abandon forgets the handles that are being made, whose jobs will never end.
+func (hs *handles) abandon() {
+	for path, h := range hs.byPath {
+		if h.ah != nil {
+			continue
+		}
+		delete(hs.byPath, path)
+		for _, g := range h.waiting {
+			g.via.waiting--
+			g.discard(drop.LinkDown)
+		}
+	}
+	hs.creating, hs.waiting = 0, 0
+}
+
 // evict closes any one handle that no send needs. Maps are walked from a random start.
 func (hs *handles) evict() bool {
 	for path, h := range hs.byPath {

@@ -3,6 +3,7 @@ package datapath
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
@@ -191,6 +192,23 @@ func (ib *infiniBand) close(now time.Time) {
 	}
 	ib.sa.Close(now)
 	ib.sendMADs(now)
+}
+
+func (ib *infiniBand) flushMADs(now time.Time) int {
+	ib.sa.Tick(now)
+	ib.sendMADs(now)
+	return ib.sa.Leaving()
+}
+
+func (ib *infiniBand) fullKey(partition verbs.PKey) (verbs.PKey, bool) {
+	if slices.Contains(ib.state.PKeys, partition.Full()) {
+		return partition.Full(), true
+	}
+	at := slices.IndexFunc(ib.state.PKeys, func(key verbs.PKey) bool { return key.Admits(key) })
+	if at < 0 {
+		return 0, false
+	}
+	return ib.state.PKeys[at], true
 }
 
 func (ib *infiniBand) back(from verbs.Source, pkey verbs.PKey) verbs.Path {

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/datapath/internal/recall"
 	"github.com/ipoibd/ipoibd/fabric/cm"
 	"github.com/ipoibd/ipoibd/internal/drop"
 	"github.com/ipoibd/ipoibd/internal/packet"
@@ -48,6 +49,9 @@ type Config struct {
 	// Neighbors are the addresses of peers that broadcasts do not reach, such as those beyond a router.
 	Neighbors map[netip.Addr]arp.Address
 
+	// Record, unless empty, is a file in which the interface keeps its neighbours, so as to ask for them after a restart.
+	Record string
+
 	// RNRTimer is how long peers wait when this host has no buffer.
 	RNRTimer verbs.RNRTimer
 	// RNRRetry is how often a sender tries again after such a wait. Between two
@@ -57,7 +61,7 @@ type Config struct {
 	AckTimeout verbs.Timeout
 	Retry      verbs.Retries
 
-	// SRQ is the sizing of the receive queue. Its ID, PKey and Setup are set here.
+	// SRQ is the sizing of the receive queue. Its ID, LoopbackKey and Setup are set here.
 	SRQ srq.Config
 	// Flight is the most bytes that one of the host's TCP flows is expected to have
 	// unacknowledged, or 0 if unknown. Peers are told, and told again if it is passed.
@@ -119,9 +123,11 @@ type Interface struct {
 
 	guests     guests
 	dhcp       dhcp
+	record     record
 	peers      peers
 	gated      []*peer // those whose next packet waits for receive buffers
 	unanswered []*conn // those whose REP does
+	srqUsers   srqUsers
 
 	rc Traffic // that of UD is in ud
 
@@ -139,6 +145,9 @@ func (p *Port) AddInterface(c Config) (*Interface, error) {
 	}
 	i := &Interface{port: p, config: c, pkey: c.PKey, life: life{ended: make(chan struct{})}}
 	i.tune(c)
+	if c.Record != "" {
+		i.record = record{caller: recall.NewCaller(recall.Load(c.Record)), saveAt: p.config.clock()}
+	}
 	i.peers.byMAC = map[packet.MAC]*peer{}
 	i.share = newShare(p)
 	defer i.share.made()
@@ -175,7 +184,8 @@ func (i *Interface) makeQueues() error {
 		i.address.Flags = arp.FlagRC
 	}
 	c := i.config.SRQ
-	c.ID, c.PKey, c.Setup = uint64(i.address.QPN), i.config.PKey, i.setup
+	c.ID, c.Setup = uint64(i.address.QPN), i.setup
+	c.LoopbackKey = func() (verbs.PKey, bool) { return i.port.subnet.fullKey(i.config.PKey) }
 	queue, err := srq.New(i.port.config.clock(), i.share, c)
 	if err == nil {
 		i.srq, i.config.SRQ.Policy = queue, queue.Stats().Policy // as the queue has read it
@@ -270,12 +280,17 @@ func (i *Interface) ApplyCensus(began time.Time, sockets []srq.Socket, ours func
 }
 
 func (i *Interface) tick(now time.Time) {
-	if i.srq == nil || i.stage != serving {
+	if i.stage != serving {
+		return
+	}
+	i.tickRecord(now)
+	if i.srq == nil {
 		return
 	}
 	if due(i.srq.Deadline(), now) {
 		i.srq.Tick(now)
 	}
+	i.replaceSRQ(now)
 	if len(i.unanswered) > 0 && !i.srq.Growing() {
 		for _, c := range i.unanswered {
 			c.answer(now)

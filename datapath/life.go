@@ -92,8 +92,8 @@ func (i *Interface) drain(now time.Time) {
 	if due(i.farewellUntil, now) {
 		i.farewellUntil = time.Time{}
 	}
-	sent := i.ud.waiting == 0 && (i.ud.sending.Len() == 0 || i.farewellUntil.IsZero())
-	if i.jobs == 0 && i.share.quiet() && quiet && sent && len(i.peers.byMAC) == 0 {
+	sent := i.ud.waiting == 0 && (i.ud.sending.Len()+i.port.finalMADs.Len() == 0 || i.farewellUntil.IsZero())
+	if i.jobs == 0 && !i.record.saving && i.share.quiet() && quiet && sent && len(i.peers.byMAC) == 0 {
 		i.stage, i.farewellUntil = closing, time.Time{}
 		i.ud.stop()
 		i.ud.qp.Close()

@@ -107,7 +107,12 @@ func (p *Port) deadline() time.Time {
 	next = timer.Earliest(next, timer.Earliest(p.pool.Deadline(), p.handles.sweepAt))
 	next = timer.Earliest(next, p.subnet.deadline())
 	for _, i := range p.interfaces {
-		if next = timer.Earliest(next, i.farewellUntil); i.srq != nil && i.stage == serving {
+		next = timer.Earliest(next, i.farewellUntil)
+		if i.stage != serving {
+			continue
+		}
+		next = timer.Earliest(next, i.record.deadline())
+		if i.srq != nil {
 			next = timer.Earliest(next, i.srq.Deadline())
 		}
 	}

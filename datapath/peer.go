@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/datapath/internal/recall"
 	"github.com/ipoibd/ipoibd/internal/drop"
 	"github.com/ipoibd/ipoibd/internal/packet"
 	"github.com/ipoibd/ipoibd/internal/ring"
@@ -36,6 +37,7 @@ type peer struct {
 	path    verbs.Path
 	whereabouts
 	ips    peerIPs
+	pairs  []recall.Pair // for the interface's record
 	timer  timer.Timer[*peer]
 	usedAt time.Time
 

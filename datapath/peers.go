@@ -88,6 +88,7 @@ func (p *peer) forget() {
 		i.peers.unresolved--
 	}
 	p.estrange()
+	i.record.forget(p)
 	i.peers.retire(p)
 	delete(i.peers.byMAC, p.mac)
 	i.peers.byID[p.id], i.peers.last = nil, nil

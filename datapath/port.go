@@ -27,6 +27,7 @@ import (
 	"github.com/ipoibd/ipoibd/fabric/cm"
 	"github.com/ipoibd/ipoibd/fabric/pathd"
 	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/ring"
 	"github.com/ipoibd/ipoibd/internal/timer"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -69,8 +70,10 @@ type Port struct {
 	pool   sendPool
 	subnet subnet
 
-	cm  *cm.Manager
-	gsi *datagrams // nil if the carrier is in-band
+	cm        *cm.Manager
+	gsi       *datagrams             // nil if the carrier is in-band
+	finalMADs ring.Ring[cm.Outgoing] // that wait for room
+	closing   bool                   // there is no loop, and so no job
 
 	interfaces []*Interface
 	byQPN      map[verbs.QPN]*conn
@@ -132,20 +135,6 @@ func NewPort(device verbs.Device, c PortConfig) (*Port, error) {
 	return p, nil
 }
 
-// Close tells the peers that their connections are over, and closes the device.
-// Run must have returned. The TAPs stay open.
-func (p *Port) Close() error {
-	p.jobs.close()
-	now := p.config.clock()
-	for _, c := range p.byCM {
-		p.cm.Disconnect(now, c.cm)
-	}
-	p.sendMADs(now)
-	p.subnet.close(now)
-	p.device.Flush(now)
-	return p.device.Close()
-}
-
 // ErrClosed is what Do returns once the loop has ended.
 var ErrClosed = errors.New("the port has stopped")
 
@@ -205,7 +194,7 @@ func (p *Port) borrow() (giveBack func()) {
 // setup runs work, which makes set-up calls, where it cannot stall packets, and
 // then done on the loop. Both may have run when it returns.
 func (p *Port) setup(work, done func()) {
-	if p.info.SlowSetup {
+	if p.info.SlowSetup && !p.closing {
 		p.jobs.start(work, done)
 		return
 	}

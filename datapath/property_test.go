@@ -2,6 +2,8 @@ package datapath
 
 import (
 	"bytes"
+	"encoding/binary"
+	"slices"
 	"testing"
 	"time"
 
@@ -72,7 +74,7 @@ func anyHistoryHeals(t *testing.T, newRig func(seed uint64) *rig) {
 				for _, n := range r.nodes {
 					for _, p := range n.inbox {
 						const icmp = 1
-						if p[9] != icmp && (p.Dst() != n.ip || !bytes.Equal(p, sent[serialOf(p)])) {
+						if p[9] != icmp && (p.Dst() != n.ip || !isPartOf(p, sent)) {
 							t.Fatalf("%v got a packet that was not sent to it: % x", n.ip, p[:24])
 						}
 					}
@@ -103,12 +105,25 @@ func anyHistoryHeals(t *testing.T, newRig func(seed uint64) *rig) {
 	})
 }
 
-// arrives reports whether a packet too large for a datagram gets through in half a second.
+// isPartOf reports whether p is one of sent, or a fragment of one.
+func isPartOf(p packet.IP, sent []packet.IP) bool {
+	const more, offsetMask = 0x2000, 0x1fff
+	field := binary.BigEndian.Uint16(p[6:])
+	if field&(more|offsetMask) == 0 {
+		return bytes.Equal(p, sent[serialOf(p)])
+	}
+	at := 20 + 8*int(field&offsetMask)
+	return slices.ContainsFunc(sent, func(whole packet.IP) bool {
+		return whole.Dst() == p.Dst() && at < len(whole) && bytes.HasPrefix(whole[at:], p[20:])
+	})
+}
+
+// arrives reports whether a packet too large for a datagram gets through whole in half a second.
 func arrives(r *rig, from, to *node) bool {
-	to.take()
+	to.inbox = nil
 	from.send(to, 0, 1, 9000)
 	r.run(500 * ms)
-	return len(to.inbox) > 0
+	return slices.ContainsFunc(to.inbox, func(p packet.IP) bool { return len(p) == 9000 })
 }
 
 // FuzzPackets gives a connected host any frame from its TAP, and any datagram from its peer.

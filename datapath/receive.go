@@ -107,6 +107,9 @@ func (i *Interface) resolution(now time.Time, eth *packet.Ethernet, from *verbs.
 		if said.Claims.IsValid() {
 			i.peerSaid(now, p, said.Claims)
 		}
+		if !from.Multicast {
+			p.noteResolution(said, eth.Type, body, true)
+		}
 		if !from.Multicast && i.guests.shared {
 			if eth.Type == packet.IPv6 {
 				self = i.macOf(i.guests.find(packet.IP(body).Dst()))

@@ -107,7 +107,7 @@ func (n *node) start(earlier int) {
 	}))
 	n.ifc = must(n.port.AddInterface(n.Config))
 	n.mac = n.ifc.Address().MAC()
-	n.ifc.Serve(&n.stack, tuntap.Link{Name: "ibcm0", MAC: n.mac, MTU: n.mtu, Carrier: true})
+	n.ifc.Serve(&n.stack, tuntap.Link{Name: "ibcm0", MAC: n.mac, MTU: n.mtu, Up: n.Record != "", Carrier: true})
 }
 
 // kill ends the daemon without a word to its peers.

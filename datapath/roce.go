@@ -89,3 +89,6 @@ func (*roce) heardAt(time.Time, *peer, verbs.LID)   {}
 func (*roce) doubt(time.Time, *peer)                {}
 func (*roce) complete(time.Time, *verbs.Completion) {}
 func (*roce) close(time.Time)                       {}
+func (*roce) flushMADs(time.Time) int               { return 0 }
+
+func (*roce) fullKey(partition verbs.PKey) (verbs.PKey, bool) { return partition.Full(), true }

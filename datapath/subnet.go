@@ -15,6 +15,8 @@ type subnet interface {
 	serve(i *Interface)
 	// shut ends the interface's part in the subnet, and reports whether no job has its QP or its TAP. It is called until then.
 	shut(now time.Time, i *Interface) bool
+	// fullKey returns a P_Key with which the port can reach itself: that of the partition if possible.
+	fullKey(partition verbs.PKey) (verbs.PKey, bool)
 	// linkChanged follows news of an interface's TAP.
 	linkChanged(i *Interface)
 	// describe adds what the subnet knows to an interface's status.
@@ -45,4 +47,6 @@ type subnet interface {
 	turn(now time.Time)
 	deadline() time.Time
 	close(now time.Time)
+	// flushMADs stands in for turn while the port closes, and returns how many groups are still to be left.
+	flushMADs(now time.Time) int
 }

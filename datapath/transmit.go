@@ -147,7 +147,9 @@ func (i *Interface) unicast(now time.Time, eth packet.Ethernet, m message) {
 		}
 	}
 	if m.control {
+		body := i.port.body(m.slot)[:m.size]
 		peer.ips.noteStation(eth.Src)
+		peer.noteResolution(arp.Describe(eth.Type, body), eth.Type, body, false)
 	}
 	if eth.Type != packet.ARP {
 		peer.checkSender(now, m)

@@ -76,9 +76,10 @@ type Config struct {
 
 	// ID marks the SRQ's limit events, and must be unique on the device.
 	ID uint64
-	// PKey is a partition of the port, for the loopback QP; by default the default one.
-	PKey  verbs.PKey
-	Setup Setup
+	// LoopbackKey returns a P_Key of the port for the loopback QP. That must be a full member's, as
+	// two limited ones do not match, and it reports false if there is none. Nil is the default P_Key.
+	LoopbackKey func() (verbs.PKey, bool)
+	Setup       Setup
 	// Census, if set, is called from Tick when the Queue wants a census of the
 	// host's sockets. It must not block. The result goes to [Queue.ApplyCensus].
 	Census func()
@@ -106,6 +107,7 @@ type Queue struct {
 	armed     bool
 
 	shrinker
+	replacement
 
 	censusAsked time.Time
 	censusTook  time.Duration
@@ -119,7 +121,9 @@ func New(now time.Time, dev verbs.Device, cfg Config) (*Queue, error) {
 		return nil, err
 	}
 	cfg.MemoryLimit = cmp.Or(cfg.MemoryLimit, DefaultMemoryLimit)
-	cfg.PKey = cmp.Or(cfg.PKey, verbs.DefaultPKey)
+	if cfg.LoopbackKey == nil {
+		cfg.LoopbackKey = func() (verbs.PKey, bool) { return verbs.DefaultPKey, true }
+	}
 	port := dev.Port()
 	depth := int(min(cfg.MemoryLimit/SlotSize, int64(port.MaxSRQDepth)))
 	switch {
@@ -222,6 +226,7 @@ func (q *Queue) Take(c verbs.Completion) (Slot, []byte) {
 	s := Slot(c.ID)
 	q.isPosted[s] = false
 	q.posted--
+	q.consumed++
 	if c.Status != verbs.Success {
 		return s, nil
 	}
@@ -339,6 +344,7 @@ func (q *Queue) Tick(now time.Time) {
 	q.ledger.expire(now)
 	if !now.Before(q.reviewAt) {
 		q.reviewFloor(now)
+		q.reviewSurplus()
 		q.review(now)
 	}
 	if !q.retry.waiting(now) {
@@ -351,7 +357,7 @@ func (q *Queue) Tick(now time.Time) {
 
 // Err returns the failure, if any, that keeps the queue from growing or shrinking.
 // The Queue goes on with what it has, and tries again by itself.
-func (q *Queue) Err() error { return cmp.Or(q.err, q.pool.err, q.loop.err) }
+func (q *Queue) Err() error { return cmp.Or(q.err, q.pool.err, q.replaceErr, q.loop.err) }
 
 // Stats is the state of a [Queue], as status shows it.
 type Stats struct {

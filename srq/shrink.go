@@ -35,8 +35,9 @@ type loopback struct {
 	qp       verbs.RC // nil until it is needed, and again once it has closed
 	creating bool
 	closing  bool
-	sends    int // that have not completed
-	arrivals int // messages sent whose buffers have not come back
+	keyless  bool // the port had no P_Key for it, when it was last needed
+	sends    int  // that have not completed
+	arrivals int  // messages sent whose buffers have not come back
 	retry    backoff
 	err      error
 }
@@ -49,11 +50,11 @@ func (q *Queue) review(now time.Time) {
 
 func (q *Queue) shrinkDeadline() time.Time {
 	l := &q.loop
-	stuck := l.qp == nil && !l.creating && !l.retry.until.IsZero() && (q.surplus() > 0 || q.compacting())
+	stuck := l.qp == nil && !l.creating && !l.keyless && !q.replacing && !l.retry.until.IsZero() && (q.surplus() > 0 || q.compacting())
 	switch {
-	case stuck && (q.floor == q.cfg.Size || l.retry.until.Before(q.reviewAt)):
+	case stuck && l.retry.until.Before(q.reviewAt):
 		return l.retry.until
-	case q.floor > q.cfg.Size, q.posted > q.target, q.pool.oversized(q.target + q.taken()):
+	case q.compacting(), q.floor > q.cfg.Size, q.posted > q.target, q.pool.oversized(q.target + q.taken()):
 		return q.reviewAt
 	}
 	return time.Time{}
@@ -99,7 +100,7 @@ func (q *Queue) shrink(now time.Time) {
 // sendEmpty sends one message on the loopback QP, if it can take one.
 func (q *Queue) sendEmpty(now time.Time) bool {
 	l := &q.loop
-	if l.qp == nil && !l.creating && !l.retry.waiting(now) {
+	if l.qp == nil && !l.creating && !q.replacing && !l.retry.waiting(now) {
 		q.createLoopback()
 	}
 	if l.qp == nil || l.closing || max(l.sends, l.arrivals) >= loopbackDepth {
@@ -116,9 +117,13 @@ func (q *Queue) sendEmpty(now time.Time) bool {
 
 func (q *Queue) createLoopback() {
 	l := &q.loop
+	key, ok := q.cfg.LoopbackKey()
+	if l.keyless = !ok; l.keyless {
+		return
+	}
 	port := q.dev.Port()
 	params := verbs.RCParams{
-		Path: verbs.Path{DGID: port.GID, DLID: port.LID, SLID: port.LID, PKey: q.cfg.PKey, MTU: verbs.MTU256, HopLimit: 1},
+		Path: verbs.Path{DGID: port.GID, DLID: port.LID, SLID: port.LID, PKey: key, MTU: verbs.MTU256, HopLimit: 1},
 		// Nothing waits for these messages, so they can be patient: 1.28 ms and 67 ms.
 		RNRTimer: verbs.RNRTimerFromCode(14), RNRRetry: 6,
 		AckTimeout: max(port.AckTimeout, 14), Retry: 3,
@@ -128,7 +133,7 @@ func (q *Queue) createLoopback() {
 	returned := false
 	l.creating = true
 	q.cfg.Setup(func() {
-		if qp, err = q.dev.CreateRC(verbs.RCConfig{SRQ: q.srq, PKey: q.cfg.PKey, SendDepth: loopbackDepth}); err != nil {
+		if qp, err = q.dev.CreateRC(verbs.RCConfig{SRQ: q.srq, PKey: key, SendDepth: loopbackDepth}); err != nil {
 			qp = nil
 			return
 		}
@@ -150,7 +155,7 @@ func (l *loopback) fail(now time.Time, err error) {
 	if l.closing {
 		return
 	}
-	l.err = fmt.Errorf("the SRQ cannot shrink: loopback QP: %w", err)
+	l.err = fmt.Errorf("the SRQ shrinks only by being replaced: loopback QP: %w", err)
 	l.retry.fail(now)
 	if l.qp != nil {
 		l.closing = true

@@ -206,5 +206,5 @@ func (m *Manager) Tick(now time.Time) { m.core.Tick(now) }
 func (m *Manager) Deadline() time.Time { return m.core.Deadline() }
 
 // NextMAD takes the oldest MAD that waits to be sent. One that cannot be sent may
-// be dropped, as the manager itself does when 1024 wait: retries make up for it.
+// be dropped unless it is Final, as the manager itself does when 1024 wait: retries make up for it.
 func (m *Manager) NextMAD() (Outgoing, bool) { return m.core.NextMAD() }

@@ -169,6 +169,14 @@ func (c *Client) Status() Status {
 	return s
 }
 
+// Leaving counts the leaves that wait for their turn or their answer, or is 0 if the SA is silent.
+func (c *Client) Leaving() int {
+	if c.status.Silent {
+		return 0
+	}
+	return len(c.leaving)
+}
+
 // Close closes the links and ends the subscriptions. Send what NextMAD then has,
 // and nothing more: the answers are not needed.
 func (c *Client) Close(now time.Time) {

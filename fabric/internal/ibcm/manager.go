@@ -70,6 +70,9 @@ type Route struct {
 type Outgoing struct {
 	Route Route
 	MAD   mad.MAD
+	// Final marks the MAD by which the caller ends a connection. The manager never drops one, and
+	// they may come in thousands, so the caller has to send them at the pace of its QP.
+	Final bool
 }
 
 // EventKind says what an [Event] reports.
@@ -123,6 +126,7 @@ type Manager struct {
 
 	timers   timer.Heap[*Conn]
 	outgoing queue[Outgoing]
+	ending   bool // the caller is ending a connection, so what is sent is Final
 	events   queue[Event]
 }
 
@@ -207,8 +211,8 @@ func (m *Manager) NextEvent() (Event, bool) {
 }
 
 func (m *Manager) send(to Route, datagram mad.MAD) {
-	if len(m.outgoing) < maxOutgoing {
-		m.outgoing.push(Outgoing{to, datagram})
+	if m.ending || len(m.outgoing) < maxOutgoing {
+		m.outgoing.push(Outgoing{to, datagram, m.ending})
 	}
 }
 

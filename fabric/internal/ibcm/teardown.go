@@ -11,8 +11,9 @@ import (
 // Reject answers a Requested or Replied event with a REJ. In any other state it
 // is Disconnect.
 func (m *Manager) Reject(now time.Time, c *Conn, reason Reason) {
-	c.disowned = true
+	c.disowned, m.ending = true, true
 	m.hangUp(now, c, reason)
+	m.ending = false
 }
 
 // Disconnect ends c, whatever its state. No event of c is delivered afterwards.

@@ -1,0 +1,63 @@
+package datapath
+
+import (
+	"testing"
+	"time"
+
+	"github.com/ipoibd/ipoibd/srq"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+// burst raises the floor of to's receive queue.
+func (r *rig) burst(t *testing.T, from, to *node) {
+	t.Helper()
+	to.frozen = true
+	from.send(to, 0, 200, 3000)
+	r.run(20 * ms)
+	to.frozen = false
+	r.run(20 * ms)
+	if s := to.ifc.Status().SRQ; s.Posted <= srq.DefaultSize {
+		t.Fatalf("the burst has not raised the floor: %+v", s)
+	}
+	to.take()
+}
+
+func TestLimitedMemberGivesBuffersBack(t *testing.T) {
+	for name, c := range map[string]struct {
+		table          []verbs.PKey // nil for RoCE
+		keepsConnected bool
+	}{
+		"on the embedded engine":     {nil, true},
+		"full in another partition":  {[]verbs.PKey{0x7fff, 0x8001}, true},
+		"limited in every partition": {[]verbs.PKey{0x7fff, 0x0001}, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			var r *rig
+			var full, limited *node
+			if c.table == nil {
+				r, full, limited = pair(t, asIs, func(s *settings) { s.PKey = 0x7fff })
+			} else {
+				r, full, limited = subnetPair(t, slowSetup)
+				limited.plug.set(func(s *verbs.PortState) { s.PKeys = c.table })
+				r.run(time.Second)
+			}
+			r.both(t, full, limited, 50*ms)
+			rest := limited.ifc.Status().SRQ.MemoryBytes
+			for range 2 {
+				r.burst(t, full, limited)
+				before := full.connection(limited)
+				for n := range 15 { // a trickle goes on, and none of it is lost
+					full.send(limited, n, 1, 9000)
+					r.run(time.Second)
+				}
+				expect(t, limited, series(0, 15))
+				if s := limited.ifc.Status(); s.SRQ.Posted != srq.DefaultSize || s.SRQ.MemoryBytes > rest || s.SRQError != "" {
+					t.Errorf("got %+v, and the error %q", s.SRQ, s.SRQError)
+				}
+				if kept := full.connection(limited) == before; kept != c.keepsConnected {
+					t.Errorf("the connection was kept: %t", kept)
+				}
+			}
+		})
+	}
+}
