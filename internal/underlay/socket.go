@@ -14,8 +14,7 @@ import (
 	"github.com/ipoibd/ipoibd/internal/roce"
 )
 
-// socket is a non-blocking UDP socket on the RoCEv2 port. This file holds the
-// kernel's ABI for it.
+// socket is a non-blocking UDP socket. This file holds the kernel's ABI for it.
 type socket struct {
 	fd    int
 	addr  netip.Addr // what it is bound to, and so the destination of all that it receives
@@ -24,13 +23,28 @@ type socket struct {
 
 type option struct{ level, name, value int }
 
-// openSocket binds a socket to addr, which is e's own address or a group.
-func openSocket(e Endpoint, addr netip.Addr, buffer int) (_ *socket, err error) {
-	family := unix.AF_INET
-	var name unix.Sockaddr
+func sockaddr(a netip.AddrPort, scope int) unix.Sockaddr {
+	if a.Addr().Is4() {
+		return &unix.SockaddrInet4{Port: int(a.Port()), Addr: a.Addr().As4()}
+	}
+	return &unix.SockaddrInet6{Port: int(a.Port()), Addr: a.Addr().As16(), ZoneId: uint32(scope)}
+}
+
+// openRoCE opens the RoCEv2 port of addr.
+func openRoCE(e Endpoint, addr netip.Addr, buffer int) (*socket, error) {
+	s, err := openSocket(e, netip.AddrPortFrom(addr, roce.UDPPort), buffer)
+	if errors.Is(err, unix.EADDRINUSE) {
+		return nil, fmt.Errorf("UDP port %d on %v is taken, by another ipoibd or by the kernel's rdma_rxe: "+
+			"stop that one (`ss -ulpn` and `rdma link` show it), or give --device its RDMA port or another address of this host", roce.UDPPort, addr)
+	}
+	return s, err
+}
+
+// openSocket binds a socket to a port of e's own address, or of a group.
+func openSocket(e Endpoint, name netip.AddrPort, buffer int) (_ *socket, err error) {
+	family, addr := unix.AF_INET, name.Addr()
 	var options []option
 	if addr.Is4() {
-		name = &unix.SockaddrInet4{Port: roce.UDPPort, Addr: addr.As4()}
 		options = []option{
 			// The ICRC covers the IP ID. Only on an unconnected socket that never
 			// fragments is that predictable: 0, 1, 2... within each send.
@@ -38,7 +52,7 @@ func openSocket(e Endpoint, addr netip.Addr, buffer int) (_ *socket, err error) 
 			{unix.IPPROTO_IP, unix.IP_MULTICAST_ALL, 0},
 		}
 	} else {
-		family, name = unix.AF_INET6, &unix.SockaddrInet6{Port: roce.UDPPort, Addr: addr.As16(), ZoneId: uint32(e.Index)}
+		family = unix.AF_INET6
 		options = []option{
 			{unix.IPPROTO_IPV6, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_DO},
 			{unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_IF, e.Index},
@@ -73,12 +87,8 @@ func openSocket(e Endpoint, addr netip.Addr, buffer int) (_ *socket, err error) 
 			}
 		}
 	}
-	switch err := bind(fd, name); {
-	case errors.Is(err, unix.EADDRINUSE):
-		return nil, fmt.Errorf("UDP port %d on %v is taken, by another ipoibd or by the kernel's rdma_rxe: "+
-			"stop that one (`ss -ulpn` and `rdma link` show it), or give --device its RDMA port or another address of this host", roce.UDPPort, addr)
-	case err != nil:
-		return nil, fmt.Errorf("bind to %v: %w", netip.AddrPortFrom(addr, roce.UDPPort), err)
+	if err := bind(fd, sockaddr(name, e.Index)); err != nil {
+		return nil, fmt.Errorf("bind to %v: %w", name, err)
 	}
 	return s, s.useInterface(e)
 }

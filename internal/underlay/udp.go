@@ -43,7 +43,7 @@ var _ IP = (*UDP)(nil)
 // Listen opens the RoCEv2 port on e, in the calling thread's namespace. With
 // offload, runs of packets cross the kernel as one (UDP GSO and GRO) where it can do that.
 func Listen(e Endpoint, offload bool) (*UDP, error) {
-	s, err := openSocket(e, e.Addr, unicastBuffer)
+	s, err := openRoCE(e, e.Addr, unicastBuffer)
 	if err != nil {
 		return nil, err
 	}
@@ -92,7 +92,7 @@ func (u *UDP) Join(group netip.Addr) error {
 		return fmt.Errorf("%v is not a group that %v can join", group, u.endpoint.Addr)
 	}
 	return u.home.Do(func() error {
-		s, err := openSocket(u.endpoint, group, multicastBuffer)
+		s, err := openRoCE(u.endpoint, group, multicastBuffer)
 		if err == nil {
 			u.sockets = append(u.sockets, s)
 		}
