@@ -14,6 +14,7 @@ import (
 	"github.com/ipoibd/ipoibd/fabric/cm"
 	"github.com/ipoibd/ipoibd/internal/drop"
 	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/relay"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -111,6 +112,7 @@ type Interface struct {
 	qkey    verbs.QKey
 	mtu     verbs.MTU        // of a datagram
 	group   verbs.Path       // on RoCE, for all multicast
+	relay   *relay.Relay     // on RoCE, if it has a list of peers
 	member  *member          // on InfiniBand
 	senders map[sender]*peer // likewise
 

@@ -1,9 +1,12 @@
 package datapath
 
 import (
+	"net/netip"
 	"time"
 
 	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/relay"
 	"github.com/ipoibd/ipoibd/internal/timer"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -29,7 +32,7 @@ func (r *roce) open(i *Interface) (qp verbs.UD, err error) {
 	i.share.aside(func() {
 		if qp, err = p.device.CreateUD(verbs.UDConfig{PKey: pkey, QKey: qkey, SendDepth: udSendDepth, RecvDepth: udRecvDepth}); err != nil {
 			qp = nil
-		} else {
+		} else if !p.info.NoMulticast {
 			err = qp.Attach(i.group.DGID, i.group.DLID)
 		}
 	})
@@ -39,14 +42,53 @@ func (r *roce) open(i *Interface) (qp verbs.UD, err error) {
 	return qp, err
 }
 
-func (*roce) serve(i *Interface) { i.ud.resume() }
+func (*roce) serve(i *Interface) {
+	i.ud.receive = func(now time.Time, from verbs.Source, message []byte) {
+		if i.relay == nil || !i.relay.Repeats(now, from, message) {
+			i.receiveDatagram(now, from, message)
+		}
+	}
+	i.ud.resume()
+}
 
 func (*roce) unicast(now time.Time, to *peer, m message) {
 	to.ifc.ud.send(now, m, to.path, to.address.QPN, qkey)
 }
 
 func (*roce) multicast(now time.Time, i *Interface, m message) {
+	if i.relay != nil {
+		i.relay.Send(now, i.port.wire(m).Data)
+	}
+	if i.port.info.NoMulticast {
+		i.ud.traffic.Sent.add(m.size)
+		i.port.pool.Put(m.slot)
+		return
+	}
 	i.ud.send(now, m, i.group, verbs.MulticastQPN, qkey)
+}
+
+// SetRelay has an interface on RoCE exchange copies of its multicast with hosts,
+// where it or they are on a card. The socket's packets belong to [Port.ReceiveRelayed].
+func (i *Interface) SetRelay(socket relay.Socket, hosts []netip.Addr) {
+	i.relay = nil
+	if len(hosts) > 0 {
+		_, engine := i.ud.provided().(verbs.GatedUD)
+		i.relay = relay.New(relay.Config{Socket: socket, Card: !engine, QPN: i.address.QPN, PKey: i.pkey, QKey: qkey, Hosts: hosts, Drops: &i.drops})
+	}
+}
+
+// ReceiveRelayed takes a packet from the socket of SetRelay. It belongs on the loop.
+func (p *Port) ReceiveRelayed(from netip.AddrPort, packet []byte) {
+	now, pkey := p.config.clock(), relay.Partition(packet)
+	for _, i := range p.interfaces {
+		if i.relay != nil && i.stage == serving && i.pkey.Full() == pkey.Full() {
+			if source, message := i.relay.Receive(now, from, packet); message != nil {
+				i.receiveDatagram(now, source, message)
+			}
+			return
+		}
+	}
+	p.drops[drop.BadPKey]++
 }
 
 func (r *roce) back(from verbs.Source, pkey verbs.PKey) verbs.Path { return r.path(from.GID, pkey) }

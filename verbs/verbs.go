@@ -109,7 +109,9 @@ type Port struct {
 
 	MaxQPs       int //nolint:revive // queue pairs, not queries a second
 	MaxSendDepth int
-	MaxSRQDepth  int
+	MaxSRQDepth  int // 0 if the device has no SRQs, and so no RC QPs of ours
+	// NoMulticast says that a UD QP cannot be attached to a group.
+	NoMulticast bool
 
 	// AckTimeout is the lowest ACK timeout that suits this provider.
 	AckTimeout Timeout

@@ -129,11 +129,17 @@ func (c *change) portFor(w *want) (*port, error) {
 	if setting, err := c.checkPort(w, p); err != nil {
 		return nil, &ConfigError{Setting: setting, Err: err}
 	}
+	if err := p.openRelay(w); err != nil {
+		return nil, &ConfigError{Setting: "peer", Err: err}
+	}
 	return p, nil
 }
 
 // adjust changes the TAP of an interface that stays. The rest cannot fail, and waits for commit.
 func (c *change) adjust(a *attachment, w *want) error {
+	if err := a.port.openRelay(w); err != nil {
+		return &ConfigError{Setting: "peer", Err: err}
+	}
 	was, made := a.made, a.made
 	made.MTU, made.Addrs = w.MTU, w.Addrs
 	undo, err := a.tap.Change(was, made)

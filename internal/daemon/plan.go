@@ -51,7 +51,7 @@ func (g *Group) plan(configs []Config) ([]*want, error) {
 		}
 	}
 	if len(pinned) > 1 || len(pinned) == 1 && len(g.ports) > 0 { // a port checks its own needs as it opens
-		return wants, ibv.CheckTotalMemory(pinned)
+		return wants, ibv.CheckMemory(pinned...)
 	}
 	return wants, nil
 }
@@ -69,11 +69,10 @@ func (g *Group) lookUp(w *want) (setting string, err error) {
 	switch card := w.place.Provider == verbs.IBV; {
 	case card && len(w.Allow) > 0:
 		return "allow", fmt.Errorf("--allow is for the embedded engine, and %s is an RDMA port, whose card takes packets from any host: leave it out, and use partitions or the switch's filters", w.Device)
-	case card && (len(w.Peers) > 0 || w.NoOffload):
-		if setting = "peer"; w.NoOffload {
-			setting = "no-udp-offload"
-		}
-		return setting, fmt.Errorf("--peer and --no-udp-offload are for the embedded engine, and %s is an RDMA port: leave them out", w.Device)
+	case card && w.NoOffload:
+		return "no-udp-offload", fmt.Errorf("--no-udp-offload is for the embedded engine, and %s is an RDMA port: leave it out", w.Device)
+	case w.place.LinkLayer == verbs.InfiniBand && len(w.Peers) > 0:
+		return "peer", fmt.Errorf("--peer is for Ethernet, and %s is on InfiniBand, where hosts find each other by the broadcast group: leave it out", w.Device)
 	}
 	w.hosts.Networks = w.Allow
 	if w.hosts.Peers, err = provider.ResolvePeers(w.Peers, w.place.GID.Addr()); err != nil {
@@ -108,10 +107,24 @@ func (g *Group) checkPort(w *want, p *port) (setting string, _ error) {
 	if err := p.Check(w.Interface); err != nil {
 		return "path-mtu", err
 	}
+	if setting, err := w.checkDevice(p.info); err != nil {
+		return setting, err
+	}
 	if a := g.named(w.Name); p.info.NetDevice == 0 || a != nil && a.port == p && slices.Equal(a.want.Addrs, w.Addrs) {
 		return "", nil
 	}
 	return "addr", checkOverlap(w.Addrs, p.info)
+}
+
+// checkDevice returns what a device lacks that w needs.
+func (w *want) checkDevice(info verbs.Port) (setting string, _ error) {
+	if err := provider.CheckSRQ(info); err != nil && w.Interface.Mode != datapath.Datagram {
+		return "mode", err
+	}
+	if err := provider.CheckMulticast(info); err != nil && len(w.Peers) == 0 {
+		return "peer", err
+	}
+	return "", nil
 }
 
 func (g *Group) named(name string) *attachment {

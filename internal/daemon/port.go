@@ -7,10 +7,12 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/fabric/pathd"
 	"github.com/ipoibd/ipoibd/internal/provider"
+	"github.com/ipoibd/ipoibd/internal/underlay"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -36,6 +38,7 @@ type port struct {
 	stopped chan struct{}
 
 	following sync.WaitGroup
+	relay     atomic.Pointer[underlay.Plain] // from when an interface first lists peers
 	// The loop's own, on the embedded engine.
 	subnets []netip.Prefix
 	hosts   map[*datapath.Interface]datapath.Hosts // as configured
@@ -56,6 +59,9 @@ func (g *Group) openPort(w *want) (*port, error) {
 	device, err := open(c)
 	if err != nil {
 		return nil, err
+	}
+	if _, err := w.checkDevice(device.Port()); err != nil {
+		return nil, errors.Join(err, device.Close())
 	}
 	if w.Wrap != nil {
 		device = w.Wrap(device)
@@ -103,6 +109,9 @@ func (p *port) stop() {
 
 func (p *port) close() error {
 	p.stop()
+	if socket := p.relay.Load(); socket != nil {
+		_ = socket.Close() // nothing waits in it to be sent
+	}
 	p.following.Wait()
 	return p.Close()
 }
@@ -113,4 +122,5 @@ func (p *port) admit(ifc *datapath.Interface, hosts datapath.Hosts) {
 		p.hosts[ifc] = hosts
 		ifc.SetHosts(datapath.Hosts{Peers: hosts.Peers, Networks: slices.Concat(p.subnets, hosts.Networks)})
 	}
+	ifc.SetRelay(p.relay.Load(), hosts.Peers)
 }

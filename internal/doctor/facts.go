@@ -42,6 +42,7 @@ type engineFacts struct {
 	endpoint underlay.Endpoint
 	carrier  bool
 
+	claimed error // by a card; if set, the rest is unknown
 	udp     error // if set, the rest is unknown
 	tooThin error // likewise
 	pathMTU verbs.MTU
@@ -56,12 +57,13 @@ type cardFacts struct {
 	notFound error // of the port, or of its GID
 
 	// open decides. The others tell of faults that it would meet only after its first.
-	open     error
-	library  error
-	memory   error
-	memlock  uint64 // the limit, in bytes
-	mostUsed int64
-	pathMTU  verbs.MTU // 0 unless it opened
+	open               error
+	library            error
+	memory             error
+	memlock            uint64 // the limit, in bytes
+	mostUsed           int64
+	pathMTU            verbs.MTU // 0 unless it opened
+	noSRQ, noMulticast error
 
 	umad error
 }

@@ -113,6 +113,9 @@ func gatherEngine(name string) engineFacts {
 		e.carrier = link.Carrier
 		w.Close()
 	}
+	if e.claimed = ibv.CheckUDPPort(e.endpoint); e.claimed != nil {
+		return e
+	}
 	link, err := underlay.Listen(e.endpoint, true)
 	if e.udp = err; err != nil {
 		return e
@@ -137,7 +140,8 @@ func gatherCard(name string) cardFacts {
 
 	device, err := ibv.Open(ibv.Config{Device: name, Memory: int(c.mostUsed)})
 	if c.open = err; err == nil {
-		c.pathMTU = device.Port().MTU
+		port := device.Port()
+		c.pathMTU, c.noSRQ, c.noMulticast = port.MTU, provider.CheckSRQ(port), provider.CheckMulticast(port)
 		_ = device.Close()
 	}
 	if c.umad = c.port.UMAD.Err; c.umad == nil && (c.port.Active() || c.port.LinkLayer == verbs.InfiniBand) {

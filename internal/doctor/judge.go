@@ -13,6 +13,7 @@ import (
 	"github.com/ipoibd/ipoibd/internal/underlay"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
+	"github.com/ipoibd/ipoibd/verbs/ibv"
 )
 
 func (f facts) judge() Report {
@@ -85,6 +86,10 @@ func (e engineFacts) judge(h hostFacts) section {
 	if !e.carrier {
 		s.add(warn, "Carrier", "none, so the interface would have none either: check the cable of %s", link.Name)
 	}
+	if e.claimed != nil {
+		s.add(fail, "UDP port", "%v", e.claimed)
+		return s
+	}
 	holder := slices.IndexFunc(h.daemons, func(d datapath.Status) bool { return d.Provider == verbs.Soft && d.GID.Addr() == link.Addr })
 	if e.udp != nil && holder >= 0 {
 		s.add(fail, "UDP port", "4791 is held by the ipoibd that runs %s: stop that one, or give another address", h.daemons[holder].Name)
@@ -145,13 +150,16 @@ func (c cardFacts) judge(h hostFacts) section {
 	explained := c.notFound != nil
 	explained = !s.require("Library", c.library, "libibverbs loads") || explained
 	explained = !s.require("Device file", p.Verbs.Err, "%s", p.Verbs.Path) || explained
-	if c.open == nil {
-		c.memory = nil // this card needs less than the largest
-	}
-	explained = !s.require("Locked memory", c.memory, "%s; the default settings lock up to %s", c.describeMemlock(), size(c.mostUsed)) || explained
+	explained = !s.require("Locked memory", c.memory, "%s; the default settings lock up to %s, and more with many peers", c.describeMemlock(), size(c.mostUsed+ibv.QueueMemory)) || explained
 	switch {
 	case c.open == nil:
 		s.judgeMTU(c.pathMTU, p.NetDevice)
+		if c.noSRQ != nil {
+			s.add(fail, "SRQ", "%v", c.noSRQ)
+		}
+		if c.noMulticast != nil {
+			s.add(fail, "Multicast", "%v", c.noMulticast)
+		}
 	case !explained:
 		s.add(fail, "Driver", "%v", c.open)
 	}

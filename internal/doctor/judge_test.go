@@ -46,7 +46,7 @@ mlx5_0:1 (RDMA port)
     ok    Link layer:     Ethernet, RoCE on eth1
     ok    Library:        libibverbs loads
     ok    Device file:    /dev/infiniband/uverbs0
-    ok    Locked memory:  no limit; the default settings lock up to 386MiB
+    ok    Locked memory:  no limit; the default settings lock up to 402MiB, and more with many peers
     ok    MTU:            path MTU 4096
     ok    CM:             in-band, which leaves QP 1 to the kernel
 eth0 (embedded engine)
@@ -93,6 +93,7 @@ func TestJudgement(t *testing.T) {
 		{"no such device", func(_ *h, _ *c, e *e) { *e = engineFacts{name: "mlx5", notFound: underlay.ErrNoDevice} }, "FAIL Device", "mlx5 (unknown)", card},
 		{"no carrier", func(_ *h, _ *c, e *e) { e.carrier = false }, "warn Carrier", "cable of eth0", both},
 		{"UDP port taken", func(_ *h, _ *c, e *e) { e.udp = fault }, "FAIL UDP port", "cure", card},
+		{"UDP port a card's", func(_ *h, _ *c, e *e) { e.claimed = fault }, "FAIL UDP port", "cure", card},
 		{"UDP port ours", func(h *h, _ *c, e *e) {
 			e.udp = fault
 			h.daemons = []datapath.Status{{Name: "other", Provider: verbs.Soft}, {Name: "ibcm7", Provider: verbs.Soft, GID: verbs.GIDFromAddr(e.endpoint.Addr)}}
@@ -114,7 +115,9 @@ func TestJudgement(t *testing.T) {
 		}, "warn Subnet", "check the cable", both},
 		{"all of a card's faults at once", func(_ *h, c *c, _ *e) { c.library, c.port.Verbs.Err, c.memory, c.open = fault, fault, fault, fault },
 			"FAIL Library, FAIL Device file, FAIL Locked memory", "cure", engine},
-		{"a small card fits the limit", func(_ *h, c *c, _ *e) { c.memory, c.memlock = fault, 390<<20 }, "", "the limit is 390MiB", both},
+		{"a limit that is enough", func(_ *h, c *c, _ *e) { c.memlock = 512 << 20 }, "", "the limit is 512MiB", both},
+		{"no SRQ", func(_ *h, c *c, _ *e) { c.noSRQ = fault }, "FAIL SRQ", "cure", engine},
+		{"no multicast", func(_ *h, c *c, _ *e) { c.noMulticast = fault }, "FAIL Multicast", "cure", engine},
 		{"exempt from the limit", func(_ *h, c *c, _ *e) { c.memlock = 8 << 20 }, "", "CAP_IPC_LOCK lifts the limit of 8MiB", both},
 		{"only opening tells", func(_ *h, c *c, _ *e) { c.open = fault }, "FAIL Driver", "cure", engine},
 		{"a card's small MTU", func(_ *h, c *c, _ *e) { c.pathMTU = verbs.MTU1024 }, "warn MTU", "ip link set eth1 mtu 9000", both},

@@ -36,22 +36,26 @@ type Config struct {
 
 // Place is a port, by whichever name it was asked for.
 type Place struct {
-	Provider verbs.Provider
-	Name     string
-	GID      verbs.GID
+	Provider  verbs.Provider
+	Name      string
+	GID       verbs.GID
+	LinkLayer verbs.LinkLayer
 }
 
 // Locate returns the port that Open would open.
 func Locate(c Config) (Place, error) {
 	if ibv.IsDevice(c.Device) {
-		name, gid, err := ibv.Locate(ibv.Config{Device: c.Device, GIDIndex: c.GIDIndex})
-		return Place{verbs.IBV, name, gid}, err
+		port, gid, err := ibv.Locate(ibv.Config{Device: c.Device, GIDIndex: c.GIDIndex})
+		return Place{verbs.IBV, port.Name(), gid, port.LinkLayer}, err
 	}
 	endpoint, err := FindEndpoint(c.Device)
 	if err == nil && c.GIDIndex != nil {
 		err = fmt.Errorf("--gid-index is for RDMA ports, and %s is a network interface: to choose an address, give it to --device", endpoint.Name)
 	}
-	return Place{verbs.Soft, endpoint.Name, verbs.GIDFromAddr(endpoint.Addr)}, err
+	if err == nil {
+		err = ibv.CheckUDPPort(endpoint)
+	}
+	return Place{verbs.Soft, endpoint.Name, verbs.GIDFromAddr(endpoint.Addr), verbs.Ethernet}, err
 }
 
 // Open opens the provider that the device's name calls for, and never the other in its place.
@@ -67,6 +71,22 @@ func Open(c Config) (verbs.Device, error) {
 		return nil, err
 	}
 	return device, nil
+}
+
+// CheckSRQ returns why a port cannot run connected mode, with the cure, or nil.
+func CheckSRQ(p verbs.Port) error {
+	if p.MaxSRQDepth == 0 {
+		return fmt.Errorf("%s has no shared receive queues, which connected mode needs: use --mode datagram", p.Name)
+	}
+	return nil
+}
+
+// CheckMulticast returns why a port's hosts cannot find each other unless they are listed, with the cure, or nil.
+func CheckMulticast(p verbs.Port) error {
+	if p.NoMulticast && p.LinkLayer == verbs.Ethernet {
+		return fmt.Errorf("%s has no multicast, so no other host could be found: list the hosts of the link with --peer, here and on each of them", p.Name)
+	}
+	return nil
 }
 
 // Emulated reports whether software does a card's work at p: the embedded engine,

@@ -40,18 +40,20 @@ type (
 )
 
 type cDeviceAttr struct {
-	_        [12]uint64
-	_        [3]uint32
-	maxQP    int32 `c:"max_qp"`
-	maxQPWR  int32 `c:"max_qp_wr"`
-	_        [4]int32
-	maxCQE   int32 `c:"max_cqe"`
-	_        [19]int32
-	maxSRQ   int32 `c:"max_srq"`
-	maxSRQWR int32 `c:"max_srq_wr"`
-	_        int32
-	_        uint16
-	ackDelay verbs.Timeout `c:"local_ca_ack_delay"`
+	_         [12]uint64
+	_         [3]uint32
+	maxQP     int32 `c:"max_qp"`
+	maxQPWR   int32 `c:"max_qp_wr"`
+	_         [4]int32
+	maxCQE    int32 `c:"max_cqe"`
+	_         [13]int32
+	maxGroups int32 `c:"max_mcast_grp"`
+	_         [5]int32
+	maxSRQ    int32 `c:"max_srq"`
+	maxSRQWR  int32 `c:"max_srq_wr"`
+	_         int32
+	_         uint16
+	ackDelay  verbs.Timeout `c:"local_ca_ack_delay"`
 }
 
 type cPortAttr struct {

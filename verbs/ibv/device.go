@@ -33,14 +33,18 @@ type Config struct {
 	// address, else of a global IPv6 one, else of the link-local one.
 	GIDIndex *int
 	// Memory is the most that the caller means to Alloc, so that Open can fail
-	// at once if that much may not be locked. It limits nothing.
+	// at once if that much may not be locked. It limits nothing, but queues do not
+	// take the lockable memory that is set aside for it.
 	Memory int
 }
 
 const (
 	// maxCompletions is the size of the completion queue, if the card allows it.
-	// Every slot of every work queue has an entry set aside, so it cannot overflow.
+	// It cannot overflow: each slot of a receive queue and each QP's marker has an
+	// entry set aside, and all send queues draw on one share of the entries.
 	maxCompletions = 1<<18 - 1
+	// sendShare is the part of the completion queue that is for sends: a quarter.
+	sendShare = 4
 	// batch is the most work requests or completions that one call carries.
 	batch = 64
 
@@ -72,14 +76,15 @@ type device struct {
 	blocking chan struct{}
 
 	// Shared with set-up calls.
-	room    budget
-	regions table[uintptr, *region]
-	ahs     table[uintptr, *ah]
-	srqs    table[uintptr, *srq]
-	uds     table[verbs.QPN, *ud]
-	rcs     table[verbs.QPN, *rc] // until the owner has seen Closed
-	gsis    shares
-	lid     atomic.Uint32
+	room        budget
+	unallocated atomic.Int64 // of Config.Memory; negative if more was taken
+	regions     table[uintptr, *region]
+	ahs         table[uintptr, *ah]
+	srqs        table[uintptr, *srq]
+	uds         table[verbs.QPN, *ud]
+	rcs         table[verbs.QPN, *rc] // until the owner has seen Closed
+	gsis        shares
+	lid         atomic.Uint32
 
 	// The owner's alone.
 	loop
@@ -88,12 +93,14 @@ type device struct {
 }
 
 // Open opens one port of an RDMA device. Its errors are one line, with the cure.
-func Open(c Config) (verbs.Device, error) {
-	info, err := thisHost.choosePort(c.Device)
+func Open(c Config) (verbs.Device, error) { return thisHost.open(c) }
+
+func (h host) open(c Config) (verbs.Device, error) {
+	info, err := h.choosePort(c.Device)
 	if err != nil {
 		return nil, err
 	}
-	d := &device{info: info, sysfs: thisHost.port(info), closed: make(chan struct{}), blocking: make(chan struct{}, 4)}
+	d := &device{info: info, sysfs: h.port(info), rxe: h.isRXE(info), closed: make(chan struct{}), blocking: make(chan struct{}, 4)}
 	d.info.GIDs = d.sysfs.gids()
 	if d.gid, err = chooseGID(d.info, c.GIDIndex, interfaceAddrs); err != nil {
 		return nil, err
@@ -116,20 +123,16 @@ func (d *device) start(memory int) (err error) {
 	if err := status(lib.queryDevice.Call(d.context, uintptr(unsafe.Pointer(&attr)))); err != nil {
 		return fmt.Errorf("ibv_query_device: %w", err)
 	}
-	if attr.maxSRQ == 0 {
-		return errors.New("the device has no shared receive queues: name an Ethernet interface to use the embedded engine")
+	completions, err := d.setMemoryAside(memory, min(int(attr.maxCQE), maxCompletions))
+	if err != nil {
+		return err
 	}
-	completions := min(int(attr.maxCQE), maxCompletions)
+	d.sendRoom = completions / sendShare
 	if err := d.describe(attr, completions); err != nil {
 		return err
 	}
-	d.room.entries, d.room.qps = completions, d.port.MaxQPs
+	d.room.entries, d.room.qps = completions-d.sendRoom, d.port.MaxQPs
 
-	if memory > 0 && !exemptFromMemlock() {
-		if err := checkMemlock(memory + completions*entryBytes); err != nil {
-			return err
-		}
-	}
 	if d.pd, err = object(lib.allocPD.Call(d.context)); err != nil {
 		return fmt.Errorf("ibv_alloc_pd: %w", err)
 	}
@@ -161,15 +164,18 @@ func (d *device) describe(attr cDeviceAttr, completions int) error {
 		GUID:      d.info.GUID,
 		MTU:       mtu,
 
-		MaxQPs:       min(int(attr.maxQP), completions/(1+markerSlots)),
-		MaxSendDepth: min(int(attr.maxQPWR)-markerSlots, completions/4),
-		MaxSRQDepth:  min(int(attr.maxSRQWR), completions/2),
+		MaxQPs:       min(int(attr.maxQP), (completions-d.sendRoom)/markerSlots),
+		MaxSendDepth: min(int(attr.maxQPWR)-markerSlots, d.sendRoom),
+		NoMulticast:  attr.maxGroups == 0,
 
 		// The sum of a round trip and the card's delay, to the nearest code.
 		AckTimeout: min(max(roundTrip, attr.ackDelay), verbs.MaxTimeout),
 		SlowSetup:  true,
 	}
-	if d.rxe = thisHost.class("infiniband", d.info.Device).has("parent"); d.rxe { // no other driver names its interface so
+	if attr.maxSRQ > 0 {
+		d.port.MaxSRQDepth = min(int(attr.maxSRQWR), completions/2)
+	}
+	if d.rxe {
 		d.port.AckTimeout = max(d.port.AckTimeout, softwareRoundTrip)
 	}
 	if link, err := net.InterfaceByName(d.gid.NetDevice); err == nil {
@@ -224,6 +230,7 @@ func (d *device) Close() error {
 	close(d.closed)
 	d.background.Wait()
 	d.lose()
+	openDevices.remove(d, d)
 
 	// Each object goes before those that it refers to.
 	var errs []error

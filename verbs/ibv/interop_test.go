@@ -304,18 +304,15 @@ func TestDrain(t *testing.T) {
 	}
 }
 
-// All the work that the device accepts can be flushed at once, with nobody polling.
+// Twice the sends that the completion queue holds can be flushed at once, with nobody polling.
 func TestCompletionQueueCannotOverflow(t *testing.T) {
 	o := open(t)
 	srq := o.srq(1)
 	depth := o.port.MaxSendDepth
 	var qps []verbs.RC
-	for {
+	for len(qps)*depth < 2*(o.room.entries+o.sendRoom) {
 		qp, err := o.loopback(srq, depth)
-		if err != nil {
-			wantMessage(t, err, "completion queue has room for")
-			break
-		}
+		check(t, err)
 		qps = append(qps, qp)
 	}
 	for _, qp := range qps {

@@ -2,6 +2,7 @@ package ibv
 
 import (
 	"os"
+	"slices"
 	"time"
 	"unsafe"
 
@@ -26,6 +27,8 @@ type loop struct {
 	// The queues that hold posts for the next Flush.
 	dueSends []*sendQueue
 	dueRecvs []*recvQueue
+	// sendRoom is how many more sends the completion queue has entries for. Any others stay due.
+	sendRoom int
 
 	// ready[next:] is what Poll has yet to hand out.
 	ready []verbs.Completion
@@ -126,7 +129,7 @@ func (d *device) Wait(fds []unix.PollFd, deadline time.Time) error {
 // maySleep reports whether there is nothing to do, and arranges to be woken.
 // Arming covers only later completions, so the queue is read once more after it.
 func (d *device) maySleep() bool {
-	if len(d.ready) > 0 || len(d.dueSends) > 0 || len(d.dueRecvs) > 0 {
+	if len(d.ready) > 0 || len(d.dueSends) > 0 && d.sendRoom > 0 || len(d.dueRecvs) > 0 {
 		return false
 	}
 	for _, g := range d.gsis.all() {
@@ -218,8 +221,8 @@ func (d *device) Flush(time.Time) {
 	for _, q := range d.dueSends {
 		q.flush()
 	}
-	clear(d.dueSends)
-	d.dueRecvs, d.dueSends = d.dueRecvs[:0], d.dueSends[:0]
+	d.dueRecvs = d.dueRecvs[:0]
+	d.dueSends = slices.DeleteFunc(d.dueSends, func(q *sendQueue) bool { return !q.due })
 	for _, g := range d.gsis.all() {
 		g.flush()
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"slices"
 	"strings"
 	"syscall"
@@ -31,9 +32,16 @@ var childJobs = map[string]func() error{
 		return err
 	},
 	"alloc": func() error {
-		d, err := openAsNobody(2 << 20)
+		d, err := openAsNobody(0)
 		for i := 0; i < 2 && err == nil; i++ {
 			_, err = d.Alloc(3 << 20)
+		}
+		return err
+	},
+	"qkey": func() error {
+		d, err := openAsNobody(0)
+		if err == nil {
+			_, err = d.CreateUD(verbs.UDConfig{PKey: verbs.DefaultPKey, QKey: 0x80010001, SendDepth: 1, RecvDepth: 1})
 		}
 		return err
 	},
@@ -86,8 +94,27 @@ func TestNoLibrary(t *testing.T) {
 }
 
 func TestMemlock(t *testing.T) {
-	wantMessage(t, child(t, "plan", ""), "270532608 bytes are needed and the limit is 5242880", "ulimit -l 264192", "LimitMEMLOCK")
+	wantMessage(t, child(t, "plan", ""), "285212672 bytes are needed and the limit is 5242880", "ulimit -l 278528", "LimitMEMLOCK")
 	wantMessage(t, child(t, "alloc", ""), "registering 3145728 bytes", "6291456 bytes are needed and the limit is 5242880")
+}
+
+// The judge is Linux, which takes the same Q_Key from a thread that has CAP_NET_RAW and no other right.
+func TestControlledQKey(t *testing.T) {
+	wantMessage(t, child(t, "qkey", ""), "Q_Key 0x80010001", "CAP_NET_RAW", "subnet manager")
+
+	qp, err := open(t).ReserveUD(1, 1)
+	check(t, err)
+	bind := func(capabilities uint32) error {
+		result := make(chan error)
+		go func() {
+			runtime.LockOSThread() // for good, so that the thread ends with its rights
+			sets := [2]unix.CapUserData{{Effective: capabilities, Permitted: capabilities}}
+			result <- errors.Join(unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]), qp.Bind(verbs.DefaultPKey, 0x80010001))
+		}()
+		return <-result
+	}
+	wantMessage(t, bind(1<<unix.CAP_NET_ADMIN), "Q_Key 0x80010001", "CAP_NET_RAW")
+	check(t, bind(1<<unix.CAP_NET_RAW))
 }
 
 func TestPorts(t *testing.T) {

@@ -162,6 +162,9 @@ func (h host) ports() []PortInfo {
 	return ports
 }
 
+// isRXE reports whether a port is Soft-RoCE's. No other driver names its interface so.
+func (h host) isRXE(p PortInfo) bool { return h.class("infiniband", p.Device).has("parent") }
+
 func (h host) umad(p PortInfo) Node { return h.node(p, "infiniband_mad", "umad") }
 
 // kernelCM reports whether ib_cm serves a port, where it then keeps counters.

@@ -15,10 +15,13 @@ import (
 // The first holds a TCP ACK over IPv6 with all its options.
 var inlineSizes = [...]uint32{128, 64, 0}
 
+// controlledQKey marks the Q_Keys that Linux lets only a privileged process give to a QP.
+const controlledQKey verbs.QKey = 1 << 31
+
 // queuePair is what RC and UD QPs have in common.
 type queuePair struct {
 	sendQueue
-	entries int // of the completion queue, set aside for it
+	entries int // of the completion queue, set aside for its receives and its marker
 }
 
 func (q *queuePair) QPN() verbs.QPN { return q.qpn }
@@ -33,7 +36,7 @@ func (d *device) createQP(init cQPInitAttr, depth int, pkey verbs.PKey, qkey ver
 	if err != nil {
 		return queuePair{}, fmt.Errorf("%s: %w", d.port.Name, err)
 	}
-	q := queuePair{sendQueue{dev: d, ring: make([]send, depth)}, int(init.maxSendWR + init.maxRecvWR)}
+	q := queuePair{sendQueue{dev: d, ring: make([]send, depth)}, int(init.maxSendWR+init.maxRecvWR) - depth}
 	if err := d.room.take(1, q.entries); err != nil {
 		return queuePair{}, fmt.Errorf("%s: %w", d.port.Name, err)
 	}
@@ -63,7 +66,10 @@ func (q *queuePair) create(init cQPInitAttr) (err error) {
 		}
 	}
 	if err != nil {
-		return pinError("creating a queue pair", q.entries*(entryBytes+q.inline), err)
+		return pinError("creating a queue pair", ringBytes(init), err)
+	}
+	if err := checkMemlock(0); err != nil {
+		return fmt.Errorf("creating a queue pair: %w", err)
 	}
 	q.qpn = dl.Pointer[cQP](q.qp).qpn
 
@@ -80,6 +86,10 @@ func (q *queuePair) create(init cQPInitAttr) (err error) {
 func (q *queuePair) modify(attr cQPAttr, mask uintptr) error {
 	if err := status(lib.modifyQP.Call(q.qp, uintptr(unsafe.Pointer(&attr)), attrState|mask)); err != nil {
 		name := map[uint32]string{stateReset: "RESET", stateInit: "INIT", stateRTR: "RTR", stateRTS: "RTS", stateError: "ERR"}[attr.state]
+		if mask&attrQKey != 0 && attr.qkey&controlledQKey != 0 && errors.Is(err, unix.EPERM) {
+			return fmt.Errorf("the Q_Key %#x has its high bit set, which needs CAP_NET_RAW: grant that outside any user namespace, "+
+				"or have the subnet manager give the partition a Q_Key below %#x", attr.qkey, controlledQKey)
+		}
 		return fmt.Errorf("moving QP %v to %s: %w", q.qpn, name, err)
 	}
 	return nil

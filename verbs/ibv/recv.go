@@ -127,6 +127,9 @@ type srq struct {
 }
 
 func (d *device) CreateSRQ(depth int, id uint64) (verbs.SRQ, error) {
+	if d.port.MaxSRQDepth == 0 {
+		return nil, fmt.Errorf("%s has no shared receive queues: use another device", d.port.Name)
+	}
 	if depth < 1 || depth > d.port.MaxSRQDepth {
 		return nil, fmt.Errorf("an SRQ on %s holds 1 to %d buffers, not %d", d.port.Name, d.port.MaxSRQDepth, depth)
 	}

@@ -12,7 +12,7 @@ const signalEvery = 16
 
 // sendQueue is the owner's record of one QP's sends. They are numbered from 0:
 // those before done have completed, those before handed are with the card, and
-// those before posted wait for Flush.
+// those before posted wait for Flush, and for room in the completion queue.
 type sendQueue struct {
 	dev    *device
 	qp     uintptr
@@ -64,7 +64,11 @@ func (q *sendQueue) post(s send) error {
 func (q *sendQueue) flush() {
 	d, s := q.dev, q.dev.scratch
 	for q.due && q.handed < q.posted {
-		n := int(min(q.posted-q.handed, batch))
+		n := min(int(q.posted-q.handed), batch, d.sendRoom)
+		if n == 0 {
+			return
+		}
+		d.sendRoom -= n
 		for i := range n {
 			post, wr := q.at(q.handed), &s.sends[i]
 			s.sges[i] = post.sge
@@ -103,12 +107,14 @@ func (q *sendQueue) complete(number uint64, status verbs.Status) {
 
 // abandon ends every send, once the card can say no more about them.
 func (q *sendQueue) abandon() {
+	q.dev.sendRoom -= int(q.posted - q.handed)
 	q.handed = q.posted
 	q.finish(q.posted, verbs.Flushed)
 }
 
 func (q *sendQueue) finish(end uint64, status verbs.Status) {
 	for ; q.done < end; q.done++ {
+		q.dev.sendRoom++
 		q.dev.report(verbs.Completion{Kind: verbs.Sent, Status: status, QPN: q.qpn, ID: q.at(q.done).id})
 	}
 }

@@ -41,7 +41,7 @@ func (d *device) ReserveUD(sendDepth, recvDepth int) (verbs.ReservedUD, error) {
 		return nil, err
 	}
 	defer d.leave()
-	qp := queuePair{sendQueue{dev: d, ring: make([]send, sendDepth)}, sendDepth + recvDepth}
+	qp := queuePair{sendQueue{dev: d, ring: make([]send, sendDepth)}, recvDepth}
 	if err := d.room.take(1, qp.entries); err != nil {
 		return nil, fmt.Errorf("%s: %w", d.port.Name, err)
 	}
