@@ -62,10 +62,10 @@ type interfaceFlags struct {
 	MTU      ipMTU          `placeholder:"N" help:"IP MTU (65520; in datagram mode, what one datagram holds)."`
 	Keep     bool           `help:"Leave the interface, with its addresses and routes, at exit."`
 	Queues   queueCount     `default:"1" placeholder:"N" help:"Queues of the TAP. From 2 up, each has a thread of its own, for hosts with cores to spare (${default})."`
+	Peer     []string       `placeholder:"HOST" help:"Send this host a copy of all broadcasts, where the Ethernet or the card has no multicast. Repeatable; the host's own address is ignored."`
 	Neighbor []neighbor     `placeholder:"IP=ADDRESS" help:"A peer that broadcasts do not reach, as behind a router, by the address that its status shows. Repeatable."`
 	Tuning   tuning         `embed:""`
 
-	Peer         []string  `group:"Embedded engine" placeholder:"HOST" help:"Send this host a copy of all broadcasts, where the network carries no multicast. Repeatable; the host's own address is ignored."`
 	Allow        []allowed `group:"Embedded engine" placeholder:"PREFIX" help:"Also accept packets from this network or host, beside the device's subnets and the peers. Repeatable."`
 	NoUDPOffload bool      `group:"Embedded engine" help:"Do without UDP GSO and GRO, for a NIC whose segmentation breaks RoCE's checksum."`
 

@@ -21,7 +21,7 @@ type Config struct {
 
 	Device    string
 	GIDIndex  *int           // cards only
-	Peers     []string       // embedded engine only
+	Peers     []string       // on Ethernet only
 	Allow     []netip.Prefix // embedded engine only
 	NoOffload bool           // embedded engine only
 	CM        datapath.Carrier

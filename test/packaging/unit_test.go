@@ -14,6 +14,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/ipoibd/ipoibd/internal/host"
 	"github.com/ipoibd/ipoibd/internal/need"
 	"github.com/ipoibd/ipoibd/internal/traffic"
@@ -142,6 +144,16 @@ func TestServiceFromBootToShutdown(t *testing.T) {
 	m.expect("READY=1")
 	contains(t, lab.Run(t, own, "ip addr show ibcm0"), "LOWER_UP", "198.51.100.1/24")
 	m.expect("WATCHDOG=1", "WATCHDOG=1")
+
+	// Linux asks for CAP_NET_RAW before it gives a QP a Q_Key with the high bit set.
+	var effective uint64
+	_, line, _ := strings.Cut(lab.Run(t, own, fmt.Sprintf("cat /proc/%d/status", m.Cmd.Process.Pid)), "CapEff:")
+	if _, err := fmt.Sscanf(line, "%x", &effective); err != nil || effective&(1<<unix.CAP_NET_RAW) == 0 {
+		t.Errorf("the daemon has the capabilities %#x: %v", effective, err)
+	}
+	if ambient, bound := setting(t, root, "AmbientCapabilities"), setting(t, root, "CapabilityBoundingSet"); ambient != bound {
+		t.Errorf("the unit grants %s, and allows %s", ambient, bound)
+	}
 
 	flows := stream(t, own, peer)
 	flows()
