@@ -31,6 +31,8 @@ var defaultMemory = int(datapath.MostMemory(datapath.Config{}))
 // hub is a datapath on a double of a card, with the host above it and the peers
 // around it. Each peer dials, and once it is connected the host sends it a large packet.
 type hub struct {
+	datapath.TAP // for the calls that only InfiniBand needs
+
 	card    *double
 	port    *datapath.Port
 	ifc     *datapath.Interface
@@ -121,8 +123,6 @@ func (h *hub) Read(header *tuntap.Header, payload []byte) (int, error) {
 func (h *hub) FD() int                                       { return h.bell }
 func (*hub) Write(*tuntap.Header, []byte) error              { return nil }
 func (*hub) Neighbors(packet.MAC) ([]tuntap.Neighbor, error) { return nil, nil }
-func (*hub) Groups() ([]netip.Addr, error)                   { return nil, nil }
-func (*hub) SetCarrier(bool) error                           { return nil }
 
 func TestTenThousandPeers(t *testing.T) {
 	const peers, atOnce = 10_000, 25
