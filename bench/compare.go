@@ -24,14 +24,14 @@ import (
 )
 
 type compareCommand struct {
-	Measures   []string `placeholder:"LIST" help:"flow, flows, request, udp (these are the default); loss, bottleneck, delay, wan, share, incast, ping, freeze, memory; or all."`
-	Paths      []string `placeholder:"LIST" help:"underlay, vxlan, socat, wireguard, connected, mtu1500, datagram (all; beyond the default measures, connected and a baseline)."`
+	Measures   []string `placeholder:"LIST" help:"flow, flows, request, udp (these are the default); workers, pinned-send, pinned-receive, loss, bottleneck, delay, wan, share, incast, ping, freeze, memory; or all."`
+	Paths      []string `placeholder:"LIST" help:"underlay, vxlan, taps, socat, wireguard, connected, mtu1500, datagram, workers1, workers2, workers4; or all (each measure's own)."`
 	Rounds     string   `placeholder:"N" help:"Turns of each path, 1 to 100 (3)."`
 	Duration   string   `short:"D" aliases:"seconds" placeholder:"D" help:"Whole seconds for which a rate is measured, 1 to 60 (each measure's own)."`
 	Congestion string   `placeholder:"NAME" help:"TCP congestion control, such as cubic (the kernel's default)."`
 	Check      bool     `help:"Exit with 1 if ipoibd misses one of the project's targets."`
 
-	Flags      []string `arg:"" optional:"" name:"run-flags" help:"After --: more flags for \"ipoibd run\" on the paths connected, mtu1500 and datagram."`
+	Flags      []string `arg:"" optional:"" name:"run-flags" help:"After --: more flags for \"ipoibd run\" on all of its paths but other."`
 	Other      string   `group:"Before and after" placeholder:"FILE" help:"Another ipoibd, as one more path."`
 	OtherFlags string   `group:"Before and after" placeholder:"FLAGS" help:"Its flags for \"run\", like --other-flags='--path-mtu 2048'. Without --other, it is this ipoibd."`
 
@@ -42,11 +42,12 @@ type compareCommand struct {
 func (*compareCommand) Help() string {
 	return `It joins hosts that it makes in network namespaces by each path in turn, and so needs root or user namespaces. It uses iperf3, sockperf, socat and wireguard-go, and leaves out what needs one that is missing.
 
-A LIST is names between commas. The default run takes about three minutes, and wants an idle machine. Ctrl-C keeps the trials that are finished.
+A LIST is names between commas. The default run takes about four minutes, and wants an idle machine. Ctrl-C keeps the trials that are finished.
 
 Examples:
 
 	ipoibd bench compare --json compare.json --html compare.html
+	ipoibd bench compare --measures workers --check
 	ipoibd bench compare --measures loss,wan --rounds 1
 	ipoibd bench compare --measures flow --paths connected --other old/ipoibd --rounds 9
 	ipoibd bench compare --paths socat,connected -- --path-mtu 2048`

@@ -54,7 +54,7 @@ func compare(t *testing.T, flags string, want map[string][]record.Figure) record
 func TestCompareEveryPath(t *testing.T) {
 	r := compare(t, "--measures flow --other-flags=--mtu=9000 -- --path-mtu 2048", map[string][]record.Figure{"flow": {record.Goodput, record.CPUPerGB}})
 	for path, says := range map[record.Path]string{
-		record.Underlay: "MTU 9000", record.Socat: "MTU 65000", record.Connected: "--path-mtu 2048; MTU 65520",
+		record.Underlay: "MTU 9000", record.TwoTAPs: "MTU 65520", record.Socat: "MTU 65000", record.Connected: "--path-mtu 2048; MTU 65520",
 		record.MTU1500: "; MTU 1500", record.Datagram: "--mode datagram", record.Other: "/24 --mtu=9000; MTU 9000",
 	} {
 		if !slices.ContainsFunc(r.Measures[0].Paths, func(o record.Outcome) bool { return o.Path == path && strings.Contains(o.Settings, says) }) {
@@ -68,6 +68,16 @@ func TestCompareOtherLoads(t *testing.T) {
 		"request": {record.P50, record.P99}, "udp": {record.PacketRate},
 		"ping": {record.Goodput, record.P99, record.EchoP99}, "freeze": {record.Kept, record.CatchUp},
 	})
+}
+
+func TestCompareWorkers(t *testing.T) {
+	r := compare(t, "--measures workers,pinned-send,pinned-receive --paths workers2", map[string][]record.Figure{
+		"workers":     {record.Goodput, record.SentPerCPU, record.ReceivedPerCPU},
+		"pinned-send": {record.Goodput, record.SentPerCPU}, "pinned-receive": {record.Goodput, record.ReceivedPerCPU},
+	})
+	if settings := r.Measures[0].Paths[0].Settings; !strings.Contains(settings, "--queues 2") {
+		t.Errorf("two workers were run as %q", settings)
+	}
 }
 
 func TestCompareGoesOnWithoutATool(t *testing.T) {

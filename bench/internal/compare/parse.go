@@ -88,6 +88,7 @@ func quantile(fraction float64, values []float64) float64 {
 type status struct {
 	qpErrors  uint64
 	connected int
+	busy      []float64 // each worker's seconds, if this version reports them
 }
 
 func parseStatus(out string) (s status, err error) {
@@ -97,7 +98,10 @@ func parseStatus(out string) (s status, err error) {
 				RNR   uint64 `json:"rnr_retry_exceeded"`
 				Retry uint64 `json:"retry_exceeded"`
 			}
-			Peers []struct{ State string }
+			Peers   []struct{ State string }
+			Workers []struct {
+				BusySeconds float64 `json:"busy_seconds"`
+			}
 		}
 	}
 	if err := json.Unmarshal([]byte(out), &report); err != nil || len(report.Interfaces) != 1 {
@@ -105,6 +109,9 @@ func parseStatus(out string) (s status, err error) {
 	}
 	ifc := report.Interfaces[0]
 	s.qpErrors = ifc.Counters.RNR + ifc.Counters.Retry
+	for _, w := range ifc.Workers {
+		s.busy = append(s.busy, w.BusySeconds)
+	}
 	for _, p := range ifc.Peers {
 		if p.State == "connected" {
 			s.connected++

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"math"
 	"os"
+	"reflect"
 	"strings"
 	"testing"
 	"unicode"
@@ -61,14 +62,27 @@ func TestRoundTripsAreRead(t *testing.T) {
 }
 
 const sampleStatus = `{"interfaces": [{"counters": {"rnr_retry_exceeded": 2, "retry_exceeded": 3, "reconnects": 9, "retransmits": null},
-	"peers": [{"state": "connected"}, {"state": "backoff"}]}]}`
+	"peers": [{"state": "connected"}, {"state": "backoff"}], "workers": [{"busy_seconds": 1.5}, {"busy_seconds": 2}]}]}`
 
 func TestStatusIsRead(t *testing.T) {
-	if got, err := parseStatus(sampleStatus); got != (status{qpErrors: 5, connected: 1}) {
+	if got, err := parseStatus(sampleStatus); !reflect.DeepEqual(got, status{qpErrors: 5, connected: 1, busy: []float64{1.5, 2}}) {
 		t.Errorf("got %+v (%v)", got, err)
 	}
 	if _, err := parseStatus(`{"interfaces": []}`); err == nil {
 		t.Error("no interface is taken for no loss")
+	}
+}
+
+func TestUsageFigures(t *testing.T) {
+	got := transfer{Bytes: 1000, Seconds: 2}
+	want := figures{record.Goodput: 4000, record.SentPerCPU: 8000, record.ReceivedPerCPU: 2000}
+	if found := usageFigures(got, []usage{{cpu: 1}, {cpu: 2}}, []usage{{cpu: 2}, {cpu: 6}}); !maps.Equal(found, want) {
+		t.Errorf("without workers, got %v, want %v", found, want)
+	}
+	want[record.BusiestWorker] = 0.75 // what the first worker did before the transfer does not count
+	before, after := []usage{{1, []float64{9, 0}}, {2, []float64{0, 0}}}, []usage{{2, []float64{10, 3}}, {6, []float64{2, 2}}}
+	if found := usageFigures(got, before, after); !maps.Equal(found, want) {
+		t.Errorf("got %v, want %v", found, want)
 	}
 }
 

@@ -28,29 +28,33 @@ type path struct {
 	name  record.Path
 	label string
 	tools []*tool
-	// ours is ipoibd; inKernel has no process; and pairOnly joins just two hosts.
-	ours, inKernel, pairOnly bool
+	// noDaemon has no process of its own, pairOnly joins just two hosts, and noUnderlay does not cross the wire.
+	noDaemon, pairOnly, noUnderlay bool
 	// start sets one host up, after all those before it.
 	start func(ctx context.Context, t *trial, i int) error
 }
 
 var paths = []*path{
-	{name: record.Underlay, label: "bare underlay", inKernel: true, start: func(_ context.Context, t *trial, _ int) error {
+	{name: record.Underlay, label: "bare underlay", noDaemon: true, start: func(_ context.Context, t *trial, _ int) error {
 		t.settings = fmt.Sprintf("veth; MTU %d", t.measure.wire.mtu())
 		return nil
 	}},
-	{name: record.VXLAN, label: "kernel VXLAN", inKernel: true, start: startVXLAN},
+	{name: record.VXLAN, label: "kernel VXLAN", noDaemon: true, start: startVXLAN},
+	{name: record.TwoTAPs, label: "two TAPs", noDaemon: true, pairOnly: true, noUnderlay: true, start: startTAPs},
 	{name: record.Socat, label: "socat relay", tools: []*tool{socat}, pairOnly: true, start: startSocat},
 	{name: record.WireGuard, label: "wireguard-go", tools: []*tool{wireguard, mount}, start: startWireGuard},
-	{name: record.Connected, label: "ipoibd", ours: true, start: startOurs()},
-	{name: record.MTU1500, label: "ipoibd, MTU 1500", ours: true, start: startOurs("--mtu", "1500")},
-	{name: record.Datagram, label: "ipoibd, datagram", ours: true, start: startOurs("--mode", "datagram")},
-	{name: record.Other, label: "other ipoibd", ours: true, start: func(ctx context.Context, t *trial, i int) error {
+	{name: record.Connected, label: "ipoibd", start: withFlags()},
+	{name: record.MTU1500, label: "ipoibd, MTU 1500", start: withFlags("--mtu", "1500")},
+	{name: record.Datagram, label: "ipoibd, datagram", start: withFlags("--mode", "datagram")},
+	{name: record.Workers1, label: "ipoibd, 1 worker", start: withFlags("--queues", "1")},
+	{name: record.Workers2, label: "ipoibd, 2 workers", start: withFlags("--queues", "2")},
+	{name: record.Workers4, label: "ipoibd, 4 workers", start: withFlags("--queues", "4")},
+	{name: record.Other, label: "other ipoibd", start: func(ctx context.Context, t *trial, i int) error {
 		return t.startIpoibd(ctx, i, cmp.Or(t.Other, t.Binary), t.OtherFlags)
 	}},
 }
 
-func startOurs(flags ...string) func(context.Context, *trial, int) error {
+func withFlags(flags ...string) func(context.Context, *trial, int) error {
 	return func(ctx context.Context, t *trial, i int) error {
 		return t.startIpoibd(ctx, i, t.Binary, slices.Concat(t.Flags, flags))
 	}

@@ -72,12 +72,12 @@ var aliases = map[string]string{"ipoibd": string(record.Connected), "wireguard-g
 
 // Check reads the names, and refuses a plan that has nothing to measure.
 func (p *Plan) Check() error {
+	if len(p.Measures) == 0 {
+		p.Measures = defaultMeasures
+	}
 	chosen, err := choose("--measures", p.Measures, measures, func(m *measure) string { return m.name })
 	if err != nil {
 		return err
-	}
-	if len(chosen) == 0 {
-		chosen = slices.DeleteFunc(slices.Clone(measures), func(m *measure) bool { return m.peers != nil })
 	}
 	named, err := choose("--paths", p.Paths, paths, func(p *path) string { return string(p.name) })
 	if err != nil {
@@ -91,7 +91,7 @@ func (p *Plan) Check() error {
 	for _, m := range chosen {
 		c := contest{measure: m}
 		for _, each := range paths {
-			wanted := m.peers == nil || each.name == record.Connected || slices.Contains(m.peers, each.name)
+			wanted := slices.Contains(m.paths, each.name)
 			if each.name == record.Other {
 				wanted = hasOther
 			} else if len(named) > 0 {
@@ -129,7 +129,7 @@ func (p *Plan) Prepare(ctx context.Context) (warnings []string, err error) {
 		}
 		switch err := p.try(ctx, each); {
 		case err == nil:
-		case each.ours || ctx.Err() != nil:
+		case each.name.IsIpoibd() || ctx.Err() != nil:
 			return p.warnings, fmt.Errorf("the path %s does not start: %w", each.name, err)
 		default:
 			p.warn(fmt.Sprintf("The path %s is left out, as %v.", each.name, err))

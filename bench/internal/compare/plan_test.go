@@ -11,14 +11,16 @@ import (
 )
 
 func TestWhoTakesPart(t *testing.T) {
-	const all = "underlay vxlan socat wireguard connected mtu1500 datagram"
+	const all = "underlay vxlan taps socat wireguard connected mtu1500 datagram"
 	for _, c := range []struct {
 		plan Plan
 		want string
 	}{
 		{Plan{}, fmt.Sprintf("flow: %s; flows: %[1]s; request: %[1]s; udp: %[1]s", all)},
 		{Plan{Measures: []string{" PING ", "loss", "loss", ""}}, "loss: underlay connected; ping: vxlan connected"},
-		{Plan{Measures: []string{"freeze"}, Paths: []string{"all"}}, "freeze: wireguard connected mtu1500 datagram"},
+		{Plan{Measures: []string{"freeze"}, Paths: []string{"all"}}, "freeze: wireguard connected mtu1500 datagram workers1 workers2 workers4"},
+		{Plan{Measures: []string{"workers", "pinned-send"}}, "workers: taps connected workers1 workers2 workers4; pinned-send: workers1"},
+		{Plan{Measures: []string{"flow", "loss"}, Paths: []string{"taps", "vxlan"}}, "flow: vxlan taps; loss: vxlan"},
 		{Plan{Measures: []string{"udp"}, Paths: []string{"ipoibd"}, OtherFlags: []string{"--keep"}}, "udp: connected other"},
 		{Plan{Measures: []string{"incast"}, Paths: []string{"socat"}}, "none of these paths suits the measure incast"},
 		{Plan{Paths: []string{"other"}}, "--other FILE"},
@@ -59,12 +61,12 @@ func TestRoundsRotate(t *testing.T) {
 	}
 }
 
-func TestDefaultIsPlannedForAboutThreeMinutes(t *testing.T) {
+func TestDefaultIsPlannedForAboutFourMinutes(t *testing.T) {
 	p := Plan{Rounds: 3}
 	if err := p.Check(); err != nil {
 		t.Fatal(err)
 	}
-	if _, estimate := p.Size(); estimate.Round(time.Minute) != 3*time.Minute {
+	if _, estimate := p.Size(); estimate.Round(time.Minute) != 4*time.Minute {
 		t.Errorf("it is planned for %v", estimate)
 	}
 }
@@ -87,21 +89,25 @@ func TestTargets(t *testing.T) {
 		{Name: "delay", Paths: []record.Outcome{outcome(record.Connected, record.QPErrors, 0, 1, 0)}},
 		{Name: "freeze", Paths: []record.Outcome{outcome(record.Connected, record.TCPLost)}},
 		{Name: "memory", Paths: []record.Outcome{outcome(record.Connected, record.Resident, 64<<20)}},
+		{Name: "workers", Paths: []record.Outcome{
+			outcome(record.Workers1, record.Goodput, 10), outcome(record.Workers2, record.Goodput, 12), outcome(record.Workers4, record.BusiestWorker, 0.4),
+		}},
 	}
 	var got []string
 	for _, each := range judge(measured, []record.Path{record.WireGuard}) {
 		got = append(got, fmt.Sprint(each.Value, each.Bound, each.Met))
 	}
-	if want := []string{"1.2 1.1 true", "0.5 0.8 false", "1.25 1 false", "1 0 false", "64 64 true"}; !slices.Equal(got, want) {
+	if want := []string{"1.2 1.1 true", "0.5 0.8 false", "1.25 1 false", "1 0 false", "64 64 true", "1.2 1.1 true", "0.4 0.35 false"}; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
 	measured[5].Paths[0].Failures = []string{"round 2: a TCP connection was lost"}
-	if judge(measured[5:], nil)[0].Met {
+	measured[6].Paths[0].Failures = measured[5].Paths[0].Failures
+	if judged := judge(measured[5:], nil); judged[0].Met || judged[1].Met {
 		t.Error("a target is met though a round failed")
 	}
 	for _, each := range targets {
 		if !slices.ContainsFunc(measures, func(m *measure) bool {
-			return m.name == each.measure && (each.over == "" || m.peers == nil || slices.Contains(m.peers, each.over))
+			return m.name == each.measure && slices.Contains(m.paths, each.path) && (each.over == "" || slices.Contains(m.paths, each.over))
 		}) {
 			t.Errorf("nothing measures %q by default", each.name)
 		}

@@ -27,6 +27,10 @@ func (t *trial) iperf3(ctx context.Context, flags ...string) (transfer, error) {
 	return parseIperf3(out) // which finds the cause of a failure too
 }
 
+func (t *trial) iperf3TCP(ctx context.Context, flows int) (transfer, error) {
+	return t.iperf3(ctx, "--congestion", t.Congestion, "--parallel", strconv.Itoa(flows))
+}
+
 func bulk(flows int) func(context.Context, *trial) (figures, error) {
 	return func(ctx context.Context, t *trial) (figures, error) {
 		if err := t.serveIperf3(ctx); err != nil {
@@ -34,7 +38,7 @@ func bulk(flows int) func(context.Context, *trial) (figures, error) {
 		}
 		var got transfer
 		busy, err := cpuTime(func() (err error) {
-			got, err = t.iperf3(ctx, "--congestion", t.Congestion, "--parallel", strconv.Itoa(flows))
+			got, err = t.iperf3TCP(ctx, flows)
 			return err
 		})
 		return figures{record.Goodput: got.bitsPerSecond(), record.CPUPerGB: busy / (got.Bytes / 1e9)}, err

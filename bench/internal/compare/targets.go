@@ -23,6 +23,11 @@ var targets = []target{
 	{"Throughput over wireguard-go's", "flow", record.Goodput, record.Connected, record.WireGuard, atLeast, 2.2},
 	{"Throughput over kernel VXLAN's", "flow", record.Goodput, record.Connected, record.VXLAN, atLeast, 0.4},
 	{"Throughput at MTU 1500 over that at 65520", "flow", record.Goodput, record.MTU1500, record.Connected, atLeast, 0.8},
+	{"One flow over two TAPs'", "flow", record.Goodput, record.Connected, record.TwoTAPs, atLeast, 0.7},
+	{"Eight flows over two TAPs'", "flows", record.Goodput, record.Connected, record.TwoTAPs, atLeast, 0.75},
+	{"Two workers over one", "workers", record.Goodput, record.Workers2, record.Workers1, atLeast, 1.1},
+	{"Four workers over one", "workers", record.Goodput, record.Workers4, record.Workers1, atLeast, 0.9},
+	{"Busiest of four workers' share", "workers", record.BusiestWorker, record.Workers4, "", atMost, 0.35},
 	{"Round trip over the socat relay's", "request", record.P50, record.Connected, record.Socat, atMost, 1},
 	{"Throughput kept under 1% loss", "loss", record.Kept, record.Connected, "", atLeast, 0.25},
 	{"Bottleneck filled", "bottleneck", record.Filled, record.Connected, "", atLeast, 0.8},
@@ -52,9 +57,11 @@ func judge(measured []record.Measure, handicapped []record.Path) []record.Target
 	return judged
 }
 
-// failedIn reports whether a trial of the target's path failed. The figures leave that round out, and it may be the worst.
+// failedIn reports whether one of ipoibd's trials for the target failed. The figures leave that round out, and it may be the worst.
 func (t target) failedIn(m record.Measure) bool {
-	return slices.ContainsFunc(m.Paths, func(o record.Outcome) bool { return o.Path == t.path && len(o.Failures) > 0 })
+	return slices.ContainsFunc(m.Paths, func(o record.Outcome) bool {
+		return (o.Path == t.path || o.Path == t.over) && o.Path.IsIpoibd() && len(o.Failures) > 0
+	})
 }
 
 func (t target) value(m record.Measure) (float64, bool) {

@@ -6,9 +6,11 @@ import (
 	"fmt"
 	"net/netip"
 	"os/exec"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 	"github.com/ipoibd/ipoibd/internal/host"
@@ -35,6 +37,9 @@ type trial struct {
 	daemons   []*process
 	processes []*process
 	flows     []*flow
+	// taps are the descriptors of the path "two TAPs", and copying its goroutines.
+	taps    []int
+	copying sync.WaitGroup
 	// settings say how the path was set up, and handicap why it is not at its best.
 	settings, handicap string
 }
@@ -73,7 +78,7 @@ func (t *trial) run(ctx context.Context) (figures, error) {
 	if gone != nil && ctx.Err() == nil {
 		return nil, gone // which is the cause of whatever else went wrong
 	}
-	if err == nil && t.measure.countsErrors && t.path.ours {
+	if err == nil && t.measure.countsErrors && t.path.name.IsIpoibd() {
 		found[record.QPErrors], err = t.qpErrors(ctx)
 	}
 	return found, err
@@ -86,6 +91,10 @@ func (t *trial) close() {
 	}
 	for _, p := range t.processes {
 		<-p.ended
+	}
+	t.copying.Wait()
+	for _, fd := range t.taps {
+		_ = unix.Close(fd)
 	}
 	if t.network != nil {
 		t.network.Close()

@@ -80,8 +80,8 @@ func besideRival(ctx context.Context, t *trial) (figures, error) {
 }
 
 func incast(ctx context.Context, t *trial) (figures, error) {
-	for sender := 1; sender < len(t.hosts); sender++ {
-		if _, err := t.open(ctx, sender, 0); err != nil {
+	for from := 1; from < len(t.hosts); from++ {
+		if _, err := t.open(ctx, from, 0); err != nil {
 			return nil, err
 		}
 	}
@@ -110,7 +110,7 @@ func pingBesideBulk(ctx context.Context, t *trial) (figures, error) {
 	)
 	all, ctx := errgroup.WithContext(ctx)
 	all.Go(func() (err error) {
-		got, err = t.iperf3(ctx, "--congestion", t.Congestion)
+		got, err = t.iperf3TCP(ctx, 1)
 		return err
 	})
 	// The probes begin after the flow, and end before it.

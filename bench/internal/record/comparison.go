@@ -47,17 +47,26 @@ type Measure struct {
 // Path names a way to join hosts.
 type Path string
 
-// The paths. The last four are ipoibd's.
+// The paths.
 const (
 	Underlay  Path = "underlay"
 	VXLAN     Path = "vxlan"
+	TwoTAPs   Path = "taps"
 	Socat     Path = "socat"
 	WireGuard Path = "wireguard"
 	Connected Path = "connected"
 	MTU1500   Path = "mtu1500"
 	Datagram  Path = "datagram"
+	Workers1  Path = "workers1"
+	Workers2  Path = "workers2"
+	Workers4  Path = "workers4"
 	Other     Path = "other"
 )
+
+// IsIpoibd reports whether the path is ipoibd, with whatever flags.
+func (p Path) IsIpoibd() bool {
+	return slices.Contains([]Path{Connected, MTU1500, Datagram, Workers1, Workers2, Workers4, Other}, p)
+}
 
 // Outcome is one path under one measure.
 type Outcome struct {
@@ -91,6 +100,11 @@ type Target struct {
 const (
 	// CPUPerGB is the time that the whole machine worked, for each 10^9 bytes received.
 	CPUPerGB Figure = "cpu_seconds_per_gigabyte"
+	// SentPerCPU and ReceivedPerCPU are the bits delivered, over the CPU time of the sending and of the receiving daemon.
+	SentPerCPU     Figure = "sent_bits_per_cpu_second"
+	ReceivedPerCPU Figure = "received_bits_per_cpu_second"
+	// BusiestWorker is one worker's part of the time that all of its daemon's were busy: the largest on either host.
+	BusiestWorker Figure = "busiest_worker_fraction"
 	// PacketRate counts those that were received.
 	PacketRate Figure = "packets_per_second"
 	// Before is the goodput before the trouble began, and Kept is Goodput over that.

@@ -12,7 +12,7 @@ import (
 )
 
 const comparisonLegend = `Figures are medians over the rounds, with their range. "ipoibd ÷ this" is the median of the row "ipoibd", ` +
-	`which is connected mode, over the row's own. "-" was not measured.`
+	`which is connected mode, over the row's own, and "this ÷ 1 worker" is the row's over that of one worker. "-" was not measured.`
 
 // gauge is how one figure of a comparison is shown.
 type gauge struct {
@@ -25,6 +25,9 @@ var gauges = []gauge{
 	{measure{record.Before, head{"before", "Gb/s"}, gigabit, number, false, "Goodput before the loss or the freeze began."}, false},
 	{measure{record.Goodput, head{"goodput", "Gb/s"}, gigabit, number, false, "What the receiving programs got."}, true},
 	{measure{record.CPUPerGB, head{"CPU", "s/GB"}, 1, number, false, "Seconds that all cores worked for each gigabyte received, from /proc/stat."}, true},
+	{measure{record.BusiestWorker, head{"busiest", "worker %"}, percent, number, false, "The largest part that one worker had of the time that all were busy, on either host."}, false},
+	{measure{record.SentPerCPU, head{"sent", "Gb/CPU s"}, gigabit, number, false, "Gigabits delivered for each second of CPU that the sending daemon used."}, false},
+	{measure{record.ReceivedPerCPU, head{"received", "Gb/CPU s"}, gigabit, number, false, "The same of the receiving daemon."}, false},
 	{measure{record.PacketRate, head{"received", "1000/s"}, 1e3, number, false, "Thousands of packets a second that the receiving program read."}, true},
 	{measure{record.P50, head{"median", "µs"}, microsecond, number, false, "The median round trip."}, true},
 	{measure{record.P99, head{"p99", "µs"}, microsecond, number, false, "The round trip that 99% were within."}, true},
@@ -147,9 +150,15 @@ func measureBlocks(m record.Measure) (blocks []block) {
 
 // columns returns the medians, and their ranges and ratios if there are any.
 func (g gauge) columns(m record.Measure) block {
-	b := block{{Head: g.head, First: true}, {Head: head{"", "min..max"}}, {Head: head{"ipoibd", "÷ this"}}}
+	b := block{{Head: g.head, First: true}, {Head: head{"", "min..max"}}, {Head: head{"ipoibd", "÷ this"}}, {Head: head{"this ÷", "1 worker"}}}
+	ratio := func(p, over record.Path) cell {
+		if v, ok := m.Ratio(p, over, g.figure); ok && g.ratio && p != over {
+			return cell{Text: number(v)}
+		}
+		return cell{Text: unknown}
+	}
 	for _, o := range m.Paths {
-		median, spread, ratio := cell{Text: unknown}, cell{Text: unknown}, cell{Text: unknown}
+		median, spread := cell{Text: unknown}, cell{Text: unknown}
 		if s, ok := o.Figures[g.figure]; ok {
 			var runs []string
 			for _, v := range s.Runs {
@@ -160,10 +169,7 @@ func (g gauge) columns(m record.Measure) block {
 				spread.Text = g.text(s.Min) + ".." + g.text(s.Max)
 			}
 		}
-		if v, ok := m.Ratio(record.Connected, o.Path, g.figure); ok && g.ratio && o.Path != record.Connected {
-			ratio.Text = number(v)
-		}
-		for i, c := range []cell{median, spread, ratio} {
+		for i, c := range []cell{median, spread, ratio(record.Connected, o.Path), ratio(o.Path, record.Workers1)} {
 			b[i].Cells = append(b[i].Cells, c)
 		}
 	}

@@ -85,12 +85,10 @@ func (g gauge) bar(m record.Measure, p record.Path) bar {
 		return bar{text: unknown}
 	}
 	b := bar{value: drawable(s.Median), least: drawable(s.Min), most: drawable(s.Max), text: g.text(s.Median), colour: pale}
-	switch p {
-	case record.Connected:
+	if p == record.Connected {
 		b.colour = blue
-	case record.MTU1500, record.Datagram, record.Other:
+	} else if p.IsIpoibd() {
 		b.colour = sky
-	default:
 	}
 	return b
 }

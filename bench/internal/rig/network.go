@@ -14,6 +14,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/ipoibd/ipoibd/bench/internal/affinity"
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/daemon"
@@ -42,7 +43,7 @@ type network struct {
 }
 
 // newNetwork starts the daemons. If offload is false, each packet crosses the bridge by itself.
-func newNetwork(c record.Case, offload bool, cpus *cpus) (_ *network, err error) {
+func newNetwork(c record.Case, offload bool, cpus *affinity.CPUs) (_ *network, err error) {
 	n := &network{}
 	if n.ethernet, err = host.NewNetwork(underlayMTU); err != nil {
 		return nil, fmt.Errorf("%w: the harness needs root, or user namespaces that may make networks", err)
@@ -65,7 +66,7 @@ func newNetwork(c record.Case, offload bool, cpus *cpus) (_ *network, err error)
 		}
 		var settle func()
 		if id < 2 {
-			settle = cpus.pin // the bystander too, or probes would measure the senders' wait for a CPU
+			settle = cpus.PinGoroutine // the bystander too, or probes would measure the senders' wait for a CPU
 		}
 		s, err := station.Start(h, netip.PrefixFrom(netip.AddrFrom4([4]byte{198, 51, 100, id + 1}), 24), config, settle)
 		if err != nil {

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/ipoibd/ipoibd/bench/internal/affinity"
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 	"github.com/ipoibd/ipoibd/internal/host"
 	"github.com/ipoibd/ipoibd/internal/traffic"
@@ -62,11 +63,14 @@ func (r Rig) Run(ctx context.Context, c record.Case) (_ record.Trial, err error)
 	runtime.GC()
 	defer debug.SetGCPercent(debug.SetGCPercent(-1))
 	defer debug.SetMemoryLimit(debug.SetMemoryLimit(mostGarbage))
-	cpus, err := reserveCPU(c.Senders + 2)
+	// Each daemon gets a thread, as it would in a process of its own.
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(runtime.NumCPU() + c.Senders + 2))
+	// A real receiver has a CPU of its own. Among dozens of busy threads it would get a sliver of one, and never catch up after a stall.
+	cpus, err := affinity.Reserve()
 	if err != nil {
 		return record.Trial{}, err
 	}
-	defer func() { err = errors.Join(err, cpus.release()) }()
+	defer func() { err = errors.Join(err, cpus.Release()) }()
 
 	n, err := newNetwork(c, r.Capture == nil, cpus)
 	if err != nil {
