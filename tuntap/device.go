@@ -10,6 +10,7 @@ import (
 	"sync"
 	"unicode"
 
+	"github.com/cilium/ebpf"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
@@ -82,7 +83,8 @@ type Device struct {
 
 	mu    sync.Mutex
 	place place
-	kept  bool // as SetKeep last set it
+	pins  *ebpf.Map // of the steering program, or nil
+	kept  bool      // as SetKeep last set it
 }
 
 // Open makes a TAP in the calling thread's network namespace, or takes over a

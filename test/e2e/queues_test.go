@@ -58,7 +58,7 @@ func TestReloadKeepsTheQueuesOfATAPThatIsOutOfReach(t *testing.T) {
 		lab.Check(t, os.WriteFile(path, []byte("[[interface]]\ndevice = \"eth0\"\n"+keys), 0o600))
 	}
 	write("queues = 2")
-	b.daemon = lab.Start(t, b.Host, "setpriv", "--bounding-set", "-all,+net_admin", "--inh-caps", "-all", lab.Binary, "run", "--config", path)
+	b.daemon = lab.Start(t, b.Host, "setpriv", "--bounding-set", "-all,+net_admin,+bpf", "--inh-caps", "-all", lab.Binary, "run", "--config", path)
 	b.logs("msg=ready")
 	inside := b.container()
 	b.handOver("ibcm0", inside)
