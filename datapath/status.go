@@ -200,6 +200,10 @@ func (i *Interface) Snapshot() (Status, error) {
 func (i *Interface) ownStatus() Status {
 	p, c := i.port, &i.config
 	transport := p.device.Counters()
+	if card := p.device.PortCounters(); card.PortWide {
+		card.Drops = transport.Drops
+		transport = card
+	}
 	transport.Drops.Add(p.drops)
 	drops := transport.Drops
 	drops.Add(i.drops)

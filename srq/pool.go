@@ -53,7 +53,7 @@ func (b *backoff) waiting(now time.Time) bool { return now.Before(b.until) }
 // demand rises and frees a few seconds after demand has fallen. It belongs to
 // the goroutine that owns its device, and lasts as long as the device.
 type Pool struct {
-	dev   verbs.Device
+	dev   verbs.Queue
 	setup Setup
 	ahead int    // free slots to keep in hand, where set-up is slow
 	ready func() // if set, called when a set-up job has ended in a later turn
@@ -82,11 +82,11 @@ type Pool struct {
 
 // NewPool returns a pool of at most limit bytes. It allocates the first chunk
 // itself, so it can block as a set-up call does.
-func NewPool(dev verbs.Device, limit int64, setup Setup) (*Pool, error) {
+func NewPool(dev verbs.Queue, limit int64, setup Setup) (*Pool, error) {
 	return newPool(dev, limit, 1, setup)
 }
 
-func newPool(dev verbs.Device, limit int64, initial int, setup Setup) (*Pool, error) {
+func newPool(dev verbs.Queue, limit int64, initial int, setup Setup) (*Pool, error) {
 	slots := int(min(limit/SlotSize, math.MaxInt32))
 	if slots < 1 {
 		return nil, fmt.Errorf("a memory limit of %d bytes holds no buffer: allow at least 64KiB", limit)

@@ -88,7 +88,7 @@ type Config struct {
 // Queue owns an SRQ, its buffers and the ledger of windows. It lasts as long as its device.
 type Queue struct {
 	cfg    Config
-	dev    verbs.Device
+	dev    verbs.Queue
 	srq    verbs.SRQ
 	pool   *Pool
 	ledger *ledger
@@ -115,7 +115,7 @@ type Queue struct {
 
 // New creates an SRQ on dev and posts the floor. It is for dev's owner to call,
 // and can block as a set-up call does.
-func New(now time.Time, dev verbs.Device, cfg Config) (*Queue, error) {
+func New(now time.Time, dev verbs.Queue, cfg Config) (*Queue, error) {
 	var err error
 	if cfg.Policy, err = ParsePolicy(string(cmp.Or(cfg.Policy, Windows))); err != nil {
 		return nil, err

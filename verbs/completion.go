@@ -43,7 +43,7 @@ type Source struct {
 	GID       GID // zero if the datagram had no GRH
 	QPN       QPN
 	LID       LID
-	PKey      PKey // on QP 1, the partition that the datagram came in
+	PKey      PKey // on QP 1, the partition that it came in, by the table that [SubnetDevice].State last saw
 	SL        uint8
 	Multicast bool
 }

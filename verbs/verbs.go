@@ -3,7 +3,7 @@
 //
 // # Ownership
 //
-// One goroutine owns a [Device] and all that was made from it, and drives it in
+// One goroutine owns a [Queue] and all that was made from it, and drives it in
 // turns: Wait, Poll, post work, Flush. The exception is the calls marked "set-up
 // call". Where [Port].SlowSetup is true those can block for a second, and may be
 // made from another goroutine while the owner goes on, provided that the owner
@@ -37,21 +37,16 @@ var (
 	ErrTooLong = errors.New("datagram exceeds the port's MTU")
 	// ErrGSIBusy means that another connection manager owns QP 1.
 	ErrGSIBusy = errors.New("QP 1 belongs to another connection manager")
+	// ErrNoQueue means that a device has MaxQueues already.
+	ErrNoQueue = errors.New("the device has no queue left")
 )
 
-// Device is one port of a provider, with one completion queue.
-type Device interface {
-	// Port describes the port as it was when the device was opened, but for its
-	// LID, which is the last that [SubnetDevice].State saw.
-	Port() Port
+// MaxQueues is how many queues a [Device] can have, itself included.
+const MaxQueues = 16
 
-	// Alloc returns page-aligned memory that work requests may use. Set-up call.
-	Alloc(size int) (Region, error)
-	// CreateSRQ makes a shared receive queue that holds up to depth buffers, for
-	// good: it cannot be resized. Its limit events carry id. Set-up call.
-	CreateSRQ(depth int, id uint64) (SRQ, error)
-	// CreateRC makes a reliable-connected QP. Set-up call.
-	CreateRC(RCConfig) (RC, error)
+// Device is one port of a provider, and its queue 0, which has every datagram QP and the port's events.
+type Device interface {
+	Queue
 	// CreateUD makes a datagram QP that is ready to send and receive. Set-up call.
 	CreateUD(UDConfig) (UD, error)
 	// OpenGSI claims QP 1 for connection management, or fails with ErrGSIBusy.
@@ -61,9 +56,32 @@ type Device interface {
 	// CreateAH makes an address handle for datagrams. Set-up call.
 	CreateAH(Path) (AH, error)
 
-	// Wait sleeps until the device has work for Poll or Flush, one of fds is
+	// OpenQueue adds a queue, for RC only. It is for any goroutine in any network
+	// namespace, one call at a time. The queues are closed together, before the device.
+	OpenQueue() (Queue, error)
+	// PortCounters reports a card's counts since the device was opened, and nothing
+	// on the embedded engine. It is for any goroutine, and may read files.
+	PortCounters() Counters
+}
+
+// Queue is a completion queue with all that was made on it, which works with no
+// other. Queues share nothing, so each can have its own goroutine.
+type Queue interface {
+	// Port describes the port as it was when the device was opened, but for its
+	// LID, which is the last that [SubnetDevice].State saw. The limits are this queue's.
+	Port() Port
+
+	// Alloc returns page-aligned memory that work requests may use. Set-up call.
+	Alloc(size int) (Region, error)
+	// CreateSRQ makes a shared receive queue that holds up to depth buffers, for
+	// good: it cannot be resized. Its limit events carry id. Set-up call.
+	CreateSRQ(depth int, id uint64) (SRQ, error)
+	// CreateRC makes a reliable-connected QP. Set-up call.
+	CreateRC(RCConfig) (RC, error)
+
+	// Wait sleeps until the queue has work for Poll or Flush, one of fds is
 	// ready, or the deadline passes, and fills in the Revents of fds. The zero
-	// deadline is never. It may return early. A device learns here that packets
+	// deadline is never. It may return early. A queue learns here that packets
 	// have come, so a busy owner still calls it every turn, with a past deadline.
 	Wait(fds []unix.PollFd, deadline time.Time) error
 	// Poll fills out with completions and events, and returns how many.
@@ -72,9 +90,9 @@ type Device interface {
 	// buffers before sends. Posted work need not start until then.
 	Flush(now time.Time)
 
-	// Counters reports the transport's counters since the device was opened.
+	// Counters reports the queue's own counts since it was opened. It reads no file.
 	Counters() Counters
-	// Close releases the device and all that was made from it.
+	// Close releases the queue and all that was made from it.
 	Close() error
 }
 

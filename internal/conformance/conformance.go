@@ -4,6 +4,7 @@
 package conformance
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/ipoibd/ipoibd/verbs"
@@ -46,10 +47,16 @@ func Run(t *testing.T, open func(t *testing.T) (a, b verbs.Device)) {
 		{"Wait/Timers", testWaitTimers},
 	} {
 		t.Run(test.name, func(t *testing.T) {
-			first, second := open(t)
-			a, b := newHost(t, first), newHost(t, second)
-			a.peer, b.peer = b, a
-			test.run(t, a, b)
+			a, b := open(t)
+			test.run(newHosts(t, closing(t, a), closing(t, b)))
+		})
+		if strings.HasPrefix(test.name, "UD/") || test.name == "Wait/Work" {
+			continue
+		}
+		t.Run("FurtherQueues/"+test.name, func(t *testing.T) {
+			a, b := open(t)
+			openQueue(t, closing(t, a))
+			test.run(newHosts(t, openQueue(t, a), openQueue(t, closing(t, b))))
 		})
 	}
 }

@@ -47,12 +47,13 @@ type result struct {
 	buffer []byte
 }
 
+func newHosts(t *testing.T, first, second verbs.Device) (_ *testing.T, a, b *host) {
+	a, b = newHost(t, first), newHost(t, second)
+	a.peer, b.peer = b, a
+	return t, a, b
+}
+
 func newHost(t *testing.T, d verbs.Device) *host {
-	t.Cleanup(func() {
-		if err := d.Close(); err != nil {
-			t.Errorf("closing the device: %v", err)
-		}
-	})
 	return &host{
 		Device:  d,
 		t:       t,

@@ -63,7 +63,7 @@ func (c *Card) DeliverMAD(from verbs.LID, mad []byte) {
 	defer c.fabric.mu.Unlock()
 	if len(mad) > offsetMethod && len(c.mads) < portQueue {
 		c.mads = append(c.mads, arrivedMAD{from, bytes.Clone(mad)})
-		c.wake()
+		c.link.wake()
 	}
 }
 

@@ -3,7 +3,6 @@ package ibswitch
 import (
 	"fmt"
 	"maps"
-	"os"
 	"reflect"
 	"slices"
 	"time"
@@ -11,7 +10,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/internal/poll"
-	"github.com/ipoibd/ipoibd/internal/ring"
 	"github.com/ipoibd/ipoibd/internal/timer"
 	"github.com/ipoibd/ipoibd/verbs"
 	"github.com/ipoibd/ipoibd/verbs/soft"
@@ -20,39 +18,39 @@ import (
 // Card is a [verbs.SubnetDevice] on a [Switch]. The methods that the interface
 // lacks are for any goroutine, but for Deadline.
 type Card struct {
-	*soft.Device
+	queue
 	fabric *Fabric
 	manage func(to verbs.LID, mad []byte)
 
 	// The owner's alone.
-	port   verbs.Port
 	agents []*agent
 	ready  []verbs.Completion
 
 	// Under the fabric's lock.
-	subnet   *Switch
-	state    verbs.PortState
-	groups   map[verbs.LID]joinState // what the switches know of the port
-	asked    map[uint32]membership   // joins and leaves, by transaction
-	incoming ring.Ring[packet]
-	mads     []arrivedMAD
-	events   []verbs.Completion
-	bell     int // an eventfd
+	subnet *Switch
+	state  verbs.PortState
+	groups map[verbs.LID]joinState // what the switches know of the port
+	asked  map[uint32]membership   // joins and leaves, by transaction
+	port   verbs.Port
+	links  []*link // by queue
+	mads   []arrivedMAD
+	events []verbs.Completion
 }
 
 // Plug adds a port. Its agents' MADs go to manage, on the owner's goroutine. Its
 // RC QPNs and GUID follow from seed.
 func (s *Switch) Plug(state verbs.PortState, seed uint64, manage func(to verbs.LID, mad []byte)) (*Card, error) {
-	bell, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
-	if err != nil {
-		return nil, os.NewSyscallError("eventfd", err)
-	}
 	c := &Card{
-		fabric: s.fabric, subnet: s, manage: manage, state: state, bell: bell,
+		fabric: s.fabric, subnet: s, manage: manage, state: state,
 		groups: map[verbs.LID]joinState{}, asked: map[uint32]membership{},
 	}
-	if c.Device, err = soft.New(&link{card: c}, nil, seed); err != nil {
-		_ = unix.Close(bell)
+	first, err := c.addLink()
+	if err != nil {
+		return nil, err
+	}
+	c.queue = queue{card: c, link: first}
+	if c.Device, err = soft.New(first, nil, seed); err != nil {
+		_ = first.Close()
 		return nil, err
 	}
 	c.port = c.Device.Port()
@@ -93,7 +91,7 @@ func (c *Card) Reregister() {
 
 func (c *Card) raise(kind verbs.Kind) {
 	c.events = append(c.events, verbs.Completion{Kind: kind})
-	c.wake()
+	c.link.wake()
 }
 
 // Groups returns the multicast LIDs that the switches have the port down for.
@@ -103,14 +101,12 @@ func (c *Card) Groups() []verbs.LID {
 	return slices.Sorted(maps.Keys(c.groups))
 }
 
-// Port implements [verbs.Device].
-func (c *Card) Port() verbs.Port { return c.port }
-
 // State implements [verbs.SubnetDevice].
 func (c *Card) State() verbs.PortState {
-	state := c.current()
-	c.port.LID = state.LID
-	return state
+	c.fabric.mu.Lock()
+	defer c.fabric.mu.Unlock()
+	c.port.LID = c.state.LID
+	return c.state
 }
 
 func (c *Card) current() verbs.PortState {
@@ -148,42 +144,15 @@ func (c *Card) CreateAH(p verbs.Path) (verbs.AH, error) {
 	return &handle{ah, p.DLID}, err
 }
 
-type rc struct {
-	verbs.RC
-	card *Card
-}
-
-// CreateRC implements [verbs.Device].
-func (c *Card) CreateRC(config verbs.RCConfig) (_ verbs.RC, err error) {
-	if config.PKey, err = c.member(config.PKey); err != nil {
-		return nil, err
-	}
-	qp, err := c.Device.CreateRC(config)
-	if err != nil {
-		return nil, err
-	}
-	return rc{qp, c}, nil
-}
-
-func (q rc) Connect(p verbs.RCParams) error {
-	if p.Path.DLID == 0 {
-		return fmt.Errorf("the path to %v has no LID", p.Path.DGID)
-	}
-	p.Path.DGID = q.card.fabric.name(remoteOf(p.Path))
-	return q.RC.Connect(p)
-}
-
 // Deadline returns when the card next has work, or the zero time.
 func (c *Card) Deadline() time.Time {
 	c.fabric.mu.Lock()
-	defer c.fabric.mu.Unlock()
-	switch {
-	case len(c.ready)+len(c.mads)+len(c.events) > 0:
+	waiting := len(c.ready) + len(c.mads) + len(c.events)
+	c.fabric.mu.Unlock()
+	if waiting > 0 {
 		return poll.Now
-	case c.incoming.Len() > 0:
-		return timer.Earliest(c.incoming.At(0).arrives, c.Device.Deadline())
 	}
-	return c.Device.Deadline()
+	return c.queue.Deadline()
 }
 
 // Wait implements [verbs.Device].

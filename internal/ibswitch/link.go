@@ -3,6 +3,7 @@ package ibswitch
 import (
 	"encoding/binary"
 	"net/netip"
+	"os"
 	"slices"
 	"time"
 
@@ -10,8 +11,10 @@ import (
 
 	"github.com/ipoibd/ipoibd/internal/drop"
 	"github.com/ipoibd/ipoibd/internal/poll"
+	"github.com/ipoibd/ipoibd/internal/ring"
 	"github.com/ipoibd/ipoibd/internal/roce"
 	"github.com/ipoibd/ipoibd/internal/underlay"
+	"github.com/ipoibd/ipoibd/internal/underlay/sim"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -66,12 +69,30 @@ func (f *Fabric) name(r remote) verbs.GID {
 // portQueue bounds the packets that wait for a card's owner.
 const portQueue = 1 << 14
 
-// link is a card as its engine sees it.
+// link is a card's queue as its engine sees it.
 type link struct {
 	card     *Card
 	outgoing []underlay.Packet
 	fds      []unix.PollFd
+
+	// Under the fabric's lock.
+	incoming ring.Ring[packet]
+	bell     int // an eventfd
 }
+
+func (c *Card) addLink() (*link, error) {
+	bell, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	if err != nil {
+		return nil, os.NewSyscallError("eventfd", err)
+	}
+	l := &link{card: c, bell: bell}
+	c.fabric.mu.Lock()
+	defer c.fabric.mu.Unlock()
+	c.links = append(c.links, l)
+	return l, nil
+}
+
+func (l *link) OpenQueue(int) (underlay.Link, error) { return l.card.addLink() }
 
 func (*link) Endpoint() underlay.Endpoint {
 	return underlay.Endpoint{Addr: self, Name: "sim", MTU: 9000}
@@ -108,26 +129,26 @@ func (l *link) Flush(now time.Time) {
 }
 
 func (c *Card) arrive(p packet) {
-	switch {
+	switch l := c.links[sim.Steer(p.transport, len(c.links))]; {
 	case p.dgid != verbs.GID{} && p.dgid != c.state.GID && !p.dgid.IsMulticast():
 		c.fabric.lost.NoPort++
-	case c.incoming.Len() == portQueue:
+	case l.incoming.Len() == portQueue:
 		c.fabric.lost.Overflow++
 	default:
-		if c.incoming.Push(p); c.incoming.Len() == 1 {
-			c.wake()
+		if l.incoming.Push(p); l.incoming.Len() == 1 {
+			l.wake()
 		}
 	}
 }
 
 func (l *link) Receive(now time.Time, out *underlay.Packet) bool {
-	c, f := l.card, l.card.fabric
+	f := l.card.fabric
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if c.incoming.Len() == 0 || c.incoming.At(0).arrives.After(now) {
+	if l.incoming.Len() == 0 || l.incoming.At(0).arrives.After(now) {
 		return false
 	}
-	p := c.incoming.Pop()
+	p := l.incoming.Pop()
 	*out = underlay.Packet{Src: f.names.of(remote{p.slid, p.sgid, p.routable}), Dst: self, Data: p.transport}
 	if p.dgid.IsMulticast() {
 		out.Dst = f.names.of(remote{lid: p.dlid, gid: p.dgid})
@@ -136,17 +157,17 @@ func (l *link) Receive(now time.Time, out *underlay.Packet) bool {
 }
 
 func (l *link) Wait(fds []unix.PollFd, deadline time.Time) error {
-	l.fds = append(append(l.fds[:0], fds...), unix.PollFd{Fd: int32(l.card.bell), Events: unix.POLLIN})
+	l.fds = append(append(l.fds[:0], fds...), unix.PollFd{Fd: int32(l.bell), Events: unix.POLLIN})
 	err := poll.Wait(l.fds, deadline)
 	copy(fds, l.fds)
 	var count [8]byte
-	_, _ = unix.Read(l.card.bell, count[:]) // it may be empty
+	_, _ = unix.Read(l.bell, count[:]) // it may be empty
 	return err
 }
 
-func (c *Card) wake() {
-	if c.bell >= 0 {
-		_, _ = unix.Write(c.bell, binary.NativeEndian.AppendUint64(nil, 1)) // fails only at a count of 2^64
+func (l *link) wake() {
+	if l.bell >= 0 {
+		_, _ = unix.Write(l.bell, binary.NativeEndian.AppendUint64(nil, 1)) // fails only at a count of 2^64
 	}
 }
 
@@ -155,7 +176,7 @@ func (l *link) Close() error {
 	c.fabric.mu.Lock()
 	defer c.fabric.mu.Unlock()
 	c.subnet.cards = slices.DeleteFunc(c.subnet.cards, func(other *Card) bool { return other == c })
-	bell := c.bell
-	c.bell = -1
+	bell := l.bell
+	l.bell = -1
 	return unix.Close(bell)
 }

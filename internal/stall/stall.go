@@ -13,16 +13,24 @@ import (
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
-// Device is a device whose owner can be made to stand still while its transport
+// Device is a device whose owners can be made to stand still while its transport
 // keeps answering, as a card's does when its host is busy elsewhere.
 type Device struct {
 	verbs.Device
-	next    atomic.Int64 // the length of the stall that is asked for
+	next  atomic.Int64              // the length of the stall that is asked for
+	end   atomic.Pointer[time.Time] // of the last that began
+	first *queue
+
+	mu     sync.Mutex
+	queues []*queue
+}
+
+type queue struct {
+	verbs.Queue
+	device  *Device
 	held    ring.Ring[verbs.Completion]
 	backlog Backlog
-
-	mu   sync.Mutex
-	peak Backlog
+	peak    Backlog // under the device's lock
 }
 
 // Backlog is RC messages that have arrived and wait for the owner.
@@ -36,59 +44,91 @@ func (b *Backlog) add(c verbs.Completion, sign int) {
 
 // Wrap puts d around inner, and returns d.
 func (d *Device) Wrap(inner verbs.Device) verbs.Device {
-	d.Device = inner
+	d.Device, d.first = inner, d.add(inner)
+	d.end.Store(&poll.Now)
 	return d
 }
 
-// Hold keeps the owner in its next Poll for length, so that nothing is delivered
-// or reposted. It is for any goroutine.
+// OpenQueue implements [verbs.Device].
+func (d *Device) OpenQueue() (verbs.Queue, error) {
+	inner, err := d.Device.OpenQueue()
+	if err != nil {
+		return nil, err
+	}
+	return d.add(inner), nil
+}
+
+func (d *Device) add(inner verbs.Queue) *queue {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.queues = append(d.queues, &queue{Queue: inner, device: d})
+	return d.queues[len(d.queues)-1]
+}
+
+// Hold keeps all owners in Poll for length from the next call, so that nothing is
+// delivered or reposted. It is for any goroutine.
 func (d *Device) Hold(length time.Duration) { d.next.Store(int64(length)) }
 
-// Peak returns the most that stalls have piled up since the last call. It is for any goroutine.
+// Peak returns the most that stalls have piled up since the last call, summed over the queues. It is for any goroutine.
 func (d *Device) Peak() (peak Backlog) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	peak, d.peak = d.peak, Backlog{}
+	for _, q := range d.queues {
+		peak, q.peak = Backlog{peak.Messages + q.peak.Messages, peak.Bytes + q.peak.Bytes}, Backlog{}
+	}
 	return peak
 }
 
-// Wait implements [verbs.Device].
+// Wait implements [verbs.Queue].
 func (d *Device) Wait(fds []unix.PollFd, deadline time.Time) error {
-	if d.held.Len() > 0 {
-		deadline = poll.Now
-	}
-	return d.Device.Wait(fds, deadline)
+	return d.first.Wait(fds, deadline)
 }
 
-// Poll implements [verbs.Device].
-func (d *Device) Poll(now time.Time, out []verbs.Completion) int {
-	if d.next.Load() == 0 && d.held.Len() == 0 {
-		return d.Device.Poll(now, out)
+// Poll implements [verbs.Queue].
+func (d *Device) Poll(now time.Time, out []verbs.Completion) int { return d.first.Poll(now, out) }
+
+func (q *queue) Wait(fds []unix.PollFd, deadline time.Time) error {
+	if q.held.Len() > 0 {
+		deadline = poll.Now
 	}
-	for end := now.Add(time.Duration(d.next.Swap(0))); now.Before(end); now = time.Now() {
-		d.gather(now, out)
-		d.Flush(now)
-		if d.Device.Wait(nil, end) != nil {
+	return q.Queue.Wait(fds, deadline)
+}
+
+func (q *queue) Poll(now time.Time, out []verbs.Completion) int {
+	d := q.device
+	if d.next.Load() != 0 {
+		if length := d.next.Swap(0); length != 0 { // or another queue was first
+			d.end.Store(new(now.Add(time.Duration(length))))
+		}
+	}
+	end := *d.end.Load()
+	if !now.Before(end) && q.held.Len() == 0 {
+		return q.Queue.Poll(now, out)
+	}
+	for ; now.Before(end); now = time.Now() {
+		q.gather(now, out)
+		q.Flush(now)
+		if q.Queue.Wait(nil, end) != nil {
 			break // the owner's own Wait will say so
 		}
 	}
 	// The transport goes on while the owner catches up. A card's would take none of its time, so it gets little.
-	d.gather(now, out[:(len(out)+3)/4])
+	q.gather(now, out[:(len(out)+3)/4])
 	d.mu.Lock()
-	d.peak = Backlog{max(d.peak.Messages, d.backlog.Messages), max(d.peak.Bytes, d.backlog.Bytes)}
+	q.peak = Backlog{max(q.peak.Messages, q.backlog.Messages), max(q.peak.Bytes, q.backlog.Bytes)}
 	d.mu.Unlock()
 
-	n := min(len(out), d.held.Len())
+	n := min(len(out), q.held.Len())
 	for i := range n {
-		out[i] = d.held.Pop()
-		d.backlog.add(out[i], -1)
+		out[i] = q.held.Pop()
+		q.backlog.add(out[i], -1)
 	}
 	return n
 }
 
-func (d *Device) gather(now time.Time, scratch []verbs.Completion) {
-	for _, c := range scratch[:d.Device.Poll(now, scratch)] {
-		d.held.Push(c)
-		d.backlog.add(c, 1)
+func (q *queue) gather(now time.Time, scratch []verbs.Completion) {
+	for _, c := range scratch[:q.Queue.Poll(now, scratch)] {
+		q.held.Push(c)
+		q.backlog.add(c, 1)
 	}
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/internal/drop"
 	"github.com/ipoibd/ipoibd/internal/roce"
+	"github.com/ipoibd/ipoibd/verbs"
 )
 
 // Link moves transport packets, and may lose, repeat or reorder them. It adds
@@ -26,12 +27,16 @@ type Link interface {
 	// Receive fills p with the next packet that has come, if there is one. Its
 	// data is valid until the next call.
 	Receive(now time.Time, p *Packet) bool
-	// Wait is as for verbs.Device.
+	// Wait is as for verbs.Queue.
 	Wait(fds []unix.PollFd, deadline time.Time) error
 
 	// Join starts to receive a multicast group that is not joined yet, and Leave stops.
 	Join(group netip.Addr) error
 	Leave(group netip.Addr)
+
+	// OpenQueue returns the link of the next queue, whose index is given. That one then
+	// receives the packets for the queue's QPs. It is for any goroutine, and for queue 0's link.
+	OpenQueue(index int) (Link, error)
 
 	// Drops counts what the link discarded.
 	Drops() drop.Counts
@@ -41,6 +46,8 @@ type Link interface {
 // IP is what a [Link] on an IP network has besides, where packets leave in
 // segmented sends and routes differ in their MTU.
 type IP interface {
+	// Connect readies the source port of the packets for a remote RC QP.
+	Connect(remote verbs.QPN) error
 	// Bundled reports whether the last packet queued shares a segmented send with the one before.
 	Bundled() bool
 	// SendAlone is Send for a packet that is to share with none.

@@ -22,7 +22,7 @@ type Plain struct {
 // ListenPlain opens a port of e, or any free one for 0, in the calling thread's
 // namespace. Its error wraps EADDRINUSE if the port is taken.
 func ListenPlain(e Endpoint, port uint16) (*Plain, error) {
-	s, err := openSocket(e, netip.AddrPortFrom(e.Addr, port), unicastBuffer)
+	s, err := openSocket(e, e.Addr, unicastBuffer, func(s *socket) error { return s.bind(port) })
 	if err != nil {
 		return nil, err
 	}

@@ -2,6 +2,7 @@ package underlay
 
 import (
 	"net/netip"
+	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -21,7 +22,7 @@ type inbox struct {
 	messages  [receiveMessages]message
 	envelopes [receiveMessages]envelope
 	vectors   [receiveMessages]unix.Iovec
-	buffers   *[receiveMessages][receiveBytes]byte
+	buffers   []byte // mapped, so that a link that is idle costs no memory
 
 	next, count int // messages walked, and read
 	src, dst    netip.Addr
@@ -29,15 +30,20 @@ type inbox struct {
 	segment     int
 }
 
-func (in *inbox) init() {
-	in.buffers = new([receiveMessages][receiveBytes]byte)
+func (in *inbox) init() (err error) {
+	in.buffers, err = unix.Mmap(-1, 0, receiveMessages*receiveBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return os.NewSyscallError("mmap", err)
+	}
+	_ = unix.Madvise(in.buffers, unix.MADV_NOHUGEPAGE) // kernels without huge pages refuse this
 	for i := range in.messages {
-		in.vectors[i].Base = &in.buffers[i][0]
+		in.vectors[i].Base = &in.buffers[i*receiveBytes]
 		in.vectors[i].SetLen(receiveBytes)
 		in.messages[i].Iov = &in.vectors[i]
 		in.messages[i].SetIovlen(1)
 		in.envelopes[i].enclose(&in.messages[i])
 	}
+	return nil
 }
 
 func (in *inbox) pending() bool { return len(in.rest) > 0 || in.next < in.count }
@@ -71,7 +77,7 @@ func (u *UDP) Receive(_ time.Time, p *Packet) bool {
 func (in *inbox) openMessage() {
 	m, v := &in.messages[in.next], &in.envelopes[in.next]
 	src := v.source()
-	in.src, in.rest, in.segment = src.Addr(), in.buffers[in.next][:m.n], v.segmentSize(m)
+	in.src, in.rest, in.segment = src.Addr(), in.buffers[in.next*receiveBytes:][:m.n], v.segmentSize(m)
 	in.icrc.SetFlow(src, netip.AddrPortFrom(in.dst, roce.UDPPort))
 	v.enclose(m) // the kernel shortened its lengths
 	in.next++

@@ -59,7 +59,7 @@ func (u *UDP) refused(r *run, m *message, errno unix.Errno) {
 // sendSingly sends the packets of a run until one is refused, and leaves in r.packets how many remain.
 func (u *UDP) sendSingly(r *run, m *message) unix.Errno {
 	icrc := &u.out.icrc
-	icrc.SetFlow(netip.AddrPortFrom(u.endpoint.Addr, roce.UDPPort), netip.AddrPortFrom(r.dst, roce.UDPPort))
+	icrc.SetFlow(r.source.name(), netip.AddrPortFrom(r.dst, roce.UDPPort))
 	var vector unix.Iovec
 	one := []message{*m}
 	one[0].Iov = &vector
@@ -70,7 +70,7 @@ func (u *UDP) sendSingly(r *run, m *message) unix.Errno {
 		binary.LittleEndian.PutUint32(packet[end:], icrc.Sum(0, packet[:end], nil)) // each now has IP ID 0
 		vector.Base = &packet[0]
 		vector.SetLen(len(packet))
-		if _, errno := u.sockets[0].move(unix.SYS_SENDMMSG, one); errno != 0 {
+		if _, errno := r.source.move(unix.SYS_SENDMMSG, one); errno != 0 {
 			return errno
 		}
 		r.packets--

@@ -44,8 +44,9 @@ type outbox struct {
 	filled int
 }
 
-// run is packets to one host that the kernel takes as one. All but the last have the same size.
+// run is packets to one queue of a host that the kernel takes as one. All but the last have the same size.
 type run struct {
+	source         *socket
 	dst            netip.Addr
 	size           int
 	packets, bytes int
@@ -54,8 +55,8 @@ type run struct {
 	alone          bool
 }
 
-func (r *run) takes(dst netip.Addr, size int) bool {
-	return r.dst == dst && !r.alone && size <= r.size && r.bytes == r.packets*r.size &&
+func (r *run) takes(source *socket, dst netip.Addr, size int) bool {
+	return r.source == source && r.dst == dst && !r.alone && size <= r.size && r.bytes == r.packets*r.size &&
 		r.packets < maxRunPackets && (r.bytes+size <= maxRunBytes6 || dst.Is4() && r.bytes+size <= maxRunBytes4)
 }
 
@@ -84,14 +85,15 @@ func (u *UDP) queue(dst netip.Addr, h *roce.Header, payload []byte, alone bool) 
 	headers := h.Append(o.free(), len(payload))
 	pad := roce.Pad(len(payload))
 	size := len(headers) + len(payload) + pad + roce.ICRCLen
+	source := u.sources[roce.QueueOf(h.DestQPN)]
 
-	if alone || o.count == 0 || !o.runs[o.count-1].takes(dst, size) {
-		o.runs[o.count] = run{dst: dst, size: size, payload: len(payload), firstVector: o.used, alone: alone}
+	if alone || o.count == 0 || !o.runs[o.count-1].takes(source, dst, size) {
+		o.runs[o.count] = run{source: source, dst: dst, size: size, payload: len(payload), firstVector: o.used, alone: alone}
 		o.count++
 		o.inArena = false
 	}
 	r := &o.runs[o.count-1]
-	o.icrc.SetFlow(netip.AddrPortFrom(u.endpoint.Addr, roce.UDPPort), netip.AddrPortFrom(dst, roce.UDPPort))
+	o.icrc.SetFlow(source.name(), netip.AddrPortFrom(dst, roce.UDPPort))
 	icrc := o.icrc.Sum(uint16(r.packets), headers, payload)
 	r.packets++
 	r.bytes += size
@@ -148,7 +150,11 @@ func (u *UDP) transmit() {
 		end = r.firstVector
 	}
 	for sent := 0; sent < o.count; {
-		n, errno := u.sockets[0].move(unix.SYS_SENDMMSG, o.messages[sent:o.count])
+		source, end := o.runs[sent].source, sent+1
+		for end < o.count && o.runs[end].source == source {
+			end++
+		}
+		n, errno := source.move(unix.SYS_SENDMMSG, o.messages[sent:end])
 		if errno == 0 {
 			sent += n
 			continue

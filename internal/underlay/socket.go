@@ -18,31 +18,16 @@ import (
 type socket struct {
 	fd    int
 	addr  netip.Addr // what it is bound to, and so the destination of all that it receives
-	ready bool       // the last Wait found it readable
+	port  uint16
+	scope int  // the interface's index
+	ready bool // the last Wait found it readable
 }
 
 type option struct{ level, name, value int }
 
-func sockaddr(a netip.AddrPort, scope int) unix.Sockaddr {
-	if a.Addr().Is4() {
-		return &unix.SockaddrInet4{Port: int(a.Port()), Addr: a.Addr().As4()}
-	}
-	return &unix.SockaddrInet6{Port: int(a.Port()), Addr: a.Addr().As16(), ZoneId: uint32(scope)}
-}
-
-// openRoCE opens the RoCEv2 port of addr.
-func openRoCE(e Endpoint, addr netip.Addr, buffer int) (*socket, error) {
-	s, err := openSocket(e, netip.AddrPortFrom(addr, roce.UDPPort), buffer)
-	if errors.Is(err, unix.EADDRINUSE) {
-		return nil, fmt.Errorf("UDP port %d on %v is taken, by another ipoibd or by the kernel's rdma_rxe: "+
-			"stop that one (`ss -ulpn` and `rdma link` show it), or give --device its RDMA port or another address of this host", roce.UDPPort, addr)
-	}
-	return s, err
-}
-
-// openSocket binds a socket to a port of e's own address, or of a group.
-func openSocket(e Endpoint, name netip.AddrPort, buffer int) (_ *socket, err error) {
-	family, addr := unix.AF_INET, name.Addr()
+// openSocket makes a socket for addr, which is e's own address or a group, and has bind give it a port.
+func openSocket(e Endpoint, addr netip.Addr, buffer int, bind func(*socket) error) (_ *socket, err error) {
+	family := unix.AF_INET
 	var options []option
 	if addr.Is4() {
 		options = []option{
@@ -68,7 +53,7 @@ func openSocket(e Endpoint, name netip.AddrPort, buffer int) (_ *socket, err err
 	if err != nil {
 		return nil, os.NewSyscallError("socket", err)
 	}
-	s := &socket{fd: fd, addr: addr}
+	s := &socket{fd: fd, addr: addr, scope: e.Index}
 	defer func() {
 		if err != nil {
 			_ = s.close()
@@ -87,21 +72,47 @@ func openSocket(e Endpoint, name netip.AddrPort, buffer int) (_ *socket, err err
 			}
 		}
 	}
-	if err := bind(fd, sockaddr(name, e.Index)); err != nil {
-		return nil, fmt.Errorf("bind to %v: %w", name, err)
+	if err := bind(s); err != nil {
+		return nil, err
 	}
 	return s, s.useInterface(e)
 }
 
+func sockaddr(a netip.AddrPort, scope int) unix.Sockaddr {
+	if a.Addr().Is4() {
+		return &unix.SockaddrInet4{Port: int(a.Port()), Addr: a.Addr().As4()}
+	}
+	return &unix.SockaddrInet6{Port: int(a.Port()), Addr: a.Addr().As16(), ZoneId: uint32(scope)}
+}
+
+func (s *socket) name() netip.AddrPort { return netip.AddrPortFrom(s.addr, s.port) }
+
+func (s *socket) tryBind(port uint16) error {
+	s.port = port
+	if err := unix.Bind(s.fd, sockaddr(s.name(), s.scope)); err != nil {
+		return fmt.Errorf("bind to %v: %w", s.name(), err)
+	}
+	return nil
+}
+
 // bind waits up to half a second for a port that is taken. A process that is being killed still
 // holds its sockets, and so does a child between fork and exec.
-func bind(fd int, name unix.Sockaddr) error {
+func (s *socket) bind(port uint16) error {
 	for try := 0; ; try++ {
-		if err := unix.Bind(fd, name); !errors.Is(err, unix.EADDRINUSE) || try == 50 {
+		if err := s.tryBind(port); !errors.Is(err, unix.EADDRINUSE) || try == 50 {
 			return err
 		}
 		time.Sleep(10 * time.Millisecond)
 	}
+}
+
+func (s *socket) bindRoCE() error {
+	err := s.bind(roce.UDPPort)
+	if errors.Is(err, unix.EADDRINUSE) {
+		return fmt.Errorf("UDP port %d on %v is taken, by another ipoibd or by the kernel's rdma_rxe: "+
+			"stop that one (`ss -ulpn` and `rdma link` show it), or give --device its RDMA port or another address of this host", roce.UDPPort, s.addr)
+	}
+	return err
 }
 
 // useInterface joins the socket's group on e, or has multicast leave by e. Either works without a route.

@@ -12,6 +12,7 @@ import (
 	"github.com/ipoibd/ipoibd/internal/drop"
 	"github.com/ipoibd/ipoibd/internal/namespace"
 	"github.com/ipoibd/ipoibd/internal/poll"
+	"github.com/ipoibd/ipoibd/verbs"
 )
 
 const (
@@ -27,14 +28,17 @@ const (
 
 // UDP is a [Link] on UDP sockets.
 type UDP struct {
-	endpoint Endpoint
-	home     *namespace.Namespace
-	sockets  []*socket // the unicast one, which also sends, then one for each group
-	fds      []unix.PollFd
-	eager    poll.Eager
-	drops    drop.Counts
-	out      outbox
-	in       inbox
+	endpoint     Endpoint
+	index        int // of its queue
+	wantsOffload bool
+	home         *namespace.Namespace
+	sockets      []*socket                // the unicast one, then one for each group
+	sources      [verbs.MaxQueues]*socket // what sends to each remote queue: the unicast socket, until Connect
+	fds          []unix.PollFd
+	eager        poll.Eager
+	drops        drop.Counts
+	out          outbox
+	in           inbox
 	refusals
 }
 
@@ -42,8 +46,10 @@ var _ IP = (*UDP)(nil)
 
 // Listen opens the RoCEv2 port on e, in the calling thread's namespace. With
 // offload, runs of packets cross the kernel as one (UDP GSO and GRO) where it can do that.
-func Listen(e Endpoint, offload bool) (*UDP, error) {
-	s, err := openRoCE(e, e.Addr, unicastBuffer)
+func Listen(e Endpoint, offload bool) (*UDP, error) { return listen(e, offload, 0) }
+
+func listen(e Endpoint, offload bool, index int) (*UDP, error) {
+	s, err := openSocket(e, e.Addr, unicastBuffer, func(s *socket) error { return s.bindQueue(index) })
 	if err != nil {
 		return nil, err
 	}
@@ -51,12 +57,17 @@ func Listen(e Endpoint, offload bool) (*UDP, error) {
 	if err != nil {
 		return nil, errors.Join(err, s.close())
 	}
-	u := &UDP{endpoint: e, home: home, sockets: []*socket{s}}
+	u := &UDP{endpoint: e, index: index, wantsOffload: offload, home: home, sockets: []*socket{s}}
+	for i := range u.sources {
+		u.sources[i] = s
+	}
 	u.out.segment = offload && s.set(option{unix.IPPROTO_UDP, unix.UDP_SEGMENT, 0}) == nil
 	if offload {
 		_ = s.set(option{unix.IPPROTO_UDP, unix.UDP_GRO, 1}) // without it packets come one by one
 	}
-	u.in.init()
+	if err := u.in.init(); err != nil {
+		return nil, errors.Join(err, u.Close())
+	}
 	return u, nil
 }
 
@@ -92,7 +103,7 @@ func (u *UDP) Join(group netip.Addr) error {
 		return fmt.Errorf("%v is not a group that %v can join", group, u.endpoint.Addr)
 	}
 	return u.home.Do(func() error {
-		s, err := openRoCE(u.endpoint, group, multicastBuffer)
+		s, err := openSocket(u.endpoint, group, multicastBuffer, (*socket).bindRoCE)
 		if err == nil {
 			u.sockets = append(u.sockets, s)
 		}
@@ -123,10 +134,17 @@ func (u *UDP) Drops() drop.Counts {
 
 // Close implements [Link].
 func (u *UDP) Close() (err error) {
+	for _, s := range u.sources {
+		if s != nil && s != u.sockets[0] {
+			err = errors.Join(err, s.close())
+		}
+	}
 	for _, s := range u.sockets {
 		err = errors.Join(err, s.close())
 	}
-	u.sockets = nil
+	_ = unix.Munmap(u.in.buffers) // it fails only if there are none
+	u.sockets, u.in = nil, inbox{}
+	clear(u.sources[:])
 	u.home.Close()
 	return err
 }

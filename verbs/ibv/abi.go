@@ -11,17 +11,18 @@ import (
 // The starts of objects that the library allocates.
 type (
 	cContext struct {
-		_           [12]uintptr
-		pollCQ      dl.Func `c:"ops.poll_cq"`
-		reqNotifyCQ dl.Func `c:"ops.req_notify_cq"`
-		_           [7]uintptr
-		postSRQRecv dl.Func `c:"ops.post_srq_recv"`
-		_           [4]uintptr
-		postSend    dl.Func `c:"ops.post_send"`
-		postRecv    dl.Func `c:"ops.post_recv"`
-		_           [5]uintptr
-		_           int32
-		asyncFD     int32 `c:"async_fd"`
+		_              [12]uintptr
+		pollCQ         dl.Func `c:"ops.poll_cq"`
+		reqNotifyCQ    dl.Func `c:"ops.req_notify_cq"`
+		_              [7]uintptr
+		postSRQRecv    dl.Func `c:"ops.post_srq_recv"`
+		_              [4]uintptr
+		postSend       dl.Func `c:"ops.post_send"`
+		postRecv       dl.Func `c:"ops.post_recv"`
+		_              [5]uintptr
+		_              int32
+		asyncFD        int32 `c:"async_fd"`
+		numCompVectors int32 `c:"num_comp_vectors"`
 	}
 	cChannel struct {
 		_  uintptr

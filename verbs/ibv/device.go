@@ -19,6 +19,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/internal/dl"
 	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/namespace"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -43,6 +44,8 @@ const (
 	// It cannot overflow: each slot of a receive queue and each QP's marker has an
 	// entry set aside, and all send queues draw on one share of the entries.
 	maxCompletions = 1<<18 - 1
+	// furtherCompletions is that of a further queue, which has no datagrams and at most half of the SRQs' buffers.
+	furtherCompletions = 1<<16 - 1
 	// sendShare is the part of the completion queue that is for sends: a quarter.
 	sendShare = 4
 	// batch is the most work requests or completions that one call carries.
@@ -54,8 +57,11 @@ const (
 	softwareRoundTrip verbs.Timeout = 18
 )
 
+// device is one queue, with a context of its own so that its QPs' events come to its owner.
 type device struct {
 	// Fixed by Open.
+	*common
+	index   int // of the queue
 	port    verbs.Port
 	info    PortInfo
 	sysfs   dir
@@ -76,20 +82,31 @@ type device struct {
 	blocking chan struct{}
 
 	// Shared with set-up calls.
-	room        budget
-	unallocated atomic.Int64 // of Config.Memory; negative if more was taken
-	regions     table[uintptr, *region]
-	ahs         table[uintptr, *ah]
-	srqs        table[uintptr, *srq]
-	uds         table[verbs.QPN, *ud]
-	rcs         table[verbs.QPN, *rc] // until the owner has seen Closed
-	gsis        shares
-	lid         atomic.Uint32
+	room    budget
+	regions table[uintptr, *region]
+	ahs     table[uintptr, *ah]
+	srqs    table[uintptr, *srq]
+	uds     table[verbs.QPN, *ud]
+	rcs     table[verbs.QPN, *rc] // until the owner has seen Closed
+	gsis    shares
 
 	// The owner's alone.
 	loop
-	counters counters
-	drops    drop.Counts
+	drops drop.Counts
+}
+
+// common is what the queues of a port share. None of it is on the packet path.
+type common struct {
+	home        *namespace.Namespace
+	opened      int          // OpenQueue's count
+	qps         atomic.Int64 // that are left
+	unallocated atomic.Int64 // of Config.Memory; negative if more was taken
+	// The LID and the partition table, as State last saw them.
+	lid   atomic.Uint32
+	pkeys atomic.Pointer[[]verbs.PKey]
+
+	countersMu sync.Mutex
+	counters   counters
 }
 
 // Open opens one port of an RDMA device. Its errors are one line, with the cure.
@@ -100,25 +117,49 @@ func (h host) open(c Config) (verbs.Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &device{info: info, sysfs: h.port(info), rxe: h.isRXE(info), closed: make(chan struct{}), blocking: make(chan struct{}, 4)}
-	d.info.GIDs = d.sysfs.gids()
+	d := &device{common: &common{}, info: info, sysfs: h.port(info), rxe: h.isRXE(info)}
+	d.info.GIDs, d.counters = d.sysfs.gids(), findCounters(d.sysfs)
+	d.lid.Store(uint32(info.LID))
 	if d.gid, err = chooseGID(d.info, c.GIDIndex, interfaceAddrs); err != nil {
 		return nil, err
 	}
-	if d.context, err = openContext(info); err != nil {
+	if d.home, err = namespace.Current(); err != nil {
 		return nil, err
 	}
-	if err := d.start(c.Memory); err != nil {
-		_ = d.Close()
-		return nil, fmt.Errorf("%s: %w", info.Name(), err)
+	if err := d.open(c.Memory); err != nil {
+		return nil, err
 	}
 	return d, nil
+}
+
+func (d *device) OpenQueue() (verbs.Queue, error) {
+	if d.opened+1 == verbs.MaxQueues {
+		return nil, verbs.ErrNoQueue
+	}
+	q := &device{common: d.common, index: d.opened + 1, info: d.info, sysfs: d.sysfs, gid: d.gid, rxe: d.rxe}
+	if err := d.home.Do(func() error { return q.open(0) }); err != nil {
+		return nil, err
+	}
+	d.opened++
+	return q, nil
+}
+
+// open closes the queue if it fails.
+func (d *device) open(memory int) (err error) {
+	d.closed, d.blocking = make(chan struct{}), make(chan struct{}, 4)
+	if d.context, err = openContext(d.info); err == nil {
+		if err = d.start(memory); err == nil {
+			return nil
+		}
+		err = fmt.Errorf("%s: %w", d.info.Name(), err)
+	}
+	_ = d.Close()
+	return err
 }
 
 // start learns the limits of an open context, and makes what all QPs share.
 func (d *device) start(memory int) (err error) {
 	d.ops = *dl.Pointer[cContext](d.context)
-	d.counters = findCounters(d.sysfs)
 	var attr cDeviceAttr
 	if err := status(lib.queryDevice.Call(d.context, uintptr(unsafe.Pointer(&attr)))); err != nil {
 		return fmt.Errorf("ibv_query_device: %w", err)
@@ -131,7 +172,10 @@ func (d *device) start(memory int) (err error) {
 	if err := d.describe(attr, completions); err != nil {
 		return err
 	}
-	d.room.entries, d.room.qps = completions-d.sendRoom, d.port.MaxQPs
+	d.room = budget{entries: completions - d.sendRoom, qps: &d.qps}
+	if d.index == 0 {
+		d.qps.Store(int64(d.port.MaxQPs))
+	}
 
 	if d.pd, err = object(lib.allocPD.Call(d.context)); err != nil {
 		return fmt.Errorf("ibv_alloc_pd: %w", err)
@@ -139,7 +183,7 @@ func (d *device) start(memory int) (err error) {
 	if d.channel, err = object(lib.createChannel.Call(d.context)); err != nil {
 		return fmt.Errorf("ibv_create_comp_channel: %w", err)
 	}
-	if d.cq, err = object(lib.createCQ.Call(d.context, uintptr(completions), 0, d.channel, 0)); err != nil {
+	if d.cq, err = object(lib.createCQ.Call(d.context, uintptr(completions), 0, d.channel, uintptr(d.index%int(max(d.ops.numCompVectors, 1))))); err != nil {
 		return pinError("creating the completion queue", completions*entryBytes, err)
 	}
 	return d.startLoop()
@@ -155,7 +199,6 @@ func (d *device) describe(attr cDeviceAttr, completions int) error {
 		mtu = mtuOf(port.maxMTU) // the subnet manager may not have been yet
 		d.needsGRH = port.flags&portNeedsGRH != 0
 	}
-	d.lid.Store(uint32(d.info.LID))
 	d.port = verbs.Port{
 		Provider:  verbs.IBV,
 		Name:      d.info.Name(),
@@ -200,10 +243,12 @@ func (d *device) Active() bool {
 	return err == nil
 }
 
-func (d *device) Counters() verbs.Counters {
-	c := d.counters.read()
-	c.Drops = d.drops
-	return c
+func (d *device) Counters() verbs.Counters { return verbs.Counters{Drops: d.drops} }
+
+func (c *common) PortCounters() verbs.Counters {
+	c.countersMu.Lock()
+	defer c.countersMu.Unlock()
+	return c.counters.read()
 }
 
 // enter begins a set-up call, which leave ends, unless the device is closed.
@@ -230,7 +275,10 @@ func (d *device) Close() error {
 	close(d.closed)
 	d.background.Wait()
 	d.lose()
-	openDevices.remove(d, d)
+	if d.index == 0 {
+		openDevices.remove(d.common, d.common)
+		d.home.Close()
+	}
 
 	// Each object goes before those that it refers to.
 	var errs []error

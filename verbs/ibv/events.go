@@ -42,11 +42,8 @@ func (d *device) handle(event *cAsyncEvent) {
 			d.report(verbs.Completion{Kind: verbs.SRQLimit, ID: s.id})
 		}
 	case eventPortActive, eventPortError, eventLIDChange, eventPKeyChange, eventSMChange, eventReregister, eventGIDChange:
-		if port := *(*int32)(unsafe.Pointer(&event.element)); int(port) != d.info.Number {
+		if port := *(*int32)(unsafe.Pointer(&event.element)); int(port) != d.info.Number || d.index > 0 {
 			return
-		}
-		for _, g := range d.gsis.all() {
-			clear(g.pkeys)
 		}
 		kind := verbs.PortChanged
 		if event.kind == eventSMChange || event.kind == eventReregister {

@@ -42,7 +42,6 @@ type gsi struct {
 	buffers   []recv
 	pending   []mad // for the next Flush
 	sending   int
-	pkeys     map[uint16]verbs.PKey // what has been read of the port's table
 }
 
 type mad struct {
@@ -93,8 +92,8 @@ func (d *device) addGSI(qpn verbs.QPN, receiver, sender *umad.Agent, sendDepth, 
 		fd:        int32(receiver.FD()),
 		outbox:    make(chan mad, sendDepth),
 		recvDepth: recvDepth,
-		pkeys:     map[uint16]verbs.PKey{},
 	}
+	d.pkeys.Store(new(d.sysfs.state(d.gid.Index).PKeys))
 	d.background.Go(g.sendAll)
 	d.gsis.add(g)
 	d.mailbox.send(func() {}) // so that a sleeping owner starts to watch the descriptor
@@ -219,12 +218,10 @@ func (g *gsi) receive() {
 }
 
 func (g *gsi) source(from umad.Address) verbs.Source {
-	pkey, known := g.pkeys[from.PKeyIndex]
-	if !known {
-		pkey, _ = g.dev.sysfs.pkey(from.PKeyIndex)
-		g.pkeys[from.PKeyIndex] = pkey
+	s := verbs.Source{QPN: from.QPN}
+	if pkeys := *g.dev.pkeys.Load(); int(from.PKeyIndex) < len(pkeys) {
+		s.PKey = pkeys[from.PKeyIndex]
 	}
-	s := verbs.Source{QPN: from.QPN, PKey: pkey}
 	if from.Global {
 		s.GID = from.GID
 	}

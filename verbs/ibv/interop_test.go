@@ -127,6 +127,14 @@ func TestConformance(t *testing.T) {
 	}
 }
 
+func TestQueuesRunConcurrently(t *testing.T) {
+	a, err := Open(Config{Device: "rxe0"})
+	check(t, err)
+	b, err := Open(Config{Device: "rxe0"})
+	check(t, err)
+	conformance.RunConcurrently(t, a, b)
+}
+
 // The chains are longer than a batch, and of inline and registered messages.
 func TestNoAllocation(t *testing.T) {
 	const depth = 2*batch + 5

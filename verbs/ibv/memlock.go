@@ -26,7 +26,7 @@ const (
 )
 
 // openDevices are those of the process, which share its limit.
-var openDevices table[*device, *device]
+var openDevices table[*common, *common]
 
 // CheckMemory returns why this process may not lock what some ports need, given the
 // [Config].Memory of each, with the cure, or nil. Some may be open already.
@@ -41,13 +41,17 @@ func CheckMemory(ports ...int) error {
 // setMemoryAside keeps lockable memory for buffers, and returns how many of the
 // most completions to make room for. Under a tight limit, rings get half of that room.
 func (d *device) setMemoryAside(memory, most int) (completions int, _ error) {
+	if d.index > 0 { // it must leave that half to the rings
+		completions = min(most, furtherCompletions)
+		return completions, checkMemlock(completions*entryBytes + QueueMemory/2)
+	}
 	if memory > 0 {
 		if err := checkMemlock(memory + QueueMemory); err != nil {
 			return 0, err
 		}
 	}
 	d.unallocated.Store(int64(memory))
-	openDevices.put(d, d)
+	openDevices.put(d.common, d.common)
 	if checkMemlock(2*QueueMemory) != nil {
 		return min(most, QueueMemory/2/entryBytes-1), nil
 	}
@@ -76,8 +80,8 @@ func checkMemlock(size int) error {
 	if memlockLimit() == unix.RLIM_INFINITY {
 		return nil
 	}
-	_ = openDevices.each(func(d *device) error {
-		size += int(max(d.unallocated.Load(), 0))
+	_ = openDevices.each(func(c *common) error {
+		size += int(max(c.unallocated.Load(), 0))
 		return nil
 	})
 	return checkLimit(pinned() + size)

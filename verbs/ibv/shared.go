@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 )
@@ -56,20 +57,21 @@ func (t *table[K, V]) each(do func(V) error) error {
 
 // budget is what is left of the device's QPs and of the completion queue.
 type budget struct {
-	mu           sync.Mutex
-	qps, entries int
+	mu      sync.Mutex
+	entries int
+	qps     *atomic.Int64 // shared by the queues
 }
 
 func (b *budget) take(qps, entries int) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	switch {
-	case qps > b.qps:
-		return errors.New("the device has no queue pair left")
-	case entries > b.entries:
+	if entries > b.entries {
 		return fmt.Errorf("the completion queue has room for %d more work requests, not %d", b.entries, entries)
 	}
-	b.qps -= qps
+	if left := b.qps.Add(-int64(qps)); left < 0 && qps > 0 {
+		b.qps.Add(int64(qps))
+		return errors.New("the device has no queue pair left")
+	}
 	b.entries -= entries
 	return nil
 }
@@ -77,7 +79,7 @@ func (b *budget) take(qps, entries int) error {
 func (b *budget) give(qps, entries int) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.qps += qps
+	b.qps.Add(int64(qps))
 	b.entries += entries
 }
 

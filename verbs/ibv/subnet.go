@@ -11,6 +11,7 @@ var _ verbs.SubnetDevice = (*device)(nil)
 func (d *device) State() verbs.PortState {
 	s := d.sysfs.state(d.gid.Index)
 	d.lid.Store(uint32(s.LID))
+	d.pkeys.Store(new(s.PKeys))
 	if d.enter() == nil {
 		defer d.leave()
 		s.MTU, _ = queryMTU(d.context, d.info.Number)

@@ -57,8 +57,11 @@ type Config struct {
 	NoOffload bool
 }
 
-// Device is the embedded engine on one address.
+// Device is the embedded engine on one address. Each further queue is an engine too.
 type Device struct {
+	seed   uint64
+	opened int // OpenQueue's count
+
 	port   verbs.Port
 	link   *loopLink
 	random *rand.Rand
@@ -128,32 +131,52 @@ func New(link underlay.Link, peers []netip.Addr, seed uint64) (*Device, error) {
 		return nil, fmt.Errorf("the MTU of %s is %d, too small for RoCEv2: raise it to at least %d",
 			e.Name, e.MTU, verbs.MTU256.Bytes()+linkOverhead)
 	}
-	random := rand.New(rand.NewPCG(seed, 0))
+	d := newEngine(link, seed, 0)
 	const localBit, groupBit = 0x02 << 56, 0x01 << 56
-	return &Device{
-		port: verbs.Port{
-			Provider:  verbs.Soft,
-			Name:      e.Name,
-			LinkLayer: verbs.Ethernet,
-			GID:       verbs.GIDFromAddr(e.Addr),
-			// A new GUID at each start tells peers that old connections are void.
-			GUID:         verbs.GUID(random.Uint64()&^groupBit | localBit),
-			MTU:          mtu,
-			NetDevice:    e.Index,
-			MaxQPs:       maxQPs,
-			MaxSendDepth: maxSendDepth,
-			MaxSRQDepth:  maxSRQDepth,
-			AckTimeout:   leastAckTimeout,
-			Burst:        link.Burst(),
-		},
-		link:    newLoopLink(link),
-		random:  random,
-		rcs:     map[verbs.QPN]*rc{},
-		nextQPN: verbs.QPN(random.Uint32()),
-		regions: map[uint32]*region{},
-		groups:  groups{peers: peers},
-	}, nil
+	d.groups.peers = peers
+	d.port = verbs.Port{
+		Provider:  verbs.Soft,
+		Name:      e.Name,
+		LinkLayer: verbs.Ethernet,
+		GID:       verbs.GIDFromAddr(e.Addr),
+		// A new GUID at each start tells peers that old connections are void.
+		GUID:         verbs.GUID(d.random.Uint64()&^groupBit | localBit),
+		MTU:          mtu,
+		NetDevice:    e.Index,
+		MaxQPs:       maxQPs,
+		MaxSendDepth: maxSendDepth,
+		MaxSRQDepth:  maxSRQDepth,
+		AckTimeout:   leastAckTimeout,
+		Burst:        link.Burst(),
+	}
+	return d, nil
 }
+
+func newEngine(link underlay.Link, seed uint64, index int) *Device {
+	random := rand.New(rand.NewPCG(seed, uint64(index)))
+	return &Device{
+		seed: seed, link: newLoopLink(link, index), random: random,
+		rcs: map[verbs.QPN]*rc{}, nextQPN: verbs.QPN(random.Uint32()), regions: map[uint32]*region{},
+	}
+}
+
+// OpenQueue implements [verbs.Device].
+func (d *Device) OpenQueue() (verbs.Queue, error) {
+	if d.opened+1 == verbs.MaxQueues {
+		return nil, verbs.ErrNoQueue
+	}
+	link, err := d.link.OpenQueue(d.opened + 1)
+	if err != nil {
+		return nil, err
+	}
+	d.opened++
+	queue := newEngine(link, d.seed, d.opened)
+	queue.port = d.port
+	return queue, nil
+}
+
+// PortCounters implements [verbs.Device].
+func (*Device) PortCounters() verbs.Counters { return verbs.Counters{} }
 
 // Port implements [verbs.Device].
 func (d *Device) Port() verbs.Port { return d.port }

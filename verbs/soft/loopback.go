@@ -7,15 +7,17 @@ import (
 	"github.com/ipoibd/ipoibd/internal/ring"
 	"github.com/ipoibd/ipoibd/internal/roce"
 	"github.com/ipoibd/ipoibd/internal/underlay"
+	"github.com/ipoibd/ipoibd/verbs"
 )
 
-// loopLink keeps packets for the engine's own address off the network, as a card
+// loopLink keeps packets for the engine's own QPs off the network, as a card
 // does, so they arrive even where `lo` is down. Congestion windows and send
 // queues bound what it holds.
 type loopLink struct {
 	underlay.Link
 	ip      underlay.IP
 	self    netip.Addr
+	index   int // of the queue
 	data    []byte
 	lengths ring.Ring[int]
 	read    int // offset in data of the first packet not yet received
@@ -25,12 +27,12 @@ type loopLink struct {
 	retryAt time.Time
 }
 
-func newLoopLink(link underlay.Link) *loopLink {
+func newLoopLink(link underlay.Link, index int) *loopLink {
 	ip, ok := link.(underlay.IP)
 	if !ok {
 		ip = notIP{link}
 	}
-	return &loopLink{Link: link, ip: ip, self: link.Endpoint().Addr}
+	return &loopLink{Link: link, ip: ip, self: link.Endpoint().Addr, index: index}
 }
 
 // notIP is a link that sends packets one by one, and refuses none.
@@ -40,6 +42,7 @@ func (n notIP) SendAlone(dst netip.Addr, h *roce.Header, payload []byte) {
 	n.link.Send(dst, h, payload)
 }
 
+func (notIP) Connect(verbs.QPN) error { return nil }
 func (notIP) Bundled() bool           { return false }
 func (notIP) TooLarge(netip.Addr) int { return 0 }
 func (notIP) OffloadError() error     { return nil }
@@ -57,7 +60,7 @@ func (l *loopLink) Send(dst netip.Addr, h *roce.Header, payload []byte) (bundled
 }
 
 func (l *loopLink) SendAlone(dst netip.Addr, h *roce.Header, payload []byte) {
-	if dst != l.self {
+	if dst != l.self || roce.QueueOf(h.DestQPN) != l.index {
 		l.ip.SendAlone(dst, h, payload)
 		return
 	}

@@ -36,9 +36,6 @@ type rc struct {
 	responder
 }
 
-// firstRCQPN divides the QPNs: UD QPs, whose numbers must be repeatable, have those below.
-const firstRCQPN = 0x800000
-
 // CreateRC implements [verbs.Device].
 func (d *Device) CreateRC(c verbs.RCConfig) (verbs.RC, error) {
 	s, ok := c.SRQ.(*srq)
@@ -56,7 +53,7 @@ func (d *Device) CreateRC(c verbs.RCConfig) (verbs.RC, error) {
 	// of an earlier process, away from new ones.
 	for q.qpn == 0 || q.qpn == verbs.MulticastQPN || d.rcs[q.qpn] != nil {
 		d.nextQPN++
-		q.qpn = firstRCQPN | d.nextQPN%firstRCQPN
+		q.qpn = roce.FirstRCQPN | d.nextQPN*verbs.MaxQueues%roce.FirstRCQPN | verbs.QPN(d.link.index)
 	}
 	d.rcs[q.qpn] = q
 	return q, nil
@@ -74,6 +71,9 @@ func (q *rc) Connect(p verbs.RCParams) error {
 		return errors.New("the QP has been connected before")
 	case p.Path.MTU > port.MTU:
 		return fmt.Errorf("path MTU %v is above the port's, %v", p.Path.MTU, port.MTU)
+	}
+	if err := q.device.link.ip.Connect(p.RemoteQPN); err != nil {
+		return err
 	}
 	q.state, q.params, q.peer, q.mtu = connected, p, p.Path.DGID.Addr(), p.Path.MTU.Bytes()
 

@@ -51,7 +51,7 @@ func (d *Device) CreateUD(c verbs.UDConfig) (verbs.UD, error) {
 	const reserved = 0x100
 	sum := sha256.Sum256(binary.BigEndian.AppendUint16(d.port.GID[:], uint16(c.PKey&0x7fff)))
 	for n := binary.BigEndian.Uint32(sum[:]); ; n++ {
-		if qpn := verbs.QPN(reserved + n%(firstRCQPN-reserved)); d.findUD(qpn) == nil {
+		if qpn := verbs.QPN(reserved + n%(roce.FirstRCQPN-reserved)); d.findUD(qpn) == nil {
 			return d.addUD(qpn, c)
 		}
 	}

@@ -115,3 +115,8 @@ func TestNewBuffersWaitBehindUsedOnes(t *testing.T) {
 		post(id)
 	}
 }
+
+func TestQueuesRunConcurrently(t *testing.T) {
+	a, b := openPair(t, "192.0.2.1/24", "192.0.2.2/24", false)
+	conformance.RunConcurrently(t, a, b)
+}

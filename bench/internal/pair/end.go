@@ -124,12 +124,20 @@ func (e *end) turn(ctx context.Context, wake time.Time) (time.Time, []verbs.Comp
 	return now, done, e.link.err(ctx)
 }
 
+// counters are the card's, or else the engine's.
+func (e *end) counters() verbs.Counters {
+	if c := e.device.PortCounters(); c.PortWide {
+		return c
+	}
+	return e.device.Counters()
+}
+
 // counts is for when the QPs have closed.
 func (e *end) counts() counts {
-	if e.device.Counters().PortWide {
+	if e.counters().PortWide {
 		time.Sleep(counterAge)
 	}
-	c := e.device.Counters()
+	c := e.counters()
 	n := counts{RNRNaksSent: c.RNRNaksSent, RNRNaksReceived: c.RNRNaksReceived, Retransmits: c.Retransmits, PortWide: c.PortWide}
 	if e.device.Port().Provider == verbs.Soft {
 		n.SocketDrops = &c.Drops[drop.SocketOverflow]

@@ -145,7 +145,7 @@ func (r *receiver) keepTime(now time.Time) {
 func (r *receiver) sample(now time.Time) {
 	r.timeline.add(now, record.Sample{
 		Seconds: now.Sub(r.start).Seconds(), Posted: r.SRQSize - r.backlog,
-		MemoryBytes: r.memory(), RNRNaks: r.device.Counters().RNRNaksSent,
+		MemoryBytes: r.memory(), RNRNaks: r.counters().RNRNaksSent,
 	})
 }
 

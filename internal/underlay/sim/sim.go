@@ -4,6 +4,7 @@ package sim
 
 import (
 	"cmp"
+	"encoding/binary"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -16,6 +17,7 @@ import (
 	"github.com/ipoibd/ipoibd/internal/roce"
 	"github.com/ipoibd/ipoibd/internal/timer"
 	"github.com/ipoibd/ipoibd/internal/underlay"
+	"github.com/ipoibd/ipoibd/verbs"
 )
 
 // Faults says what the network does to each packet.
@@ -92,6 +94,7 @@ type Link struct {
 
 	network  *Network
 	endpoint underlay.Endpoint
+	queues   []*Link // of queue 0's link: itself and the others
 	groups   []netip.Addr
 	outgoing [][]underlay.Packet // in runs
 	runOpen  bool
@@ -107,8 +110,16 @@ type arrival struct {
 // Attach adds a host with an Ethernet of the given MTU.
 func (n *Network) Attach(addr netip.Addr, mtu int) *Link {
 	l := &Link{network: n, endpoint: underlay.Endpoint{Addr: addr, Name: "sim0", MTU: mtu}, tooLarge: map[netip.Addr]int{}}
+	l.queues = []*Link{l}
 	n.links, n.byAddr[addr] = append(n.links, l), l
 	return l
+}
+
+// OpenQueue implements [underlay.Link].
+func (l *Link) OpenQueue(int) (underlay.Link, error) {
+	queue := &Link{network: l.network, endpoint: l.endpoint, tooLarge: map[netip.Addr]int{}}
+	l.queues, l.network.links = append(l.queues, queue), append(l.network.links, queue)
+	return queue, nil
 }
 
 // Link returns the link that has an address.
@@ -141,7 +152,7 @@ func (n *Network) carry(now time.Time, p underlay.Packet, to *Link) {
 	if n.tooLarge(p) {
 		return
 	}
-	copies := 1
+	queue, copies := to.queues[Steer(p.Data, len(to.queues))], 1
 	if n.random.Float64() < n.Duplicate {
 		copies = 2
 	}
@@ -157,12 +168,23 @@ func (n *Network) carry(now time.Time, p underlay.Packet, to *Link) {
 		if n.random.Float64() < n.Reorder {
 			at = at.Add(time.Duration(n.random.Float64() * float64(n.Jitter)))
 		}
-		i := len(to.incoming)
-		for i > 0 && to.incoming[i-1].at.After(at) {
+		i := len(queue.incoming)
+		for i > 0 && queue.incoming[i-1].at.After(at) {
 			i--
 		}
-		to.incoming = slices.Insert(to.incoming, i, arrival{p, at})
+		queue.incoming = slices.Insert(queue.incoming, i, arrival{p, at})
 	}
+}
+
+// Steer returns which of so many queues receives a packet, as the UDP link has the kernel choose.
+func Steer(packet []byte, queues int) int {
+	if len(packet) < roce.BTHLen {
+		return 0
+	}
+	if i := roce.QueueOf(verbs.QPN(binary.BigEndian.Uint32(packet[4:]) & (1<<24 - 1))); i < queues {
+		return i
+	}
+	return 0
 }
 
 func (l *Link) deadline() time.Time {
@@ -188,13 +210,16 @@ func (l *Link) Send(dst netip.Addr, h *roce.Header, payload []byte) {
 	}
 	if l.runOpen {
 		run := &l.outgoing[len(l.outgoing)-1]
-		if first := (*run)[0]; first.Dst == dst && len(data) <= len(first.Data) && (len(*run)+1)*len(first.Data) < 1<<16 {
+		if first := (*run)[0]; first.Dst == dst && Steer(first.Data, verbs.MaxQueues) == roce.QueueOf(h.DestQPN) && len(data) <= len(first.Data) && (len(*run)+1)*len(first.Data) < 1<<16 {
 			*run, l.runOpen = append(*run, p), len(data) == len(first.Data)
 			return
 		}
 	}
 	l.outgoing, l.runOpen = append(l.outgoing, []underlay.Packet{p}), true
 }
+
+// Connect implements [underlay.IP].
+func (*Link) Connect(verbs.QPN) error { return nil }
 
 // Bundled implements [underlay.IP].
 func (l *Link) Bundled() bool { return len(l.outgoing[len(l.outgoing)-1]) > 1 }
@@ -260,6 +285,8 @@ func (*Link) Drops() drop.Counts { return drop.Counts{} }
 // Close implements [underlay.Link]. Packets for a closed link are lost.
 func (l *Link) Close() error {
 	l.network.links = slices.DeleteFunc(l.network.links, func(other *Link) bool { return other == l })
-	delete(l.network.byAddr, l.endpoint.Addr)
+	if l.queues != nil {
+		delete(l.network.byAddr, l.endpoint.Addr)
+	}
 	return nil
 }
