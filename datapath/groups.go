@@ -103,6 +103,28 @@ func (m *member) list(now time.Time) {
 	})
 }
 
+// listKernelGroups tells the administrator's client of the kernel's groups, if it is asking.
+func (ib *infiniBand) listKernelGroups(now time.Time) {
+	p := ib.port
+	list, closing := p.config.KernelGroups, p.jobs.stopped()
+	if ib.listingKernel && !closing || !ib.sa.BeginListing() {
+		return
+	}
+	switch {
+	case list == nil:
+		ib.sa.SetKernelGroups(now, sa.KernelGroups{Complete: true})
+	case closing: // no packet waits any more
+		ib.sa.SetKernelGroups(now, list())
+	default:
+		var groups sa.KernelGroups
+		ib.listingKernel = true
+		p.jobs.start(func() { groups = list() }, func() {
+			ib.listingKernel = false
+			ib.sa.SetKernelGroups(p.config.clock(), groups)
+		})
+	}
+}
+
 // reattach takes one step toward the QP's being in the groups that are joined, and reports whether there was one.
 func (m *member) reattach() bool {
 	if len(m.unsettled) > 0 && m.resettle(m.broadcast) {

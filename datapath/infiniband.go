@@ -33,6 +33,8 @@ type infiniBand struct {
 	// While the state is being read, reread and reregister gather what events ask for.
 	reading, reread, reregister bool
 
+	listingKernel bool // a job lists the kernel's groups
+
 	members []*member
 	byGID   map[verbs.GID][]*peer
 	held    int // datagrams that wait for a path or a group
@@ -50,7 +52,7 @@ func newInfiniBand(p *Port) (*infiniBand, error) {
 	if err != nil {
 		return nil, fmt.Errorf("on InfiniBand, paths and groups come from the subnet administrator: %w", err)
 	}
-	ib.agent, ib.sa = agent, sa.New(sa.Config{Rand: p.config.random, Notices: notices, Alone: p.config.Alone})
+	ib.agent, ib.sa = agent, sa.New(sa.Config{Rand: p.config.random, Notices: notices})
 	if p.config.Pathd != (verbs.GID{}) {
 		if ib.service, err = ib.openService(); err != nil {
 			return nil, err
@@ -167,6 +169,7 @@ func (ib *infiniBand) handle(now time.Time, e sa.Event) {
 }
 
 func (ib *infiniBand) sendMADs(now time.Time) {
+	ib.listKernelGroups(now)
 	for out, ok := ib.sa.NextMAD(); ok; out, ok = ib.sa.NextMAD() {
 		ib.agent.sendMAD(now, &out.MAD, out.To, verbs.GSIQPN, verbs.GSIQKey)
 	}

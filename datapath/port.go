@@ -26,6 +26,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/fabric/cm"
 	"github.com/ipoibd/ipoibd/fabric/pathd"
+	"github.com/ipoibd/ipoibd/fabric/sa"
 	"github.com/ipoibd/ipoibd/internal/drop"
 	"github.com/ipoibd/ipoibd/internal/ring"
 	"github.com/ipoibd/ipoibd/internal/timer"
@@ -44,9 +45,9 @@ type PortConfig struct {
 	CM Carrier
 	// Log gets news of connections. Peers can cause it at any rate, and its handler must not block.
 	Log *slog.Logger
-	// Alone reports that no kernel interface can be on an InfiniBand port. Memberships
-	// are the port's, so groups are left only then, and never if it is nil.
-	Alone func() bool
+	// KernelGroups lists the groups that the kernel's interfaces need an InfiniBand port
+	// to stay in. It may be slow, and is called once at a time. Nil means that there are none.
+	KernelGroups func() sa.KernelGroups
 	// Pathd, unless zero, is the GID of a path cache service to ask before the subnet administrator.
 	Pathd    verbs.GID
 	PathdKey pathd.Key

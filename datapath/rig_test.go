@@ -103,7 +103,6 @@ func (n *node) start(earlier int) {
 	}
 	n.port = must(NewPort(device, PortConfig{
 		CM: n.cm, clock: func() time.Time { return r.now }, random: rand.NewPCG(r.random.Uint64(), 0), inline: true,
-		Alone: func() bool { return true },
 	}))
 	n.ifc = must(n.port.AddInterface(n.Config))
 	n.mac = n.ifc.Address().MAC()

@@ -122,7 +122,8 @@ func (s *simSubnet) members(mgid verbs.GID) map[verbs.GID]samad.JoinState {
 
 func (p *simPort) ask(to verbs.LID, request []byte) {
 	m, err := samad.Parse(request)
-	if err != nil || to != smLID || p.subnet.silent {
+	const rmppType, rmppAck = mad.HeaderLen + 1, 2
+	if err != nil || to != smLID || p.subnet.silent || request[rmppType] == rmppAck {
 		return
 	}
 	switch m.Attribute {
@@ -135,11 +136,18 @@ func (p *simPort) ask(to verbs.LID, request []byte) {
 		r := must(samad.ParseMember(m.Data))
 		m.Status = p.subnet.membership(m, &r)
 		m.Data = r.Append(nil)
+		if m.Method == mad.MethodGetTable && m.Status == samad.NoRecords {
+			m.Status, m.Data = samad.OK, nil
+		}
 	default:
 		m.Status = samad.Denied
 	}
 	m.Method = m.Method.Response()
 	answer := m.MAD()
+	if m.Method == mad.MethodGetTable.Response() {
+		// The RMPP header of the only segment: version, DATA, active and first and last, its number and its length.
+		copy(answer[mad.HeaderLen:], []byte{1, 1, 7, 7: 1, 11: byte(samad.HeaderLen + len(m.Data))})
+	}
 	p.card.DeliverMAD(smLID, answer[:])
 }
 
@@ -167,7 +175,7 @@ func (s *simSubnet) membership(m samad.Message, r *samad.MemberRecord) samad.Sta
 		g = s.create(*r)
 	}
 	switch {
-	case m.Method == mad.MethodGet && (g == nil || m.Mask&samad.MemberPortGID != 0 && g.members[port] == 0):
+	case m.Method == mad.MethodGetTable && (g == nil || m.Mask&samad.MemberPortGID != 0 && g.members[port] == 0):
 		return samad.NoRecords
 	case g == nil:
 		return samad.InvalidRequest

@@ -26,7 +26,7 @@ type group struct {
 	as   samad.JoinState
 
 	joined  bool            // as far as is known, the SA has us as we wish
-	claimed samad.JoinState // all that was ever asked for, and so is to be left
+	claimed samad.JoinState // all that may have been granted, and so is to be left
 	// record serves while err is nil, also while the group is joined again.
 	record   samad.MemberRecord
 	err      error
@@ -39,12 +39,6 @@ type group struct {
 	used     time.Time
 }
 
-// membership is what one leave gives up.
-type membership struct {
-	mgid verbs.GID
-	as   samad.JoinState
-}
-
 func (g *group) ask(now time.Time, m samad.Message, answered func(time.Time, samad.Status, samad.MemberRecord), silent func(time.Time)) {
 	c := g.link.client
 	c.timers.Stop(&g.timer)
@@ -52,11 +46,14 @@ func (g *group) ask(now time.Time, m samad.Message, answered func(time.Time, sam
 		message: m,
 		fits: func(data []byte) bool {
 			r, err := samad.ParseMember(data)
-			return err == nil && r.MGID == g.mgid && isMulticast(r.MLID) && r.MTU.Valid()
+			return m.Method == mad.MethodGetTable && len(data) == 0 || err == nil && r.MGID == g.mgid && isMulticast(r.MLID) && r.MTU.Valid()
 		},
 		answered: func(now time.Time, status samad.Status, data []byte) {
 			g.request = nil
-			r, _ := samad.ParseMember(data)
+			r, err := samad.ParseMember(data)
+			if err != nil && status == samad.OK { // an empty table
+				status = samad.NoRecords
+			}
 			answered(now, status, r)
 		},
 		silent: func(now time.Time) {
@@ -77,20 +74,26 @@ func (g *group) join(now time.Time) {
 		r.QKey, r.TrafficClass, r.SL, r.FlowLabel, r.HopLimit = b.QKey, b.TrafficClass, b.SL, b.FlowLabel, b.HopLimit
 		r.MTUSelector, r.MTU, r.RateSelector, r.Rate = samad.Exactly, b.MTU, samad.Exactly, b.Rate
 	}
+	g.claimed |= c.cancelLeave(now, membership{g.mgid, g.as})
+	added := g.as &^ g.claimed
 	g.claimed |= g.as
-	c.cancel(now, c.leaving[membership{g.mgid, g.as}])
-	delete(c.leaving, membership{g.mgid, g.as})
-	g.ask(now, samad.Request(mad.MethodSet, mask, r), g.joinAnswered, g.joinUnanswered)
+	g.ask(now, samad.Request(mad.MethodSet, mask, r), func(now time.Time, status samad.Status, r samad.MemberRecord) {
+		if status != samad.OK {
+			g.claimed &^= added // OpenSM logs an error at a leave of what was refused, and mlx4 does not answer it
+		}
+		g.joinAnswered(now, status, r)
+	}, g.joinUnanswered)
 }
 
 func (g *group) joinAnswered(now time.Time, status samad.Status, r samad.MemberRecord) {
 	l := g.link
 	switch {
 	case status == samad.OK && r.MTU <= l.client.port.MTU:
+		isNews := !g.joined || r.MLID != g.record.MLID || !l.proxied()
 		g.joined, g.failures = true, 0
 		g.settle(r, nil)
 		g.checkLater(now)
-		if g == l.broadcast {
+		if g == l.broadcast && isNews {
 			l.up(now)
 		}
 	case g != l.broadcast:
@@ -161,49 +164,6 @@ func (g *group) due(now time.Time) {
 	}
 }
 
-func (g *group) checkLater(now time.Time) {
-	c := g.link.client
-	period := c.cfg.checkPeriod
-	if g != g.link.broadcast {
-		period *= 3
-	}
-	c.timers.Set(&g.timer, now.Add(c.jitter(period)))
-}
-
-// check asks whether the SA still has the port in the group: a kernel interface may have
-// left it, or the SM restarted. To join again would make OpenSM route the group anew.
-func (g *group) check(now time.Time) {
-	l, c := g.link, g.link.client
-	if g != l.broadcast && g.as == samad.FullMember && g.record.JoinState != g.as {
-		// The port is a sender too, and OpenSM would not tell which of the two it still is.
-		g.join(now)
-		return
-	}
-	g.ask(now, samad.Request(mad.MethodGet, memberMask, samad.MemberRecord{MGID: g.mgid, PortGID: c.port.GID}),
-		func(now time.Time, status samad.Status, r samad.MemberRecord) {
-			g.failures = 0
-			changed := r.MLID != g.record.MLID || r.QKey != g.record.QKey || r.MTU != g.record.MTU || r.SL != g.record.SL
-			switch lost := status == samad.NoRecords || status == samad.OK && changed; {
-			case !lost:
-				g.checkLater(now)
-			case g == l.broadcast:
-				c.Reregister(now)
-			case g.as == samad.SendOnly:
-				g.remove(now)
-			default:
-				g.rejoin(now)
-			}
-		},
-		func(now time.Time) {
-			if g != l.broadcast {
-				g.checkLater(now)
-				return
-			}
-			g.failures++
-			c.timers.Set(&g.timer, now.Add(c.backOff(g.failures, longestAfterSilence)))
-		})
-}
-
 // noticed follows the creation or the deletion of the group. The SM gives a deleted
 // group's MLID to the next new one.
 func (g *group) noticed(now time.Time, trap samad.Trap) {
@@ -245,28 +205,5 @@ func (g *group) remove(now time.Time) {
 	delete(g.link.groups, g.mgid)
 	if g.as == samad.SendOnly {
 		g.link.sendOnly--
-	}
-}
-
-// leave forgets the group, and takes the port out of it if nothing else can need it there.
-func (g *group) leave(now time.Time) {
-	c := g.link.client
-	g.remove(now)
-	for _, l := range c.links {
-		if other := l.groups[g.mgid]; other != nil {
-			other.claimed |= g.claimed
-			return
-		}
-	}
-	if g.claimed == 0 || !c.managed() || c.cfg.Alone == nil || !c.cfg.Alone() {
-		return
-	}
-	// OpenSM refuses a leave that names any state which the port does not hold.
-	for _, as := range []samad.JoinState{samad.SendOnly, samad.FullMember} {
-		m := membership{g.mgid, as}
-		if g.claimed&as != 0 && c.leaving[m] == nil && len(c.leaving) < maxMemberships {
-			r := samad.MemberRecord{MGID: g.mgid, PortGID: c.port.GID, JoinState: as}
-			c.leaving[m] = c.tell(now, samad.Request(mad.MethodDelete, memberMask|samad.MemberJoinState, r), func() { delete(c.leaving, m) })
-		}
 	}
 }

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/internal/samad"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -46,9 +45,6 @@ const (
 	maxSendOnly    = 1024
 )
 
-// checkGap is the least time between checks that trouble sets off.
-const checkGap = time.Second
-
 // Link is an interface's part in the multicast groups of a partition (RFC 4391 §5).
 type Link struct {
 	client    *Client
@@ -58,16 +54,22 @@ type Link struct {
 	groups    map[verbs.GID]*group // nil once closed
 	sendOnly  int
 	checked   time.Time
+	unlisted  int // checks in a row that did not find the port in the broadcast group, up to 2
 }
 
 // Open starts to join a broadcast group, whose MGID names the partition. A LinkChanged event follows.
 func (c *Client) Open(now time.Time, broadcast verbs.GID) *Link {
-	l := &Link{client: c, partition: verbs.PKey(binary.BigEndian.Uint16(broadcast[4:])).Full(), groups: map[verbs.GID]*group{}}
+	l := &Link{client: c, partition: partitionOf(broadcast), groups: map[verbs.GID]*group{}}
 	l.broadcast = l.add(broadcast, samad.FullMember)
 	l.state.Fault = Joining
 	c.links = append(c.links, l)
 	l.restart(now)
+	c.listKernel()
 	return l
+}
+
+func partitionOf(mgid verbs.GID) verbs.PKey {
+	return verbs.PKey(binary.BigEndian.Uint16(mgid[4:])).Full()
 }
 
 // State returns the link's present state.
@@ -138,7 +140,7 @@ func (l *Link) Group(now time.Time, mgid verbs.GID) (verbs.Path, error) {
 }
 
 // Close leaves what may be left, and detaches the rest. The broadcast group is never
-// left: another daemon on the port would take that for a new SM.
+// left: the SM keeps it anyway, and another daemon on the port would take that for a new SM.
 func (l *Link) Close(now time.Time) {
 	c := l.client
 	c.links = slices.DeleteFunc(c.links, func(other *Link) bool { return other == l })
@@ -216,6 +218,9 @@ func (l *Link) up(now time.Time) {
 			g.rejoin(now)
 		}
 	}
+	if l.unlisted == 1 { // a new SM lists the port now, and a proxy never does
+		l.broadcast.check(now)
+	}
 }
 
 // fail takes the carrier away, and every group with it.
@@ -253,7 +258,7 @@ func (l *Link) unanswered(now time.Time) {
 // many causes, so it takes a look at the group.
 func (l *Link) diagnose(now time.Time, refusal samad.Status) {
 	c, g := l.client, l.broadcast
-	g.ask(now, samad.Request(mad.MethodGet, samad.MemberMGID, samad.MemberRecord{MGID: g.mgid}),
+	g.ask(now, query(samad.MemberMGID, samad.MemberRecord{MGID: g.mgid}),
 		func(now time.Time, status samad.Status, r samad.MemberRecord) {
 			switch {
 			case status == samad.NoRecords:
@@ -274,14 +279,4 @@ func (l *Link) tooLarge(now time.Time, mtu verbs.MTU) {
 	l.fail(now, GroupMTUTooLarge, fmt.Sprintf(
 		"the broadcast group's MTU, %v, is above the port's, %v: lower the mtu of partition %v at the subnet manager",
 		mtu, l.client.port.MTU, l.partition))
-}
-
-// checkLinks looks at once for an SM that has restarted without a word.
-func (c *Client) checkLinks(now time.Time) {
-	for _, l := range c.links {
-		if g := l.broadcast; g.joined && g.request == nil && now.Sub(l.checked) >= checkGap {
-			l.checked = now
-			g.check(now)
-		}
-	}
 }

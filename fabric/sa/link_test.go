@@ -10,8 +10,6 @@ import (
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
-func (r *rig) leaves() int { return r.count(mad.MethodDelete, samad.AttrMember) }
-
 func TestBroadcastGroupGivesTheLink(t *testing.T) {
 	for _, c := range []struct {
 		table []verbs.PKey
@@ -112,53 +110,6 @@ func TestReregistration(t *testing.T) {
 	}
 }
 
-func TestLeavingNeedsCertainty(t *testing.T) {
-	for _, c := range []struct {
-		alone func() bool
-		want  samad.JoinState
-	}{{nil, samad.FullMember}, {func() bool { return false }, samad.FullMember}, {alone, 0}} {
-		r := newRig(t, Config{Alone: c.alone, Notices: true})
-		l, other := r.up(mgid(1), mgid(2)), r.up(mgid(2))
-		_ = l.SetGroups(r.now, nil)
-		r.run(moment)
-		equal(t, "the group that was dropped", r.sa.state(mgid(1)), c.want)
-		equal(t, "attached", r.attached[attachment{l, mgid(1)}], 0)
-		r.wantGroup(other, mgid(2), nil)
-
-		r.Close(r.now)
-		r.drain()
-		equal(t, "after Close", r.sa.state(mgid(2)), c.want)
-		equal(t, "the broadcast group", r.sa.state(broadcast), samad.FullMember)
-		equal(t, "subscribed", r.sa.subscribed[samad.TrapInService], false)
-		equal(t, "attachments", len(r.attached), 0)
-	}
-}
-
-func TestJoinCancelsALeaveInFlight(t *testing.T) {
-	r := newRig(t, Config{Alone: alone})
-	l := r.up(mgid(1))
-	r.delay = lost
-	_ = l.SetGroups(r.now, nil)
-	r.run(moment)
-	r.delay = prompt
-	_ = l.SetGroups(r.now, []verbs.GID{mgid(1)})
-	r.run(ResponseWindow)
-	r.wantGroup(l, mgid(1), nil)
-	equal(t, "leaves", r.leaves(), 1)
-}
-
-func TestMembershipThatTheKernelLeftIsRestored(t *testing.T) {
-	for _, remaining := range []samad.JoinState{0, samad.SendOnly} {
-		r := newRig(t, Config{})
-		r.sa.create(mgid(1), verbs.MTU2048)
-		r.sa.groups[mgid(1)].JoinState = remaining
-		r.up(mgid(1))
-		r.sa.groups[mgid(1)].JoinState = remaining
-		r.run(30*time.Second + moment)
-		equal(t, "state", r.sa.state(mgid(1)), remaining|samad.FullMember)
-	}
-}
-
 func TestGroupWithOtherValuesIsTakenAsItIs(t *testing.T) {
 	r := newRig(t, Config{})
 	r.sa.create(mgid(1), verbs.MTU1024)
@@ -169,7 +120,7 @@ func TestGroupWithOtherValuesIsTakenAsItIs(t *testing.T) {
 }
 
 func TestSendOnly(t *testing.T) {
-	r := newRig(t, Config{Alone: alone, Notices: true})
+	r := newRig(t, Config{Notices: true})
 	l, g := r.up(), mgid(1)
 	appears := func(trap samad.Trap) {
 		t.Helper()

@@ -64,10 +64,10 @@ func (n *node) turn() {
 		}
 	}
 	n.Tick(time.Now())
+	n.drainEvents(time.Now())
 	for out, ok := n.NextMAD(); ok; out, ok = n.NextMAD() {
 		equal(n.t, "sending", n.wire.Send(out.To.DLID, out.MAD[:]), nil)
 	}
-	n.drainEvents()
 }
 
 func (s *subnet) await(what string, done func() bool) {
@@ -164,7 +164,7 @@ func TestOpenSMPaths(t *testing.T) {
 // With checks an hour apart, only traps 66 and 67 can keep the sender right.
 func TestOpenSMGroups(t *testing.T) {
 	s := newSubnet(t)
-	cfg := Config{Notices: true, Alone: alone, checkPeriod: never}
+	cfg := Config{Notices: true, checkPeriod: never}
 	a, b := s.add("host1", cfg), s.add("host2", cfg)
 	v4, v6 := mgid(1), arp.MGID(broadcast, gid("ff02::1:ff00:1895").Addr())
 	sender, member := s.open(a), s.open(b, v6)
@@ -201,10 +201,11 @@ func TestOpenSMGroups(t *testing.T) {
 
 func TestOpenSMSharedPort(t *testing.T) {
 	s := newSubnet(t)
-	a, kernel := s.add("host1", Config{checkPeriod: often}), s.add("host1", Config{Alone: alone, checkPeriod: never})
+	a, kernel := s.add("host1", Config{checkPeriod: often}), s.add("host1", Config{checkPeriod: never})
 	s.open(s.add("host2", Config{}), mgid(1)) // so that the group lasts
 	ours, theirs := s.open(a, mgid(1), mgid(2)), s.open(kernel, mgid(1), mgid(2))
 
+	a.kernel.Groups[mgid(2)] = true
 	_ = ours.SetGroups(time.Now(), []verbs.GID{mgid(1)})
 	_, _ = s.path(a, kernel.key())
 	s.wantMember(kernel, theirs, mgid(2))
@@ -216,6 +217,47 @@ func TestOpenSMSharedPort(t *testing.T) {
 	s.nodes = all
 	s.awaitState(a, mgid(1), samad.FullMember)
 	equal(t, "reregistrations", a.Status().Reregistrations, 0)
+}
+
+// The group goes with our leave, and a lower MLID is free when it is made anew.
+func TestOpenSMRestoresAGroupAtItsMLID(t *testing.T) {
+	s := newSubnet(t)
+	a := s.add("host1", Config{})
+	l := s.open(a, mgid(1), mgid(2))
+	was, _ := s.membership(a, mgid(2))
+	_ = l.SetGroups(time.Now(), []verbs.GID{mgid(2)})
+	s.awaitState(a, mgid(1), 0)
+	s.await("the first leave", func() bool { return a.Leaving() == 0 })
+
+	_ = l.SetGroups(time.Now(), nil)
+	a.turn()
+	a.kernel.Groups[mgid(2)] = true
+	s.await("the second", func() bool { return a.Leaving() == 0 })
+	mlid, state := s.membership(a, mgid(2))
+	equal(t, "state", state, samad.FullMember)
+	equal(t, "MLID", mlid, was)
+}
+
+func TestOpenSMMemberLeftAsASenderJoinsAgain(t *testing.T) {
+	s := newSubnet(t)
+	a, other := s.add("host1", Config{checkPeriod: often}), s.add("host1", Config{checkPeriod: never})
+	s.open(s.add("host2", Config{}), mgid(1)) // so that the group lasts
+	ours := s.open(a, mgid(1))
+	s.await("a check", func() bool { return ours.groups[mgid(1)].request != nil })
+	equal(t, "method", ours.groups[mgid(1)].request.message.Method, mad.MethodGetTable)
+	s.await("its answer", func() bool {
+		equal(t, "joined", ours.groups[mgid(1)].joined, true)
+		return ours.groups[mgid(1)].request == nil
+	})
+
+	all := s.nodes
+	s.nodes = []*node{other}
+	theirs := s.open(other, mgid(1))
+	_ = theirs.SetGroups(time.Now(), nil)
+	s.group(theirs, mgid(1), nil)
+	s.awaitState(a, mgid(1), samad.SendOnly)
+	s.nodes = all
+	s.awaitState(a, mgid(1), samad.SendOnly|samad.FullMember)
 }
 
 func TestOpenSMPortNotices(t *testing.T) {

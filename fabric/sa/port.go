@@ -36,6 +36,7 @@ func (c *Client) Reregister(now time.Time) {
 	c.paths.dropIf(func(*entry) bool { return true })
 	c.subscriptions.reset()
 	clear(c.leaving)
+	c.tables = newTables()
 	for _, l := range c.links {
 		l.restart(now)
 	}

@@ -20,8 +20,7 @@ func TestConvergesAfterAnything(t *testing.T) {
 	const peers, groups, maxPaths = 24, 4, 20
 	rapid.Check(t, func(t *rapid.T) {
 		random := rand.New(rand.NewPCG(rapid.Uint64().Draw(t, "seed"), 0))
-		isAlone := rapid.Bool().Draw(t, "alone")
-		r := newRig(t, Config{Rand: random, Notices: true, maxPaths: maxPaths, Alone: func() bool { return isAlone }})
+		r := newRig(t, Config{Rand: random, Notices: true, maxPaths: maxPaths})
 		if rapid.Bool().Draw(t, "source") {
 			r.UseSource(&fakeSource{takes: true})
 		}
@@ -65,6 +64,15 @@ func TestConvergesAfterAnything(t *testing.T) {
 				links[i].Close(r.now)
 				links[i], wanted[i] = r.Open(r.now, broadcast), nil
 			},
+			"kernel": func(t *rapid.T) {
+				g := anyGroup.Draw(t, "group")
+				r.kernel.Complete = rapid.Bool().Draw(t, "complete")
+				if r.kernel.Groups[g] {
+					r.kernelLeaves(g)
+				} else {
+					r.kernelJoins(g)
+				}
+			},
 			"delete":     func(t *rapid.T) { delete(r.sa.groups, anyGroup.Draw(t, "group")) },
 			"create":     func(t *rapid.T) { r.sa.create(anyGroup.Draw(t, "group"), verbs.MTU2048) },
 			"restart":    func(*rapid.T) { r.sa.restart() },
@@ -94,9 +102,6 @@ func TestConvergesAfterAnything(t *testing.T) {
 		r.run(time.Minute)
 
 		equal(t, "waiters that were never told", len(r.waiting), 0)
-		if !isAlone {
-			equal(t, "leaves", r.leaves(), 0)
-		}
 		for trap := samad.TrapInService; trap <= samad.TrapUnPath; trap++ {
 			equal(t, "subscribed", r.sa.subscribed[trap], r.source == nil || trap == samad.TrapUnPath)
 		}
@@ -118,7 +123,9 @@ func TestConvergesAfterAnything(t *testing.T) {
 			equal(t, "LID", p.DLID, r.sa.lids[peer(n).DGID])
 		}
 
+		r.kernel.Complete = true
 		r.Close(r.now)
+		r.listKernel()
 		r.run(time.Minute)
 		equal(t, "what is left", [3]int{len(r.attached), len(r.inFlight), len(r.leaving)}, [3]int{})
 		equal(t, "deadline", r.Deadline(), time.Time{})

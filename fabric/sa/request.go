@@ -4,6 +4,7 @@ import (
 	"container/list"
 	"time"
 
+	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/internal/samad"
 )
 
@@ -41,6 +42,11 @@ type request struct {
 	id     uint32
 	sent   uint32
 	timer  alarm
+}
+
+// takes reports whether a method answers r. With SR-IOV on, mlx4 answers a Delete itself, with GetResp.
+func (r *request) takes(method mad.Method) bool {
+	return method == r.message.Method.Response() || r.message.Method == mad.MethodDelete && method == mad.MethodGet.Response()
 }
 
 // lane holds requests back, so that one host cannot flood the SA.
@@ -96,7 +102,7 @@ func (c *Client) try(now time.Time, r *request) {
 func (c *Client) answered(now time.Time, m samad.Message) error {
 	r := c.inFlight[uint32(m.TID)&^(tries-1)]
 	switch {
-	case r == nil || m.Method != r.message.Method.Response() || m.Attribute != r.message.Attribute:
+	case r == nil || !r.takes(m.Method) || m.Attribute != r.message.Attribute:
 		return ErrStray
 	case m.Status&samad.Busy != 0:
 		return nil // the timer asks again

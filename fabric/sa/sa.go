@@ -3,7 +3,8 @@
 // changes. docs/subnet.md gives its timers and bounds.
 //
 // A [Client] does no I/O. Its one owner feeds it with SetPort, Receive and Tick, and
-// after any call, on it or on a [Link], drains NextMAD and NextEvent.
+// after any call, on it or on a [Link], drains NextMAD and NextEvent. An owner of
+// links also tries BeginListing.
 package sa
 
 import (
@@ -13,6 +14,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/ipoibd/ipoibd/fabric/internal/rmpp"
 	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/internal/ring"
 	"github.com/ipoibd/ipoibd/internal/samad"
@@ -42,9 +44,6 @@ type Config struct {
 	Rand rand.Source
 	// Notices says that the port's Reports come to this client, which then subscribes.
 	Notices bool
-	// Alone reports whether it is certain that no kernel interface uses the port. A
-	// membership is the port's, so only then is a group left. Nil means never.
-	Alone func() bool
 	// RefreshPeriod is the age at which a path in use is asked for again. 0 means 30 s.
 	RefreshPeriod time.Duration
 
@@ -96,11 +95,13 @@ type Client struct {
 	pathLane, groupLane lane
 	inFlight            map[uint32]*request
 	serial              uint32
+	tables              *rmpp.Endpoint[struct{}]
 
 	paths         cache
 	source        Source
 	links         []*Link
-	leaving       map[membership]*request
+	leaving       map[membership]*leave
+	kernel        kernel
 	subscriptions subscriptions
 }
 
@@ -109,7 +110,9 @@ func New(cfg Config) *Client {
 	cfg.checkPeriod = cmp.Or(cfg.checkPeriod, 10*time.Second)
 	cfg.RefreshPeriod = cmp.Or(cfg.RefreshPeriod, 30*time.Second)
 	cfg.maxPaths = cmp.Or(cfg.maxPaths, 1<<15)
-	c := &Client{cfg: cfg, rand: rand.New(cfg.Rand), inFlight: map[uint32]*request{}, leaving: map[membership]*request{}}
+	c := &Client{cfg: cfg, rand: rand.New(cfg.Rand), inFlight: map[uint32]*request{}, leaving: map[membership]*leave{}}
+	c.tables = newTables()
+	c.kernel.timer.Owner = func(time.Time) { c.listKernel() }
 	c.serial = c.rand.Uint32()
 	c.paths.client, c.paths.entries = c, map[PathKey]*entry{}
 	c.subscriptions = newSubscriptions(c)
@@ -127,6 +130,8 @@ func (c *Client) Receive(now time.Time, from verbs.Source, payload []byte) error
 		return ErrMalformed
 	case !c.managed() || from.LID != c.port.SMLID:
 		return ErrStray
+	case m.Method == mad.MethodGetTable.Response() && rmpp.Active(payload):
+		return c.receiveSegment(now, m, payload)
 	case m.Method.IsResponse():
 		return c.answered(now, m)
 	case m.Method == mad.MethodReport && m.Attribute == samad.AttrNotice:
@@ -141,10 +146,14 @@ func (c *Client) Tick(now time.Time) {
 	for run, ok := c.timers.Expired(now); ok; run, ok = c.timers.Expired(now) {
 		run(now)
 	}
+	c.tables.Tick(now)
+	c.sendAcks()
 }
 
 // Deadline returns when Tick next has work, or the zero time for never.
-func (c *Client) Deadline() time.Time { return c.timers.Deadline() }
+func (c *Client) Deadline() time.Time {
+	return timer.Earliest(c.timers.Deadline(), c.tables.Deadline())
+}
 
 // NextMAD takes the oldest MAD that waits to be sent. One that cannot be sent may
 // be dropped, as the client itself does when 1024 wait: retries make up for it.
@@ -169,29 +178,20 @@ func (c *Client) Status() Status {
 	return s
 }
 
-// Leaving counts the leaves that wait for their turn or their answer, or is 0 if the SA is silent.
-func (c *Client) Leaving() int {
-	if c.status.Silent {
-		return 0
-	}
-	return len(c.leaving)
-}
-
-// Close closes the links and ends the subscriptions. Send what NextMAD then has,
-// and nothing more: the answers are not needed.
+// Close closes the links and ends the subscriptions. The port may stay in its groups
+// unless the client is fed and drained until [Client.Leaving] is 0.
 func (c *Client) Close(now time.Time) {
 	for len(c.links) > 0 {
 		c.links[0].Close(now)
 	}
 	c.subscriptions.end(now)
-	for c.groupLane.waiting.Len() > 0 {
-		c.launch(now, c.groupLane.next())
-	}
 }
 
-func (c *Client) send(m samad.Message) {
+func (c *Client) send(m samad.Message) { c.sendMAD(m.MAD()) }
+
+func (c *Client) sendMAD(m mad.MAD) {
 	if c.outbox.Len() < maxOutgoing {
-		c.outbox.Push(Outgoing{c.pathToSA(), m.MAD()})
+		c.outbox.Push(Outgoing{c.pathToSA(), m})
 	}
 }
 

@@ -2,11 +2,13 @@ package sa
 
 import (
 	"errors"
+	"maps"
 	"math/rand/v2"
 	"net/netip"
 	"time"
 
 	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/fabric/internal/rmpp"
 	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/internal/samad"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -37,6 +39,8 @@ type owner struct {
 	attached map[attachment]verbs.LID
 	events   map[EventKind]int
 	waiting  map[PathKey]bool
+	kernel   KernelGroups
+	manual   bool // the test does the listings
 }
 
 type attachment struct {
@@ -48,10 +52,13 @@ func newOwner(t failer, cfg Config) *owner {
 	if cfg.Rand == nil {
 		cfg.Rand = rand.NewPCG(1, 2)
 	}
-	return &owner{New(cfg), t, map[attachment]verbs.LID{}, map[EventKind]int{}, map[PathKey]bool{}}
+	return &owner{New(cfg), t, map[attachment]verbs.LID{}, map[EventKind]int{}, map[PathKey]bool{}, KernelGroups{map[verbs.GID]bool{}, true}, false}
 }
 
-func (o *owner) drainEvents() {
+func (o *owner) drainEvents(now time.Time) {
+	if !o.manual && o.BeginListing() {
+		o.SetKernelGroups(now, KernelGroups{maps.Clone(o.kernel.Groups), o.kernel.Complete})
+	}
 	for e, ok := o.NextEvent(); ok; e, ok = o.NextEvent() {
 		o.events[e.Kind]++
 		switch at := (attachment{e.Link, e.MGID}); {
@@ -116,6 +123,9 @@ func (s *model) answer(m samad.Message) samad.Message {
 	default:
 		record, m.Status = s.member(m)
 	}
+	if m.Method == mad.MethodGetTable && m.Status == samad.NoRecords {
+		m.Status, m.Data = samad.OK, nil
+	}
 	if m.Method = m.Method.Response(); record != nil {
 		m.Data = record.Append(nil)
 	}
@@ -128,9 +138,11 @@ func (s *model) member(m samad.Message) (samad.Record, samad.Status) {
 		s.create(r.MGID, r.MTU)
 	}
 	switch g := s.groups[r.MGID]; {
-	case m.Method == mad.MethodGet && (g == nil || m.Mask&samad.MemberPortGID != 0 && g.JoinState == 0):
-		return nil, samad.NoRecords
-	case m.Method == mad.MethodGet:
+	case m.Method == mad.MethodGetTable:
+		if g == nil || m.Mask&samad.MemberPortGID != 0 && (g.JoinState == 0 || r.PortGID != s.port.GID) ||
+			m.Mask&samad.MemberJoinState != 0 && g.JoinState != r.JoinState {
+			return nil, samad.NoRecords
+		}
 		hidden := *g
 		hidden.JoinState = 0
 		return hidden, samad.OK
@@ -156,6 +168,9 @@ type rig struct {
 	delay   func() time.Duration
 	sent    []samad.Message
 	answers []delivery
+	acks    int
+	// mlx4, if set, stands between the client and the model.
+	mlx4 *mlx4
 }
 
 type delivery struct {
@@ -166,8 +181,6 @@ type delivery struct {
 func prompt() time.Duration { return time.Millisecond }
 
 func lost() time.Duration { return -1 }
-
-func alone() bool { return true }
 
 func newRig(t failer, cfg Config) *rig {
 	r := &rig{owner: newOwner(t, cfg), now: time.Unix(1e9, 0), delay: prompt, sa: &model{
@@ -183,18 +196,41 @@ func newRig(t failer, cfg Config) *rig {
 }
 
 func (r *rig) drain() {
-	r.drainEvents()
+	r.drainEvents(r.now)
 	for out, ok := r.NextMAD(); ok; out, ok = r.NextMAD() {
 		m, err := samad.Parse(out.MAD[:])
 		if err != nil || out.To.DLID != r.port.SMLID || out.To.SL != r.port.SMSL || !r.managed() {
 			r.t.Fatalf("sent %+v from %+v: %v", out, r.port, err)
 		}
+		if rmpp.Active(out.MAD[:]) {
+			r.acks++
+			continue
+		}
 		r.sent = append(r.sent, m)
 		if d := r.delay(); d >= 0 && !m.Method.IsResponse() {
 			m.TID |= 0xabcd << 32 // as the kernel does
-			r.answers = append(r.answers, delivery{r.now.Add(d), r.sa.answer(m).MAD()})
+			if answer, ok := r.ask(m); ok {
+				r.answers = append(r.answers, delivery{r.now.Add(d), encode(answer)})
+			}
 		}
 	}
+}
+
+func (r *rig) ask(m samad.Message) (answer samad.Message, ok bool) {
+	if r.mlx4 != nil {
+		return r.mlx4.multiplex(m)
+	}
+	return r.sa.answer(m), true
+}
+
+// encode gives a table the RMPP header of an only segment: version, DATA, active and
+// first and last, its number and its length.
+func encode(m samad.Message) mad.MAD {
+	out := m.MAD()
+	if m.Method == mad.MethodGetTable.Response() && m.Status == samad.OK {
+		copy(out[mad.HeaderLen:], []byte{1, 1, 7, 7: 1, 11: byte(samad.HeaderLen + len(m.Data))})
+	}
+	return out
 }
 
 func (r *rig) fromSM(payload []byte) error {

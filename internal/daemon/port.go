@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"net/netip"
-	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -70,7 +69,11 @@ func (g *Group) openPort(w *want) (*port, error) {
 		info: device.Port(), place: w.place, settings: w.settings,
 		started: g.started, stopped: make(chan struct{}), hosts: map[*datapath.Interface]datapath.Hosts{},
 	}
-	p.Port, err = datapath.NewPort(device, datapath.PortConfig{CM: w.CM, Log: g.log, Alone: noKernelIPoIB, Pathd: w.Pathd, PathdKey: w.settings.pathdKey})
+	config := datapath.PortConfig{CM: w.CM, Log: g.log, Pathd: w.Pathd, PathdKey: w.settings.pathdKey}
+	if w.place.Provider == verbs.IBV {
+		config.KernelGroups = kernelGroups(p.info, g.home, g.log)
+	}
+	p.Port, err = datapath.NewPort(device, config)
 	if err != nil {
 		return nil, errors.Join(err, device.Close())
 	}
@@ -87,13 +90,6 @@ func (g *Group) openPort(w *want) (*port, error) {
 	defer g.mu.Unlock()
 	g.ports = append(g.ports, p)
 	return p, nil
-}
-
-// noKernelIPoIB asks after the driver, since its interfaces may be in any network namespace.
-func noKernelIPoIB() bool {
-	_, err := os.Stat("/sys/module/ib_ipoib")
-	_, noSysfs := os.Stat("/sys/module")
-	return errors.Is(err, os.ErrNotExist) && noSysfs == nil
 }
 
 func (p *port) run() {
