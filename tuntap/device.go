@@ -167,6 +167,15 @@ func (d *Device) Index() int {
 	return d.place.index
 }
 
+// HomeIndex returns the device's interface index in the namespace where it was opened, or 0 if it is not there now.
+func (d *Device) HomeIndex() int {
+	in, link, err := d.locate()
+	if err != nil || !in.isHome() {
+		return 0
+	}
+	return link.Index
+}
+
 // Watcher returns the watcher of the device's own link, which Close closes.
 func (d *Device) Watcher() *Watcher { return d.watcher }
 

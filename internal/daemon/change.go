@@ -182,6 +182,9 @@ func (c *change) add(w *want, old *attachment) (err error) {
 		err = c.inheritTAP(a, old)
 	}
 	if err == nil {
+		err = a.filterARP(p.info)
+	}
+	if err == nil {
 		err = a.tap.SetOffload(!w.Interface.NoOffload)
 	}
 	if err != nil {

@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/internal/arpfilter"
 	"github.com/ipoibd/ipoibd/internal/namespace"
 	"github.com/ipoibd/ipoibd/tuntap"
 )
@@ -14,10 +15,11 @@ import (
 // iface is an interface as the host knows it. It lasts as long as its TAP, through
 // any number of attachments: a reload may rebuild what is beneath it.
 type iface struct {
-	log   *slog.Logger
-	home  *namespace.Namespace // the daemon's
-	tap   *tuntap.Device
-	links links
+	log       *slog.Logger
+	home      *namespace.Namespace // the daemon's
+	tap       *tuntap.Device
+	links     links
+	arpFilter *arpfilter.Filter // nil unless it is on InfiniBand
 
 	following sync.WaitGroup // followTAP
 	followed  bool
@@ -55,6 +57,7 @@ func (i *iface) setLink(link tuntap.Link) {
 
 // close removes the TAP, unless it is to be kept. The interface must be on no port.
 func (i *iface) close() error {
+	i.unfilterARP()
 	i.tap.Watcher().Close()
 	i.following.Wait()
 	return i.tap.Close()

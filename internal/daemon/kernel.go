@@ -6,10 +6,28 @@ import (
 	"strings"
 
 	"github.com/ipoibd/ipoibd/fabric/sa"
+	"github.com/ipoibd/ipoibd/internal/arpfilter"
 	"github.com/ipoibd/ipoibd/internal/kernelipoib"
 	"github.com/ipoibd/ipoibd/internal/namespace"
 	"github.com/ipoibd/ipoibd/verbs"
 )
+
+// filterARP keeps the interface and the kernel's from answering for each other, if its port puts it on their fabric.
+func (i *iface) filterARP(port verbs.Port) (err error) {
+	if port.LinkLayer != verbs.InfiniBand {
+		i.unfilterARP()
+	} else if i.arpFilter == nil {
+		i.arpFilter, err = arpfilter.Start(i.home, i.tap.HomeIndex, i.log)
+	}
+	return err
+}
+
+func (i *iface) unfilterARP() {
+	if i.arpFilter != nil {
+		i.arpFilter.Close()
+		i.arpFilter = nil
+	}
+}
 
 // kernelGroups returns what lists the groups of the kernel's interfaces on an InfiniBand port.
 func kernelGroups(port verbs.Port, home *namespace.Namespace, log *slog.Logger) func() sa.KernelGroups {

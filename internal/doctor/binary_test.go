@@ -176,9 +176,9 @@ func TestWithoutDevice(t *testing.T) {
 	}
 }
 
-func TestARPIgnoreBesideKernelIPoIB(t *testing.T) {
+func TestARPFilterBesideKernelIPoIB(t *testing.T) {
 	h := newPair(t).A
-	need.Tools(t, "sysctl")
+	need.Tools(t, "nft")
 	// A TUN can take any link type, which makes one that looks like the kernel's ib0.
 	lab.Check(t, h.Do(func() error {
 		fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
@@ -190,23 +190,15 @@ func TestARPIgnoreBesideKernelIPoIB(t *testing.T) {
 		request.SetUint16(unix.IFF_TUN)
 		return errors.Join(unix.IoctlIfreq(fd, unix.TUNSETIFF, request), unix.IoctlSetInt(fd, unix.TUNSETLINK, unix.ARPHRD_INFINIBAND))
 	}))
-	lab.Run(t, h, "ip link set ib0.8001 up")
-	set := func(all, own string) {
-		lab.Check(t, errors.Join(h.Sysctl("ipv4/conf/all/arp_ignore", all), h.Sysctl("ipv4/conf/ib0.8001/arp_ignore", own)))
+	if out, ready := root.doctor(t, h, "eth0"); !ready || !strings.Contains(out, "ok Kernel IPoIB: the ARP filter loads") {
+		t.Error("want a ready host, whose filter loads")
 	}
-	expect := func(words string) string {
-		t.Helper()
-		out, ready := root.doctor(t, h, "eth0")
-		if !ready || !strings.Contains(out, words) {
-			t.Fatalf("want a ready host, and the words %q", words)
-		}
-		return out
+	if out, _ := nobody.doctor(t, h, "eth0"); !strings.Contains(out, "no right to filter ARP") {
+		t.Error("want the cure for a user without rights")
 	}
-	set("2", "0")
-	expect("ok Kernel IPoIB: ib0.8001 has arp_ignore 2")
-	set("0", "0")
-	lab.Run(t, h, regexp.MustCompile("IPoIB: .*`(.*)`").FindStringSubmatch(expect("warn Kernel IPoIB"))[1])
-	expect("ok Kernel IPoIB: ib0.8001 has arp_ignore 1")
+	if left := lab.Run(t, h, "nft list ruleset"); left != "" {
+		t.Errorf("left behind:\n%s", left)
+	}
 }
 
 func TestChangesAndSendsNothing(t *testing.T) {

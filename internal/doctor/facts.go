@@ -26,13 +26,8 @@ type hostFacts struct {
 	ownTAPs   []tuntap.Link // idle, and made for this user
 	census    error
 	daemons   []datapath.Status
-	ipoib     []kernelIPoIB
-}
-
-// kernelIPoIB is an interface of the kernel's own driver that is up.
-type kernelIPoIB struct {
-	name      string
-	arpIgnore int // the setting in force
+	ipoib     []string // the interfaces of the kernel's own driver
+	arpFilter error    // known only if there are some
 }
 
 // engineFacts are about an interface or address under the embedded engine.

@@ -6,16 +6,14 @@ import (
 	"math"
 	"net"
 	"os"
-	"path/filepath"
 	"slices"
-	"strconv"
-	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/fabric/umad"
+	"github.com/ipoibd/ipoibd/internal/arpfilter"
 	"github.com/ipoibd/ipoibd/internal/control"
 	"github.com/ipoibd/ipoibd/internal/provider"
 	"github.com/ipoibd/ipoibd/internal/underlay"
@@ -75,12 +73,15 @@ func gatherHost(links []netlink.Link) hostFacts {
 	}
 	for _, link := range links {
 		l := link.Attrs()
-		if isIPoIB(l) && l.Flags&net.FlagUp != 0 {
-			h.ipoib = append(h.ipoib, kernelIPoIB{l.Name, max(arpIgnore("all"), arpIgnore(l.Name))})
+		if isIPoIB(l) {
+			h.ipoib = append(h.ipoib, l.Name)
 		}
 		if tap, ok := link.(*netlink.Tuntap); ok && isOwnIdleTAP(tap) {
 			h.ownTAPs = append(h.ownTAPs, tuntap.Link{Name: l.Name, MTU: l.MTU})
 		}
+	}
+	if len(h.ipoib) > 0 {
+		h.arpFilter = arpfilter.Check()
 	}
 	return h
 }
@@ -94,13 +95,6 @@ func isOwnIdleTAP(t *netlink.Tuntap) bool {
 func mayChangeLinks() bool {
 	absent := &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: math.MaxInt32}}
 	return errors.Is(netlink.LinkSetUp(absent), unix.ENODEV)
-}
-
-// arpIgnore takes a setting that cannot be read to have its default, 0.
-func arpIgnore(name string) int {
-	text, _ := os.ReadFile(filepath.Join("/proc/sys/net/ipv4/conf", name, "arp_ignore"))
-	n, _ := strconv.Atoi(strings.TrimSpace(string(text)))
-	return n
 }
 
 func gatherEngine(name string) engineFacts {

@@ -46,14 +46,10 @@ func (h hostFacts) judge() section {
 	} else {
 		s.add(warn, "eBPF", "TCP connections older than the daemon get a fixed allowance of buffers: %v", h.census)
 	}
-	for _, ib := range h.ipoib {
-		// Only these keep an interface from answering for the addresses of others.
-		if slices.Contains([]int{1, 2, 8}, ib.arpIgnore) {
-			s.add(ok, "Kernel IPoIB", "%s has arp_ignore %d", ib.name, ib.arpIgnore)
-		} else {
-			s.add(warn, "Kernel IPoIB", "%s has arp_ignore %d, so it answers ARP for ipoibd's addresses on its fabric and takes their traffic: %s",
-				ib.name, ib.arpIgnore, arpIgnoreCure(ib))
-		}
+	if names := strings.Join(h.ipoib, ", "); h.arpFilter != nil {
+		s.add(warn, "Kernel IPoIB", "%s may answer ARP for ipoibd's addresses, and take their traffic: %v", names, h.arpFilter)
+	} else if names != "" {
+		s.add(ok, "Kernel IPoIB", "the ARP filter loads, which keeps %s from answering for ipoibd's addresses", names)
 	}
 	for _, d := range h.daemons {
 		s.add(ok, "Running", "%s on %s; another needs a name of its own", d.Name, d.Device)
@@ -63,14 +59,6 @@ func (h hostFacts) judge() section {
 
 // needsOwnTAP reports whether the one way to run is on a TAP that was prepared for this user.
 func (h hostFacts) needsOwnTAP() bool { return !h.netAdmin && len(h.ownTAPs) > 0 }
-
-func arpIgnoreCure(ib kernelIPoIB) string {
-	if ib.arpIgnore != 0 { // the higher of the two holds
-		return fmt.Sprintf("set arp_ignore to 1 for both all and %s", ib.name)
-	}
-	// With slashes, sysctl leaves the dot in a name like ib0.8001 alone.
-	return fmt.Sprintf("run `sysctl -w net/ipv4/conf/%s/arp_ignore=1`", ib.name)
-}
 
 func (e engineFacts) judge(h hostFacts) section {
 	s := section{name: e.name, kind: "embedded engine"}

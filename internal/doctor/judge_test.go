@@ -85,9 +85,8 @@ func TestJudgement(t *testing.T) {
 		}, "warn Rights, warn Own TAP, warn Own TAP", "ip link set mine mtu 65520", both},
 		{"a TAP that is not needed", func(h *h, _ *c, _ *e) { h.ownTAPs = []tuntap.Link{{Name: "vnet0"}} }, "", "CAP_NET_ADMIN", both},
 		{"no eBPF", func(h *h, _ *c, _ *e) { h.census = fault }, "warn eBPF", "cure", both},
-		{"ib0 answers for all", func(h *h, _ *c, _ *e) { h.ipoib = []kernelIPoIB{{"ib0.8001", 0}} }, "warn Kernel IPoIB", "net/ipv4/conf/ib0.8001/arp_ignore=1", both},
-		{"ib0 answers for all but host scope", func(h *h, _ *c, _ *e) { h.ipoib = []kernelIPoIB{{"ib0", 3}} }, "warn Kernel IPoIB", "both all and ib0", both},
-		{"ib0 answers for its own", func(h *h, _ *c, _ *e) { h.ipoib = []kernelIPoIB{{"ib0", 1}, {"ib1", 2}} }, "", "ib1 has arp_ignore 2", both},
+		{"no ARP filter", func(h *h, _ *c, _ *e) { h.ipoib, h.arpFilter = []string{"ib0"}, fault }, "warn Kernel IPoIB", "cure", both},
+		{"an ARP filter", func(h *h, _ *c, _ *e) { h.ipoib = []string{"ib0", "ib1"} }, "", "keeps ib0, ib1 from", both},
 
 		{"no address", func(_ *h, _ *c, e *e) { *e = engineFacts{name: "eth0", notFound: fault} }, "FAIL Address", "cure", card},
 		{"no such device", func(_ *h, _ *c, e *e) { *e = engineFacts{name: "mlx5", notFound: underlay.ErrNoDevice} }, "FAIL Device", "mlx5 (unknown)", card},

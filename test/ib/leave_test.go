@@ -1,0 +1,133 @@
+//go:build ib
+
+package ib
+
+import (
+	"fmt"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/internal/need"
+	"github.com/ipoibd/ipoibd/test/lab"
+)
+
+// listenTo starts an application that is in the groups 239.1.0.N on the interface.
+func (i *iface) listenTo(groups ...int) *lab.Process {
+	var options strings.Builder
+	for _, n := range groups {
+		fmt.Fprintf(&options, ",ip-add-membership=239.1.0.%d:%s", n, i.name)
+	}
+	return i.start("exec socat -u UDP4-RECV:5000,reuseaddr%s -", &options)
+}
+
+var memberRecord = regexp.MustCompile(`(?s)MGID\.+(\S+).*?JoinState\.+0x(\w)`)
+
+// fullMemberships returns the groups in which the subnet administrator has a's port as a full member.
+func (s *subnet) fullMemberships() (mgids []netip.Addr) {
+	s.t.Helper()
+	const gid = "fe80::5054:ff:fe00:a"
+	for _, match := range memberRecord.FindAllStringSubmatch(s.b.run("saquery --smkey 1 --gid %s MCMR", gid), -1) {
+		if strings.Contains("13579bdf", match[2]) {
+			mgids = append(mgids, netip.MustParseAddr(match[1]))
+		}
+	}
+	return mgids
+}
+
+// wantListening waits until a's port is in just these of the default partition's groups 239.1.0.N.
+func (s *subnet) wantListening(limit time.Duration, want ...int) {
+	s.t.Helper()
+	began := time.Now()
+	lab.Eventually(s.t, limit, func() error {
+		var got []int
+		for _, mgid := range s.fullMemberships() {
+			if netip.MustParsePrefix("ff12:401b:ffff::f01:0/120").Contains(mgid) {
+				got = append(got, int(mgid.As16()[15]))
+			}
+		}
+		slices.Sort(got)
+		return equal(fmt.Sprint(got), fmt.Sprint(want))
+	})
+	s.t.Logf("in the groups %v after %v", want, time.Since(began).Round(time.Millisecond))
+}
+
+func numbers(first, last int) (all []int) {
+	for n := first; n <= last; n++ {
+		all = append(all, n)
+	}
+	return all
+}
+
+func TestLeavesGroupsBesideKernel(t *testing.T) {
+	need.Tools(t, "socat")
+	const promised, beforeAnyCheck = 12 * time.Second, 15 * time.Second
+	s := newSubnet(t, defaultPartition, "p1=0x0001, ipoib : ALL=full;")
+	k, d := s.a.kernel(datapath.Datagram), s.a.daemon("")
+	cable := s.capture()
+
+	// 21 is ib0's too, and 22 a child's in the same partition. The child in another has other groups than ours.
+	s.a.run("set -e; ip link add link ib0 name same up type ipoib; ip link add link ib0 name other up type ipoib pkey 0x8001")
+	same, other := s.a.newIface("same", 21), s.a.newIface("other", 22)
+	onKernel := k.listenTo(21)
+	same.listenTo(22)
+	other.listenTo(1)
+	s.wantListening(promised, 21, 22)
+	twenty, shared := d.listenTo(numbers(1, 20)...), d.listenTo(21, 22)
+	s.wantListening(promised, numbers(1, 22)...)
+	_, _ = twenty.Stop(syscall.SIGTERM), shared.Stop(syscall.SIGTERM)
+	s.wantListening(promised, 21, 22)
+
+	// The kernel's leave takes the port out, and the daemon joins again.
+	groups := d.status().Subnet.Groups
+	d.listenTo(21)
+	await(t, func() error { return equal(d.status().Subnet.Groups, groups+1) })
+	leaving := s.capture()
+	_ = onKernel.Stop(syscall.SIGTERM)
+	await(t, func() error { return equal(leaving.count("infiniband.mad.method == 0x95") > 0, true) })
+	s.wantListening(beforeAnyCheck, 21, 22)
+
+	// An interface in another namespace may need any group.
+	s.a.run("ip netns add away && ip link add link ib0 name hidden netns away type ipoib")
+	held := d.listenTo(30)
+	s.wantListening(promised, 21, 22, 30)
+	_ = held.Stop(syscall.SIGTERM)
+	await(t, func() error { return equal(d.status().Subnet.Groups, groups+1) })
+	d.process.Await(t, promised, "another network namespace")
+	s.wantListening(0, 21, 22, 30)
+	s.a.run("ip -n away link del hidden")
+	s.wantListening(promised, 21, 22)
+
+	// OpenSM's kernel would repeat a table that was not acknowledged.
+	const table, ack = "infiniband.mad.method == 0x92 && infiniband.rmpp.rmpptype == 1", "infiniband.mad.method == 0x12 && infiniband.rmpp.rmpptype == 2"
+	await(t, func() error {
+		tables, acks := cable.fields(table, "infiniband.mad.transactionid"), cable.fields(ack, "infiniband.mad.transactionid")
+		if len(tables) == 0 {
+			return fmt.Errorf("no table has been sent")
+		}
+		return equal(fmt.Sprint(acks), fmt.Sprint(tables))
+	})
+	if status := d.status().Subnet; status.Timeouts != 0 || status.Reregistrations != 0 {
+		t.Errorf("%+v", status)
+	}
+
+	d.listenTo(numbers(1, 20)...)
+	d.listenTo(22)
+	s.wantListening(promised, numbers(1, 22)...)
+	d.stop()
+	s.wantListening(0, 22)
+	left := s.fullMemberships()
+	for mgid, stays := range map[string]bool{
+		"ff12:401b:ffff::ffff:ffff": true, "ff12:401b:ffff::1": true, "ff12:401b:8001::f01:1": true,
+		"ff12:601b:ffff::1:ff00:11": true, "ff12:601b:ffff::1:ff00:1": false, // the solicited-node groups of ib0 and of the daemon
+	} {
+		if slices.Contains(left, netip.MustParseAddr(mgid)) != stays {
+			t.Errorf("%s is to stay: %v; the port is in %v", mgid, stays, left)
+		}
+	}
+}
