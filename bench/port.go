@@ -1,7 +1,6 @@
 package bench
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"strings"
@@ -17,8 +16,6 @@ type portFlags struct {
 	Port     uint16 `short:"p" placeholder:"N" help:"TCP port on which the receiver waits (18515)."`
 }
 
-const perftestPort = 18515
-
 func (f *portFlags) check() error {
 	switch {
 	case f.Device == "" && *f != portFlags{}:
@@ -30,7 +27,7 @@ func (f *portFlags) check() error {
 }
 
 func (f *portFlags) config() pair.Config {
-	c := pair.Config{Device: f.Device, Port: int(cmp.Or(f.Port, perftestPort))}
+	c := pair.Config{Device: f.Device, Port: f.Port}
 	if f.IBPort != nil {
 		c.Device = fmt.Sprintf("%s:%d", f.Device, *f.IBPort)
 	}

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/alecthomas/kong"
-	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/bench/internal/pair"
@@ -18,6 +17,7 @@ import (
 	"github.com/ipoibd/ipoibd/bench/internal/report"
 	"github.com/ipoibd/ipoibd/bench/internal/rig"
 	"github.com/ipoibd/ipoibd/bench/internal/sweep"
+	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 	"github.com/ipoibd/ipoibd/internal/host"
 )
 
@@ -159,13 +159,7 @@ func (c *rnrCommand) withCapture(run sweep.Runner, f func(sweep.Runner) error) e
 
 func (c *rnrCommand) room() (plan.Room, error) {
 	var files unix.Rlimit
-	var memory procfs.Meminfo
-	proc, err := procfs.NewDefaultFS()
-	if err == nil {
-		memory, err = proc.Meminfo()
-	}
-	if err = errors.Join(err, unix.Getrlimit(unix.RLIMIT_NOFILE, &files)); err != nil {
-		return plan.Room{}, err
-	}
-	return plan.Room{Time: c.TimeLimit, Memory: int64(*memory.MemAvailableBytes), Files: files.Cur}, nil
+	memory, err := testbed.AvailableMemory()
+	err = errors.Join(err, unix.Getrlimit(unix.RLIMIT_NOFILE, &files))
+	return plan.Room{Time: c.TimeLimit, Memory: memory, Files: files.Cur}, err
 }

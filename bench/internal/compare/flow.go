@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 	"github.com/ipoibd/ipoibd/internal/traffic"
 )
 
@@ -16,13 +17,17 @@ type flow struct {
 	stopped chan struct{}
 }
 
-// open starts a flow along the path.
-func (t *trial) open(ctx context.Context, from, to int) (*flow, error) {
-	return t.openTo(ctx, from, to, t.addr(to))
+// route is the two hosts of a flow, and the address that it goes to.
+type route struct {
+	from, to int
+	addr     netip.Addr
 }
 
-func (t *trial) openTo(ctx context.Context, from, to int, addr netip.Addr) (*flow, error) {
-	s, err := traffic.TCP{Congestion: t.Congestion}.Open(ctx, t.hosts[from], t.hosts[to], addr)
+// along returns a route along the path.
+func (t *trial) along(from, to int) route { return route{from, to, t.addr(to)} }
+
+func (t *trial) open(ctx context.Context, r route) (*flow, error) {
+	s, err := traffic.TCP{Congestion: t.Congestion}.Open(ctx, t.hosts[r.from], t.hosts[r.to], r.addr)
 	if err != nil {
 		return nil, fmt.Errorf("nothing crosses: %w", err)
 	}
@@ -45,9 +50,9 @@ func (f *flow) finish(ctx context.Context) error {
 
 // warm has the first host find a peer, connect to it and grow its buffers, before anything is timed.
 func (t *trial) warm(ctx context.Context, to int) error {
-	f, err := t.open(ctx, 0, to)
+	f, err := t.open(ctx, t.along(0, to))
 	if err == nil {
-		err = sleep(ctx, 100*time.Millisecond)
+		err = testbed.Sleep(ctx, 100*time.Millisecond)
 	}
 	if err != nil {
 		return err
@@ -55,20 +60,27 @@ func (t *trial) warm(ctx context.Context, to int) error {
 	return f.finish(ctx)
 }
 
-// rates lets flows settle, and returns the bits a second that each then delivers.
-func (t *trial) rates(ctx context.Context, settle time.Duration, flows ...*flow) ([]float64, error) {
-	if err := sleep(ctx, settle); err != nil {
+// rates adds flows to those that are timed, lets all settle, and returns the bits a second that each then delivers.
+func (t *trial) rates(ctx context.Context, settle time.Duration, more ...route) ([]float64, error) {
+	for _, r := range more {
+		f, err := t.open(ctx, r)
+		if err != nil {
+			return nil, err
+		}
+		t.timed = append(t.timed, f)
+	}
+	if err := testbed.Sleep(ctx, settle); err != nil {
 		return nil, err
 	}
-	start, rates := time.Now(), make([]float64, len(flows))
-	for i, f := range flows {
+	start, rates := time.Now(), make([]float64, len(t.timed))
+	for i, f := range t.timed {
 		rates[i] = float64(f.Received())
 	}
-	if err := sleep(ctx, t.load); err != nil {
+	if err := testbed.Sleep(ctx, t.load); err != nil {
 		return nil, err
 	}
 	took := time.Since(start).Seconds()
-	for i, f := range flows {
+	for i, f := range t.timed {
 		if err := f.Err(); err != nil {
 			return nil, fmt.Errorf("a TCP connection was lost: %w", err)
 		}

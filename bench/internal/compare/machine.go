@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 	"github.com/ipoibd/ipoibd/internal/host"
 	"github.com/ipoibd/ipoibd/internal/traffic"
 )
@@ -34,7 +35,7 @@ func cpuTime(f func() error) (float64, error) {
 // survey reads the kernel's settings that the figures depend on, and warns of a machine that will spoil them.
 func (p *Plan) survey(ctx context.Context) error {
 	const watch, mostBusy = 500 * time.Millisecond, 0.2
-	busy, err := cpuTime(func() error { return sleep(ctx, watch) })
+	busy, err := cpuTime(func() error { return testbed.Sleep(ctx, watch) })
 	if err != nil {
 		return err
 	}
@@ -53,7 +54,7 @@ func (p *Plan) survey(ctx context.Context) error {
 	p.Congestion = cmp.Or(p.Congestion, congestion[0])
 	h, err := host.New()
 	if err != nil {
-		return fmt.Errorf("%w: the comparison needs root, or user namespaces that may make networks", err)
+		return testbed.WithCure(err)
 	}
 	defer h.Close()
 	if err := (traffic.TCP{Congestion: p.Congestion}).Check(h); err != nil {

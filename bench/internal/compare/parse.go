@@ -5,11 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
-
-	"gonum.org/v1/gonum/stat"
+	"time"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 )
@@ -56,32 +54,28 @@ func parseSockperf(out string) (figures, error) {
 }
 
 var (
-	pingReply = regexp.MustCompile(`(?m) time=(\d{1,12}(?:\.\d+)?) ms$`) // a duplicate has more after it
+	pingReply = regexp.MustCompile(`(?m) time=(\d{1,9}(?:\.\d+)?) ms$`) // a duplicate has more after it
 	pingSent  = regexp.MustCompile(`(?m)^(\d{1,12}) packets transmitted`)
 )
 
 // parsePing reads the output of iputils' ping.
 func parsePing(out string) (figures, error) {
-	var seconds []float64
+	var trips []time.Duration
 	for _, match := range pingReply.FindAllStringSubmatch(out, -1) {
-		millis, _ := strconv.ParseFloat(match[1], 64) // the pattern is of a number
-		seconds = append(seconds, millis/1e3)
+		trip, _ := time.ParseDuration(match[1] + "ms") // the pattern is of a number
+		trips = append(trips, trip)
 	}
 	sent := 0
 	if match := pingSent.FindStringSubmatch(out); match != nil {
 		sent, _ = strconv.Atoi(match[1])
 	}
-	if len(seconds) == 0 || len(seconds) > sent {
+	if len(trips) == 0 || len(trips) > sent {
 		return nil, errors.New("ping gave no round trips: " + lastWords(out))
 	}
 	return figures{
-		record.P50: quantile(0.5, seconds), record.P99: quantile(0.99, seconds),
-		record.ProbesLost: float64(sent-len(seconds)) / float64(sent),
+		record.P50: record.Percentile(0.5, trips), record.P99: record.Percentile(0.99, trips),
+		record.ProbesLost: float64(sent-len(trips)) / float64(sent),
 	}, nil
-}
-
-func quantile(fraction float64, values []float64) float64 {
-	return stat.Quantile(fraction, stat.Empirical, slices.Sorted(slices.Values(values)), nil)
 }
 
 // status is the little that is read of `ipoibd status --json`, so that any version's will do.

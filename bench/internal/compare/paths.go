@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 	"github.com/ipoibd/ipoibd/internal/host"
 )
 
@@ -61,7 +62,7 @@ func withFlags(flags ...string) func(context.Context, *trial, int) error {
 }
 
 func (t *trial) startIpoibd(ctx context.Context, i int, binary string, flags []string) error {
-	line := slices.Concat([]string{binary}, words("run %s --device %s --addr %v", device, host.Device, subnet(overlayAddr(i))), flags)
+	line := slices.Concat([]string{binary}, words("run %s --device %s --addr %v", device, host.Device, testbed.Overlay(i)), flags)
 	link, err := t.startDaemon(ctx, i, command(ctx, line...))
 	if err == nil {
 		err = t.daemons[i].awaitText(ctx, "msg=ready")
@@ -95,7 +96,7 @@ func (t *trial) raise(i int, link netlink.Link, mtu int, how string) error {
 	if i == 0 {
 		t.settings = fmt.Sprintf("%s; MTU %d", how, mtu)
 	}
-	n, addr := t.hosts[i].Netlink(), &net.IPNet{IP: overlayAddr(i).AsSlice(), Mask: net.CIDRMask(24, 32)}
+	n, addr := t.hosts[i].Netlink(), &net.IPNet{IP: testbed.Overlay(i).Addr().AsSlice(), Mask: net.CIDRMask(testbed.Overlay(i).Bits(), 32)}
 	return errors.Join(n.LinkSetMTU(link, mtu), n.AddrAdd(link, &netlink.Addr{IPNet: addr}), n.LinkSetUp(link))
 }
 
@@ -126,7 +127,7 @@ func startSocat(ctx context.Context, t *trial, i int) error {
 	}
 	// It writes the interface's flags back after reading them, so without iff-up it could undo raise.
 	line := words("socat -b 65536 TUN,tun-name=%s,tun-type=tap,iff-no-pi,iff-up UDP-DATAGRAM:%v:5000,bind=:5000,rcvbuf=%[3]d,sndbuf=%[3]d",
-		device, underlayAddr(1-i), socketBuffer)
+		device, testbed.Underlay(1-i).Addr(), socketBuffer)
 	link, err := t.startDaemon(ctx, i, command(ctx, line...))
 	if err != nil {
 		return err

@@ -11,6 +11,7 @@ import (
 	"time"
 	"unicode"
 
+	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 	"github.com/ipoibd/ipoibd/internal/host"
 )
 
@@ -91,7 +92,7 @@ func (p *process) await(ctx context.Context, ready func() bool) error {
 		if err := p.gone(); err != nil {
 			return err
 		}
-		if err := sleep(ctx, 5*time.Millisecond); err != nil {
+		if err := testbed.Sleep(ctx, 5*time.Millisecond); err != nil {
 			return fmt.Errorf("%s did not get ready: %w", p.name, err)
 		}
 	}
@@ -116,12 +117,3 @@ func run(ctx context.Context, h *host.Host, words ...string) (string, error) {
 
 // words splits a command line that holds none of the user's text.
 func words(format string, args ...any) []string { return strings.Fields(fmt.Sprintf(format, args...)) }
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	case <-time.After(d):
-		return nil
-	}
-}

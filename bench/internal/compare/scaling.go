@@ -8,8 +8,8 @@ import (
 	"github.com/prometheus/procfs"
 	"gonum.org/v1/gonum/floats"
 
-	"github.com/ipoibd/ipoibd/bench/internal/affinity"
 	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 )
 
 const (
@@ -62,9 +62,6 @@ func usageFigures(got transfer, before, after []usage) figures {
 }
 
 func acrossWorkers(ctx context.Context, t *trial) (figures, error) {
-	if err := t.serveIperf3(ctx); err != nil {
-		return nil, err
-	}
 	before, err := t.usage(ctx)
 	if err != nil {
 		return nil, err
@@ -77,21 +74,23 @@ func acrossWorkers(ctx context.Context, t *trial) (figures, error) {
 	return usageFigures(got, before, after), err
 }
 
-// pinned gives one host's daemon a CPU to itself. iperf3 inherits the other CPUs from this process.
+// pinned gives one host's daemon a CPU to itself. iperf3's client inherits the other CPUs from this process.
 func pinned(host int) func(context.Context, *trial) (figures, error) {
 	return func(ctx context.Context, t *trial) (_ figures, err error) {
-		cpus, err := affinity.Reserve()
+		cpus, err := testbed.ReserveCPU()
 		if err != nil {
 			return nil, err
 		}
 		defer func() { err = errors.Join(err, cpus.Release()) }()
-		other := 1 - host
-		err = errors.Join(cpus.Pin(t.daemons[host].cmd.Process.Pid), cpus.Exclude(t.daemons[other].cmd.Process.Pid))
+		for _, p := range t.processes {
+			err = errors.Join(err, cpus.Exclude(p.cmd.Process.Pid))
+		}
+		err = errors.Join(err, cpus.Pin(t.daemons[host].cmd.Process.Pid))
 		if err != nil {
 			return nil, err
 		}
 		found, err := acrossWorkers(ctx, t)
-		delete(found, perCPU[other])
+		delete(found, perCPU[1-host])
 		delete(found, record.BusiestWorker)
 		return found, err
 	}

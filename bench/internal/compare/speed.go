@@ -10,13 +10,6 @@ import (
 // smallPacket is the bytes of UDP payload in the measure of packets a second.
 const smallPacket = 64
 
-func (t *trial) serveIperf3(ctx context.Context) error {
-	if err := t.warm(ctx, 1); err != nil {
-		return err
-	}
-	return t.serve(ctx, "listening", "iperf3", "--server", "--forceflush", "--interval", "0")
-}
-
 // iperf3 sends from the first host to the second.
 func (t *trial) iperf3(ctx context.Context, flags ...string) (transfer, error) {
 	line := words("iperf3 --json --interval 0 --time %.0f --client %v", t.load.Seconds(), t.addr(1))
@@ -33,9 +26,6 @@ func (t *trial) iperf3TCP(ctx context.Context, flows int) (transfer, error) {
 
 func bulk(flows int) func(context.Context, *trial) (figures, error) {
 	return func(ctx context.Context, t *trial) (figures, error) {
-		if err := t.serveIperf3(ctx); err != nil {
-			return nil, err
-		}
 		var got transfer
 		busy, err := cpuTime(func() (err error) {
 			got, err = t.iperf3TCP(ctx, flows)
@@ -46,20 +36,11 @@ func bulk(flows int) func(context.Context, *trial) (figures, error) {
 }
 
 func smallPackets(ctx context.Context, t *trial) (figures, error) {
-	if err := t.serveIperf3(ctx); err != nil {
-		return nil, err
-	}
 	got, err := t.iperf3(ctx, words("--udp --bitrate 0 --length %d --window %d", smallPacket, min(socketBuffer, t.socketLimit))...)
 	return figures{record.PacketRate: got.Bytes / smallPacket / got.Seconds}, err
 }
 
 func requests(ctx context.Context, t *trial) (figures, error) {
-	if err := t.warm(ctx, 1); err != nil {
-		return nil, err
-	}
-	if err := t.serve(ctx, "to block on socket", "sockperf", "server", "--tcp"); err != nil {
-		return nil, err
-	}
 	out, err := run(ctx, t.hosts[0], words("sockperf ping-pong --tcp --full-rtt --time %.0f --ip %v", t.load.Seconds(), t.addr(1))...)
 	if err != nil {
 		return nil, err

@@ -15,18 +15,20 @@ type tool struct {
 	cure  string
 	// versionFlag is empty if it has none, or its version does not matter.
 	versionFlag string
+	// server is the arguments of its server, if it has one, and ready what that writes once it listens.
+	server, ready string
 }
 
 var (
-	iperf3     = &tool{[]string{"iperf3"}, "apt install iperf3", "--version"}
-	sockperf   = &tool{[]string{"sockperf"}, "apt install sockperf", "--version"}
-	socat      = &tool{[]string{"socat"}, "apt install socat", "-V"}
-	ping       = &tool{[]string{"ping"}, "apt install iputils-ping", "-V"}
-	nft        = &tool{[]string{"nft"}, "apt install nftables, and put /usr/sbin on the PATH", ""}
-	mount      = &tool{[]string{"mount"}, "apt install mount", ""}
-	wirefilter = &tool{[]string{"wirefilter"}, "apt install vde-wirefilter", ""}
-	vdePlug    = &tool{[]string{"vde_plug"}, "apt install vdeplug", ""}
-	wireguard  = &tool{[]string{"wireguard", "wireguard-go"}, "go install golang.zx2c4.com/wireguard@latest, and put it on the PATH", "--version"}
+	iperf3     = &tool{names: []string{"iperf3"}, cure: "apt install iperf3", versionFlag: "--version", server: "--server --forceflush --interval 0", ready: "listening"}
+	sockperf   = &tool{names: []string{"sockperf"}, cure: "apt install sockperf", versionFlag: "--version", server: "server --tcp", ready: "to block on socket"}
+	socat      = &tool{names: []string{"socat"}, cure: "apt install socat", versionFlag: "-V"}
+	ping       = &tool{names: []string{"ping"}, cure: "apt install iputils-ping", versionFlag: "-V"}
+	nft        = &tool{names: []string{"nft"}, cure: "apt install nftables, and put /usr/sbin on the PATH"}
+	mount      = &tool{names: []string{"mount"}, cure: "apt install mount"}
+	wirefilter = &tool{names: []string{"wirefilter"}, cure: "apt install vde-wirefilter"}
+	vdePlug    = &tool{names: []string{"vde_plug"}, cure: "apt install vdeplug"}
+	wireguard  = &tool{names: []string{"wireguard", "wireguard-go"}, cure: "go install golang.zx2c4.com/wireguard@latest, and put it on the PATH", versionFlag: "--version"}
 )
 
 func (t *tool) name() string { return t.names[len(t.names)-1] }

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 	"github.com/ipoibd/ipoibd/internal/host"
 )
 
@@ -37,6 +38,7 @@ type trial struct {
 	daemons   []*process
 	processes []*process
 	flows     []*flow
+	timed     []*flow // those of them that rates measures
 	// taps are the descriptors of the path "two TAPs", and copying its goroutines.
 	taps    []int
 	copying sync.WaitGroup
@@ -44,17 +46,12 @@ type trial struct {
 	settings, handicap string
 }
 
-func underlayAddr(i int) netip.Addr { return netip.AddrFrom4([4]byte{192, 0, 2, byte(i + 1)}) }
-func overlayAddr(i int) netip.Addr  { return netip.AddrFrom4([4]byte{198, 51, 100, byte(i + 1)}) }
-
-func subnet(a netip.Addr) netip.Prefix { return netip.PrefixFrom(a, 24) }
-
 // addr returns where the path reaches a host.
 func (t *trial) addr(i int) netip.Addr {
 	if t.path.name == record.Underlay {
-		return underlayAddr(i)
+		return testbed.Underlay(i).Addr()
 	}
-	return overlayAddr(i)
+	return testbed.Overlay(i).Addr()
 }
 
 // run sets the trial up, measures, and removes all that it made.
@@ -70,7 +67,11 @@ func (t *trial) run(ctx context.Context) (figures, error) {
 			return nil, err
 		}
 	}
-	found, err := t.measure.run(ctx, t)
+	var found figures
+	err := t.serve(ctx)
+	if err == nil {
+		found, err = t.measure.run(ctx, t)
+	}
 	var gone error
 	for _, p := range t.processes {
 		gone = errors.Join(gone, p.gone())
@@ -113,13 +114,24 @@ func (t *trial) start(h *host.Host, cmd *exec.Cmd) (*process, error) {
 	return p, err
 }
 
-// serve starts a server on the second host, and waits until it has written ready.
-func (t *trial) serve(ctx context.Context, ready string, words ...string) error {
-	p, err := t.start(t.hosts[1], command(ctx, words...))
-	if err != nil {
-		return err
+// serve starts the servers of the measure's tools on the second host, once the path to it is warm.
+func (t *trial) serve(ctx context.Context) error {
+	for _, tool := range t.measure.tools {
+		if tool.server == "" {
+			continue
+		}
+		if err := t.warm(ctx, receiver); err != nil {
+			return err
+		}
+		p, err := t.start(t.hosts[receiver], command(ctx, words("%s %s", tool.name(), tool.server)...))
+		if err == nil {
+			err = p.awaitText(ctx, tool.ready)
+		}
+		if err != nil {
+			return err
+		}
 	}
-	return p.awaitText(ctx, ready)
+	return nil
 }
 
 func (t *trial) status(ctx context.Context, i int) (status, error) {

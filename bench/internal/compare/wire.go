@@ -14,7 +14,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/bench/internal/rig"
+	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 	"github.com/ipoibd/ipoibd/internal/host"
 )
 
@@ -32,14 +32,14 @@ func (w wire) mtu() int {
 	if w.roundTrip > 0 {
 		return 1500 // wirefilter takes no larger frames
 	}
-	return 9000
+	return testbed.MTU
 }
 
 // lay makes the trial's hosts, and its wire.
 func (t *trial) lay(ctx context.Context) error {
 	w := t.measure.wire
 	if err := t.addHosts(w); err != nil {
-		return fmt.Errorf("%w: the comparison needs root, or user namespaces that may make networks", err)
+		return testbed.WithCure(err)
 	}
 	if w.single {
 		for _, h := range t.hosts {
@@ -54,14 +54,14 @@ func (t *trial) lay(ctx context.Context) error {
 		}
 	}
 	if w.rate > 0 {
-		return rig.Limit(t.network, t.hosts[1], w.rate)
+		return testbed.Limit(t.network, t.hosts[1], w.rate)
 	}
 	return nil
 }
 
 func (t *trial) addHosts(w wire) (err error) {
 	if w.hosts == 2 && w.rate == 0 && w.roundTrip == 0 {
-		pair, err := host.NewPair(w.mtu(), []netip.Prefix{subnet(underlayAddr(0))}, []netip.Prefix{subnet(underlayAddr(1))})
+		pair, err := host.NewPair(w.mtu(), []netip.Prefix{testbed.Underlay(0)}, []netip.Prefix{testbed.Underlay(1)})
 		if err == nil {
 			t.hosts = []*host.Host{pair.A, pair.B}
 		}
@@ -71,7 +71,7 @@ func (t *trial) addHosts(w wire) (err error) {
 		return err
 	}
 	for i := range w.hosts {
-		h, err := t.network.AddHost(subnet(underlayAddr(i)))
+		h, err := t.network.AddHost(testbed.Underlay(i))
 		if err != nil {
 			return err
 		}

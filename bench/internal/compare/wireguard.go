@@ -11,6 +11,8 @@ import (
 	"syscall"
 
 	"github.com/safchain/ethtool"
+
+	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 )
 
 func startWireGuard(ctx context.Context, t *trial, i int) error {
@@ -57,7 +59,7 @@ func (t *trial) configureWireGuard(ctx context.Context, i int, socket string) er
 	for peer := range t.hosts {
 		if peer != i {
 			request += fmt.Sprintf("public_key=%x\nendpoint=%v:%d\nallowed_ip=%v/32\n",
-				wireGuardKey(peer).PublicKey().Bytes(), underlayAddr(peer), port, overlayAddr(peer))
+				wireGuardKey(peer).PublicKey().Bytes(), testbed.Underlay(peer).Addr(), port, testbed.Overlay(peer).Addr())
 		}
 	}
 	var control net.Conn

@@ -10,7 +10,6 @@ package pair
 
 import (
 	"cmp"
-	"fmt"
 	"strconv"
 	"time"
 
@@ -30,20 +29,17 @@ type Config struct {
 	Device   string
 	GIDIndex *int
 	// Port is the server's TCP port, or 0 for 18515.
-	Port int
+	Port uint16
 
 	silence time.Duration
 }
 
-func (c Config) port() string { return strconv.Itoa(cmp.Or(c.Port, defaultPort)) }
+func (c Config) port() string { return strconv.Itoa(int(cmp.Or(c.Port, defaultPort))) }
 
 func (c Config) patience() time.Duration { return cmp.Or(c.silence, defaultSilence) }
 
 // describe tries the device, and returns what the other end must know of it.
 func (c Config) describe() (hello, error) {
-	if c.Port < 0 || c.Port > 65535 {
-		return hello{}, fmt.Errorf("%d is not a TCP port: use 1 to 65535", c.Port)
-	}
 	device, err := provider.Open(provider.Config{Device: c.Device, GIDIndex: c.GIDIndex})
 	if err != nil {
 		return hello{}, err

@@ -6,9 +6,9 @@ import (
 	"time"
 
 	"github.com/docker/go-units"
-	"github.com/prometheus/procfs"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 	"github.com/ipoibd/ipoibd/internal/timer"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -64,19 +64,12 @@ func newReceiver(c Config, l *link, t terms) (*receiver, error) {
 
 // checkMemory keeps a client from taking more than half of what this host has to spare.
 func checkMemory(t terms) error {
-	proc, err := procfs.NewDefaultFS()
-	if err != nil {
-		return err
-	}
-	info, err := proc.Meminfo()
-	if err != nil {
-		return err
-	}
-	if spare := info.MemAvailableBytes; spare != nil && uint64(t.memory()) > *spare/2 {
+	spare, err := testbed.AvailableMemory()
+	if err == nil && t.memory() > spare/2 {
 		return fmt.Errorf("%d buffers of %d bytes take %s, more than half of the %s that is available: lower -r or -s",
-			t.SRQSize, t.Message, units.BytesSize(float64(t.memory())), units.BytesSize(float64(*spare)))
+			t.SRQSize, t.Message, units.BytesSize(float64(t.memory())), units.BytesSize(float64(spare)))
 	}
-	return nil
+	return err
 }
 
 func (r *receiver) buffer(id uint64) verbs.Buffer {

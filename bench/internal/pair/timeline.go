@@ -22,12 +22,7 @@ type timeline struct {
 
 func (t *timeline) add(now time.Time, s record.Sample) {
 	if len(t.samples) == maxSamples {
-		for i := range maxSamples / 2 {
-			first, second := t.samples[2*i], t.samples[2*i+1]
-			second.Backlog = max(first.Backlog, second.Backlog)
-			t.samples[i] = second
-		}
-		t.samples = t.samples[:maxSamples/2]
+		t.samples = record.Merge(t.samples, 2)
 		t.halvings++
 	}
 	s.Backlog, t.backlog = t.backlog, 0

@@ -1,7 +1,6 @@
 package record
 
 import (
-	"math"
 	"slices"
 	"time"
 )
@@ -132,7 +131,7 @@ const (
 // Add takes in the figures of one more round.
 func (o *Outcome) Add(figures map[Figure]float64) {
 	for f, value := range figures {
-		if math.IsNaN(value) || math.IsInf(value, 0) { // which JSON cannot hold
+		if !finite(value) {
 			continue
 		}
 		runs := slices.Concat(o.Figures[f].Runs, []float64{value})
@@ -156,7 +155,7 @@ func (m Measure) Ratio(p, over Path, f Figure) (float64, bool) {
 	above, known := m.Spread(p, f)
 	below, _ := m.Spread(over, f)
 	ratio := above.Median / below.Median
-	return ratio, known && !math.IsNaN(ratio) && !math.IsInf(ratio, 0)
+	return ratio, known && finite(ratio)
 }
 
 // Failed returns the number of trials that gave no figures.

@@ -1,6 +1,8 @@
 package record
 
 import (
+	"cmp"
+	"maps"
 	"math"
 	"slices"
 	"time"
@@ -82,28 +84,20 @@ const maxSamples = 600
 
 // NewRow sums up the trials of a case, of which there is at least one.
 func NewRow(c Case, trials []Trial) Row {
-	row := Row{Case: c, Figures: map[Figure]*Stat{}, Timeline: thin(trials[0].Timeline)}
+	first := trials[0].Timeline
+	row := Row{Case: c, Figures: map[Figure]*Stat{}, Timeline: Merge(first, len(first)/maxSamples+1)}
 	runs := map[Figure][]float64{}
-	var pooled []float64
+	var pooled []time.Duration
 	for _, t := range trials {
-		for f, value := range t.Figures {
-			if !math.IsNaN(value) && !math.IsInf(value, 0) { // which JSON cannot hold
+		found := map[Figure]float64{P50: Percentile(0.5, t.Latencies), P99: Percentile(0.99, t.Latencies), P999: Percentile(0.999, t.Latencies)}
+		maps.Copy(found, t.Figures)
+		for f, value := range found {
+			if finite(value) {
 				runs[f] = append(runs[f], value)
 			}
 		}
-		var seconds []float64
-		for _, d := range slices.Sorted(slices.Values(t.Latencies)) {
-			seconds = append(seconds, d.Seconds())
-		}
-		if len(seconds) > 0 {
-			for f, fraction := range map[Figure]float64{P50: 0.5, P99: 0.99, P999: 0.999} {
-				runs[f] = append(runs[f], stat.Quantile(fraction, stat.Empirical, seconds, nil))
-			}
-		}
-		pooled = append(pooled, seconds...)
-		if row.Note == "" {
-			row.Note = t.Note
-		}
+		pooled = append(pooled, t.Latencies...)
+		row.Note = cmp.Or(row.Note, t.Note)
 	}
 	for _, f := range Figures {
 		row.Figures[f] = nil
@@ -115,9 +109,29 @@ func NewRow(c Case, trials []Trial) Row {
 	return row
 }
 
-// distribution returns ten points for each nine of the tail, as far as there are probes to tell.
-func distribution(seconds []float64) []Quantile {
+// finite reports whether JSON can hold v.
+func finite(v float64) bool { return !math.IsNaN(v) && !math.IsInf(v, 0) }
+
+func sortedSeconds(times []time.Duration) []float64 {
+	seconds := make([]float64, len(times))
+	for i, d := range times {
+		seconds[i] = d.Seconds()
+	}
 	slices.Sort(seconds)
+	return seconds
+}
+
+// Percentile returns the seconds that that fraction of the times are within, or NaN if there are none.
+func Percentile(fraction float64, times []time.Duration) float64 {
+	if len(times) == 0 {
+		return math.NaN()
+	}
+	return stat.Quantile(fraction, stat.Empirical, sortedSeconds(times), nil)
+}
+
+// distribution returns ten points for each nine of the tail, as far as there are probes to tell.
+func distribution(times []time.Duration) []Quantile {
+	seconds := sortedSeconds(times)
 	curve := []Quantile{}
 	for step := 0.0; math.Pow(10, step/10) <= float64(len(seconds)); step++ {
 		fraction := 1 - math.Pow(10, -step/10)
@@ -126,10 +140,10 @@ func distribution(seconds []float64) []Quantile {
 	return curve
 }
 
-// thin merges neighbouring samples until they are few enough, and keeps the peaks.
-func thin(samples []Sample) []Sample {
+// Merge makes one sample of every n neighbours, and keeps the peaks.
+func Merge(samples []Sample, n int) []Sample {
 	out := []Sample{}
-	for group := range slices.Chunk(samples, len(samples)/maxSamples+1) {
+	for group := range slices.Chunk(samples, n) {
 		merged := group[len(group)-1]
 		for _, s := range group {
 			merged.OpenWindowBytes, merged.MemoryBytes = max(merged.OpenWindowBytes, s.OpenWindowBytes), max(merged.MemoryBytes, s.MemoryBytes)

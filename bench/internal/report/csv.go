@@ -13,9 +13,9 @@ import (
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 )
 
-// CSV writes a line for each row, which also says where it came from. Columns
+// sweepCSV writes a line for each row, which also says where it came from. Columns
 // have the JSON's names and units. A figure that is not known is empty.
-func CSV(w io.Writer, r record.Result) error {
+func sweepCSV(w io.Writer, r record.Result) error {
 	lines := [][]string{csvLineOf(r, record.Row{}).names}
 	for _, row := range r.Rows {
 		lines = append(lines, csvLineOf(r, row).values)

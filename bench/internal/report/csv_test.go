@@ -10,7 +10,7 @@ import (
 
 func csvRows(t *testing.T, r record.Result) []map[string]string {
 	t.Helper()
-	lines, err := csv.NewReader(strings.NewReader(render(t, CSV, r))).ReadAll()
+	lines, err := csv.NewReader(strings.NewReader(render(t, Sweep.CSV, r))).ReadAll()
 	if err != nil || len(lines) != 1+len(r.Rows) {
 		t.Fatalf("%d lines for %d rows: %v", len(lines), len(r.Rows), err)
 	}

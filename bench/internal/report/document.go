@@ -1,5 +1,31 @@
 package report
 
+import (
+	"io"
+)
+
+// Formats is the ways to read and write one kind of result.
+type Formats[R any] struct {
+	Read                   func(io.Reader) (R, error)
+	JSON, CSV, HTML, Table func(io.Writer, R) error
+	Plots                  func(dir string, r R) error
+}
+
+// The formats of `bench rnr` and of `bench compare`.
+var (
+	Sweep      = formats(readSweep, sweepCSV, sweepDocument)
+	Comparison = formats(readComparison, comparisonCSV, comparisonDocument)
+)
+
+func formats[R saved](read func(io.Reader) (R, error), csv func(io.Writer, R) error, show func(R) document) Formats[R] {
+	return Formats[R]{
+		Read: read, JSON: encode[R], CSV: csv,
+		HTML:  func(w io.Writer, r R) error { return show(r).html(w) },
+		Table: func(w io.Writer, r R) error { return show(r).table(w) },
+		Plots: func(dir string, r R) error { return show(r).plots(dir) },
+	}
+}
+
 // document is a result as people read it. It becomes text for a terminal, a page, or files of plots.
 type document struct {
 	origin

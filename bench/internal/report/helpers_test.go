@@ -15,7 +15,7 @@ import (
 
 type writer func(io.Writer, record.Result) error
 
-var writers = map[string]writer{"table": Table, "CSV": CSV, "JSON": JSON, "HTML": HTML}
+var writers = map[string]writer{"table": Sweep.Table, "CSV": Sweep.CSV, "JSON": Sweep.JSON, "HTML": Sweep.HTML}
 
 func render(t testing.TB, write writer, r record.Result) string {
 	t.Helper()
@@ -26,11 +26,11 @@ func render(t testing.TB, write writer, r record.Result) string {
 	return out.String()
 }
 
-// plotTexts returns the pieces of text in each file of [Plots], which must be XML that only draws.
+// plotTexts returns the pieces of text in each file of the plots, which must be XML that only draws.
 func plotTexts(t testing.TB, r record.Result) map[string][]string {
 	t.Helper()
 	dir := filepath.Join(t.TempDir(), "new")
-	if err := Plots(dir, r); err != nil {
+	if err := Sweep.Plots(dir, r); err != nil {
 		t.Fatal(err)
 	}
 	files, err := os.ReadDir(dir)

@@ -4,8 +4,6 @@ import (
 	"embed"
 	"html/template"
 	"io"
-
-	"github.com/ipoibd/ipoibd/bench/internal/record"
 )
 
 //go:embed page.html page.css
@@ -16,9 +14,7 @@ type picture struct {
 	Caption string
 }
 
-// HTML writes r as one page, which needs no other file, no network and no scripts.
-func HTML(w io.Writer, r record.Result) error { return sweepDocument(r).html(w) }
-
+// html writes one page, which needs no other file, no network and no scripts.
 func (d document) html(w io.Writer) error {
 	t, err := template.New("page.html").Funcs(template.FuncMap{"pictures": d.pictures}).ParseFS(pageFiles, "page.html", "page.css")
 	if err != nil {

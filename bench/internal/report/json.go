@@ -14,14 +14,11 @@ import (
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 )
 
-// The limits of [Read]. A row with a full timeline takes about 120 KiB.
+// The limits of a sweep that is read. A row with a full timeline takes about 120 KiB.
 const (
 	maxBytes = 256 << 20
 	maxRows  = 10000
 )
-
-// JSON writes r in the form that [Read] takes.
-func JSON(w io.Writer, r record.Result) error { return encode(w, r) }
 
 // saved is what has a JSON.
 type saved interface {
@@ -34,8 +31,8 @@ func encode[R saved](w io.Writer, r R) error {
 	return out.Encode(r)
 }
 
-// Read returns a result that [JSON] wrote. It ignores fields that it does not know.
-func Read(r io.Reader) (record.Result, error) {
+// readSweep returns a result that encode wrote. It ignores fields that it does not know.
+func readSweep(r io.Reader) (record.Result, error) {
 	return decode[record.Result](r, maxBytes, "rnr", func(h fileHead) error {
 		switch {
 		case h.Version > record.Version && h.Level != "":

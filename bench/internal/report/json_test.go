@@ -18,17 +18,17 @@ func TestVersion1OpensWhole(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	r, err := Read(bytes.NewReader(saved))
+	r, err := Sweep.Read(bytes.NewReader(saved))
 	if err != nil {
 		t.Fatal(err)
 	}
 	var before, after any
-	if json.Unmarshal(saved, &before) != nil || json.Unmarshal([]byte(render(t, JSON, r)), &after) != nil {
+	if json.Unmarshal(saved, &before) != nil || json.Unmarshal([]byte(render(t, Sweep.JSON, r)), &after) != nil {
 		t.Fatal("not JSON")
 	}
 	mustKeep(t, "", before, after)
-	mustHave(t, "the table", render(t, Table, r), "2 infinite fixed 256 12 (640µs) forever 1.10 0.915..1.28", "2 infinite 1011 647 0 0 - 2102")
-	if plots, inPage := len(plotTexts(t, r)), strings.Count(render(t, HTML, r), "<svg "); plots != 13 || inPage != plots {
+	mustHave(t, "the table", render(t, Sweep.Table, r), "2 infinite fixed 256 12 (640µs) forever 1.10 0.915..1.28", "2 infinite 1011 647 0 0 - 2102")
+	if plots, inPage := len(plotTexts(t, r)), strings.Count(render(t, Sweep.HTML, r), "<svg "); plots != 13 || inPage != plots {
 		t.Errorf("%d plots as files and %d in the page, want 13", plots, inPage)
 	}
 }
@@ -61,13 +61,13 @@ func mustKeep(t *testing.T, path string, before, after any) {
 
 func TestReadTakes(t *testing.T) {
 	want := resultOf(profileRows()...)
-	clean := render(t, JSON, want)
+	clean := render(t, Sweep.JSON, want)
 	for name, text := range map[string]string{
 		"clean":          clean,
 		"BOM and CRLF":   "\uFEFF" + strings.ReplaceAll(clean, "\n", "\r\n"),
 		"unknown fields": strings.ReplaceAll(clean, `"profile":`, `"later": [{}], "profile":`),
 	} {
-		if got, err := Read(strings.NewReader(text)); err != nil || !reflect.DeepEqual(got, want) {
+		if got, err := Sweep.Read(strings.NewReader(text)); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%s: the result has changed, or: %v", name, err)
 		}
 	}
@@ -94,7 +94,7 @@ func TestReadRefuses(t *testing.T) {
 		{strings.NewReader(head + `"rows": [{}` + strings.Repeat(",{}", maxRows) + "]}"), "10001 rows"},
 		{endless{}, "larger than 256MiB"},
 	} {
-		if _, err := Read(test.in); err == nil || !strings.Contains(err.Error(), test.want) {
+		if _, err := Sweep.Read(test.in); err == nil || !strings.Contains(err.Error(), test.want) {
 			t.Errorf("got %v, want %q", err, test.want)
 		}
 	}

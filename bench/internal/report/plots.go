@@ -11,11 +11,9 @@ import (
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 )
 
-// Plots writes each plot of the page into dir, which it makes if need be. A
+// plots writes each plot of the page into dir, which it makes if need be. A
 // file is named for its group and its kind, like stalls-latency.svg, and further
 // ones of the same name end in -2, -3 and so on.
-func Plots(dir string, r record.Result) error { return sweepDocument(r).plots(dir) }
-
 func (d document) plots(dir string) error {
 	if err := os.MkdirAll(dir, 0o777); err != nil {
 		return err

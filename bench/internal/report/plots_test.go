@@ -70,7 +70,7 @@ func TestLargePage(t *testing.T) {
 	for code := range uint8(25) {
 		timers = append(timers, code)
 	}
-	page := render(t, HTML, resultOf(gridRows(timers, []verbs.Retries{0, 1, 2, 3, 4, 5, 6, 7})...))
+	page := render(t, Sweep.HTML, resultOf(gridRows(timers, []verbs.Retries{0, 1, 2, 3, 4, 5, 6, 7})...))
 	t.Logf("200 rows make %d KiB, with %d plots", len(page)>>10, strings.Count(page, "<svg "))
 	if len(page) > 6<<20 {
 		t.Error("the page is over 6 MiB")

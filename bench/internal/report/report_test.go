@@ -12,7 +12,7 @@ import (
 
 // forReaders returns the table, the page, and the text of each plot.
 func forReaders(t *testing.T, r record.Result) map[string]string {
-	all := map[string]string{"the table": render(t, Table, r), "the page": render(t, HTML, r)}
+	all := map[string]string{"the table": render(t, Sweep.Table, r), "the page": render(t, Sweep.HTML, r)}
 	for file, texts := range plotTexts(t, r) {
 		all[file] = strings.Join(texts, " ")
 	}
@@ -56,14 +56,14 @@ func TestTextStaysText(t *testing.T) {
 	mustHave(t, "a plot", all["script-2j-d-summary.svg"], "../<script>&")
 	mustHave(t, "the page", all["the page"], "../&lt;script&gt;&amp;")
 	mustLack(t, "the page", all["the page"], "<script")
-	all["the CSV"], all["a label"] = render(t, CSV, r), Label(r.Rows[0].Case, nil)
+	all["the CSV"], all["a label"] = render(t, Sweep.CSV, r), Label(r.Rows[0].Case, nil)
 	for name, text := range all {
 		mustLack(t, name, text, "\x1b", "\u009b", "\u202e", "\x00", "\xff", "%!")
 	}
 }
 
 func TestPageStandsAlone(t *testing.T) {
-	mustLack(t, "the page", strings.ReplaceAll(render(t, HTML, sampleResult()), `href="#`, ""), "<script", "<link", "src=", "href=", "url(", "@import", "ZgotmplZ")
+	mustLack(t, "the page", strings.ReplaceAll(render(t, Sweep.HTML, sampleResult()), `href="#`, ""), "<script", "<link", "src=", "href=", "url(", "@import", "ZgotmplZ")
 }
 
 func TestWriteErrorsAreReturned(t *testing.T) {
@@ -96,14 +96,14 @@ func FuzzRead(f *testing.F) {
 		f.Add(result(at("a", "0", "0"), at("b", "0", "255"), at("", "255", "0")))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		r, err := Read(bytes.NewReader(data))
+		r, err := Sweep.Read(bytes.NewReader(data))
 		if err != nil {
 			return
 		}
-		render(t, Table, r)
-		render(t, HTML, r)
+		render(t, Sweep.Table, r)
+		render(t, Sweep.HTML, r)
 		csvRows(t, r)
 		plotTexts(t, r)
-		_ = JSON(io.Discard, r) // it refuses some time zones that it can read
+		_ = Sweep.JSON(io.Discard, r) // it refuses some time zones that it can read
 	})
 }

@@ -7,8 +7,6 @@ import (
 	"slices"
 	"strings"
 	"unicode/utf8"
-
-	"github.com/ipoibd/ipoibd/bench/internal/record"
 )
 
 // legend goes with the tables.
@@ -16,9 +14,7 @@ const legend = `Figures are means over the repeats, and counts are for one run o
 	`Latencies are round trips of probes sent beside the load; between two hosts the messages are the probes, from post to completion. ` +
 	`SRQ size is the fixed count of buffers, or the policy's floor.`
 
-// Table writes r for a terminal of 120 columns.
-func Table(w io.Writer, r record.Result) error { return sweepDocument(r).table(w) }
-
+// table writes for a terminal of 120 columns.
 func (d document) table(w io.Writer) error {
 	out := bufio.NewWriter(w)
 	say := func(paragraphs ...string) {

@@ -11,7 +11,7 @@ import (
 )
 
 func TestTable(t *testing.T) {
-	table := render(t, Table, resultOf(profileRows()...))
+	table := render(t, Sweep.Table, resultOf(profileRows()...))
 	mustHave(t, "the table", table,
 		"== Stalls == Settings: bulk traffic, 32 senders, 1 flow each, congestion cubic, stall 50ms, 450ms between stalls, load 3s, SRQ limit 256MiB, ACK retry 6, 3 runs.",
 		"1 kernel fixed 256 0 (655.36ms) 0 3.31 3.23..3.39 0.438 18.3 110 1.2 0.970",
@@ -37,7 +37,7 @@ func TestUnknownIsNotZero(t *testing.T) {
 		return record.Row{Case: record.Case{Profile: p}, Figures: map[record.Figure]*record.Stat{record.RNRNaks: naks, record.Goodput: nil}}
 	}
 	r := resultOf(row("a", nil), row("b", &record.Stat{}), row("c", &record.Stat{Mean: 0.001}))
-	table := render(t, Table, r)
+	table := render(t, Sweep.Table, r)
 	mustHave(t, "the table", table, "RNR # profile NAKs 1 a - 2 b 0 3 c 0.001")
 	mustLack(t, "the table", table, "goodput")
 	mustHave(t, "the summary", strings.Join(plotTexts(t, r)["summary.svg"], " "), "RNR NAKs in a run - 0 0.001")
@@ -50,7 +50,7 @@ func TestTableWidth(t *testing.T) {
 		rows = append(rows, record.Row{Case: c, Figures: rows[0].Figures})
 	}
 	for _, r := range []record.Result{sampleResult(), resultOf(rows...)} {
-		for line := range strings.SplitSeq(render(t, Table, r), "\n") {
+		for line := range strings.SplitSeq(render(t, Sweep.Table, r), "\n") {
 			if n := utf8.RuneCountInString(line); n > 120 {
 				t.Errorf("%d columns: %s", n, line)
 			}

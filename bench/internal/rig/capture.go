@@ -15,6 +15,7 @@ import (
 	"github.com/gopacket/gopacket/pcapgo"
 	"golang.org/x/sys/unix"
 
+	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 	"github.com/ipoibd/ipoibd/internal/host"
 	"github.com/ipoibd/ipoibd/internal/roce"
 )
@@ -33,7 +34,7 @@ var notData = []unix.SockFilter{
 	{Code: unix.BPF_JMP | unix.BPF_JEQ, K: unix.ETH_P_IP, Jf: 3},
 	{Code: unix.BPF_LD | unix.BPF_B | unix.BPF_ABS, K: opcodeAt},
 	{Code: unix.BPF_JMP | unix.BPF_JGE, K: uint32(roce.Acknowledge), Jf: 1},
-	{Code: unix.BPF_RET, K: underlayMTU},
+	{Code: unix.BPF_RET, K: testbed.MTU},
 	{Code: unix.BPF_RET, K: 0},
 }
 

@@ -6,32 +6,18 @@
 package rig
 
 import (
-	"fmt"
 	"math/bits"
-	"net/netip"
-	"time"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/ipoibd/ipoibd/bench/internal/affinity"
 	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/daemon"
 	"github.com/ipoibd/ipoibd/internal/host"
 	"github.com/ipoibd/ipoibd/internal/station"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
-)
-
-const (
-	underlayMTU = 9000
-	// A limited link's queue holds linkQueue of its time, and four of the largest segmented sends.
-	linkQueue   = 20 * time.Millisecond
-	largestSend = 80 << 10
-	// Its bucket passes such a send whole, unless that is over linkBurst of its time: a run would beat the rate.
-	linkBurst   = 10 * time.Millisecond
-	leastBucket = 10 << 10 // a frame
 )
 
 // network is the hosts of one run.
@@ -43,10 +29,10 @@ type network struct {
 }
 
 // newNetwork starts the daemons. If offload is false, each packet crosses the bridge by itself.
-func newNetwork(c record.Case, offload bool, cpus *affinity.CPUs) (_ *network, err error) {
+func newNetwork(c record.Case, offload bool, cpus *testbed.CPUs) (_ *network, err error) {
 	n := &network{}
-	if n.ethernet, err = host.NewNetwork(underlayMTU); err != nil {
-		return nil, fmt.Errorf("%w: the harness needs root, or user namespaces that may make networks", err)
+	if n.ethernet, err = host.NewNetwork(testbed.MTU); err != nil {
+		return nil, testbed.WithCure(err)
 	}
 	defer func() {
 		if err != nil {
@@ -59,8 +45,8 @@ func newNetwork(c record.Case, offload bool, cpus *affinity.CPUs) (_ *network, e
 		SRQ:       srq.Config{Policy: c.Policy, Size: c.SRQSize, MemoryLimit: c.SRQMemory},
 		NoOffload: c.MSS != 0, // or else segments of any size would cross 64 KiB at a time
 	}}
-	for id := range byte(c.Senders + 2) {
-		h, err := n.ethernet.AddHost(netip.PrefixFrom(netip.AddrFrom4([4]byte{192, 0, 2, id + 1}), 24))
+	for id := range c.Senders + 2 {
+		h, err := n.ethernet.AddHost(testbed.Underlay(id))
 		if err != nil {
 			return nil, err
 		}
@@ -68,34 +54,14 @@ func newNetwork(c record.Case, offload bool, cpus *affinity.CPUs) (_ *network, e
 		if id < 2 {
 			settle = cpus.PinGoroutine // the bystander too, or probes would measure the senders' wait for a CPU
 		}
-		s, err := station.Start(h, netip.PrefixFrom(netip.AddrFrom4([4]byte{198, 51, 100, id + 1}), 24), config, settle)
+		s, err := station.Start(h, testbed.Overlay(id), config, settle)
 		if err != nil {
 			return nil, err
 		}
 		n.all = append(n.all, s)
 	}
 	n.receiver, n.bystander, n.senders = n.all[0], n.all[1], n.all[2:]
-	return n, Limit(n.ethernet, n.receiver.Host, c.Rate)
-}
-
-// Limit slows the switch's port toward a host.
-func Limit(ethernet *host.Network, to *host.Host, bitsPerSecond int64) error {
-	if bitsPerSecond == 0 {
-		return nil
-	}
-	rate, sw := uint64(bitsPerSecond/8), ethernet.Switch.Netlink()
-	bucket := min(largestSend, max(leastBucket, uint32(float64(rate)*linkBurst.Seconds())))
-	port, err := sw.LinkByName(ethernet.Port(to))
-	if err == nil {
-		err = sw.QdiscAdd(&netlink.Tbf{
-			QdiscAttrs: netlink.QdiscAttrs{LinkIndex: port.Attrs().Index, Handle: netlink.MakeHandle(1, 0), Parent: netlink.HANDLE_ROOT},
-			Rate:       rate, Buffer: netlink.Xmittime(rate, bucket), Limit: uint32(float64(rate)*linkQueue.Seconds()) + 4*largestSend,
-		})
-	}
-	if err != nil {
-		return fmt.Errorf("limit the link's rate (%w): the kernel needs sch_tbf", err)
-	}
-	return nil
+	return n, testbed.Limit(n.ethernet, n.receiver.Host, c.Rate)
 }
 
 // stop ends the daemons, all at once: each waits for the kernel to remove its TAP.

@@ -8,8 +8,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/ipoibd/ipoibd/bench/internal/affinity"
 	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 	"github.com/ipoibd/ipoibd/internal/host"
 	"github.com/ipoibd/ipoibd/internal/traffic"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -66,7 +66,7 @@ func (r Rig) Run(ctx context.Context, c record.Case) (_ record.Trial, err error)
 	// Each daemon gets a thread, as it would in a process of its own.
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(runtime.NumCPU() + c.Senders + 2))
 	// A real receiver has a CPU of its own. Among dozens of busy threads it would get a sliver of one, and never catch up after a stall.
-	cpus, err := affinity.Reserve()
+	cpus, err := testbed.ReserveCPU()
 	if err != nil {
 		return record.Trial{}, err
 	}
@@ -152,7 +152,7 @@ func (u *run) burst(ctx context.Context) {
 	running.Go(func() { u.prober.Send(ctx) })
 	running.Go(func() { u.stall(ctx, start) })
 
-	for len(u.load.streams) > 0 && sleep(ctx, sampleEvery+time.Duration(len(u.load.streams))*50*time.Microsecond) {
+	for len(u.load.streams) > 0 && testbed.Sleep(ctx, sampleEvery+time.Duration(len(u.load.streams))*50*time.Microsecond) == nil {
 		u.raise(record.PeakWindows, float64(u.load.windows()))
 	}
 	<-ctx.Done()
@@ -165,7 +165,7 @@ func (u *run) burst(ctx context.Context) {
 
 func (u *run) stall(ctx context.Context, start time.Time) {
 	for at := u.StallGap; u.Stall > 0 && (at+u.Stall).Duration() <= u.Duration.Duration(); at += u.Stall + u.StallGap {
-		if !sleep(ctx, time.Until(start.Add(at.Duration()))) {
+		if testbed.Sleep(ctx, time.Until(start.Add(at.Duration()))) != nil {
 			return
 		}
 		u.receiver.Stall.Hold(u.Stall.Duration())
@@ -178,7 +178,7 @@ func (u *run) pause(ctx context.Context) {
 		u.trial.Figures[record.TCPLost] += float64(u.load.finish(ctx, end))
 		u.load = nil
 	}
-	sleep(ctx, time.Until(end))
+	_ = testbed.Sleep(ctx, time.Until(end)) // the caller looks at ctx
 	if s, err := u.receiver.Status(); err == nil {
 		u.raise(record.RestPosted, float64(s.SRQ.Posted))
 	}
@@ -186,14 +186,4 @@ func (u *run) pause(ctx context.Context) {
 
 func (u *run) raise(f record.Figure, value float64) {
 	u.trial.Figures[f] = max(u.trial.Figures[f], value)
-}
-
-// sleep reports whether d passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
 }

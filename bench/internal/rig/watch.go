@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 	"github.com/ipoibd/ipoibd/internal/station"
 )
 
@@ -25,7 +26,7 @@ func startWatch(receiver *station.Station) *watch {
 	go func() {
 		defer close(ended)
 		start := time.Now()
-		for w.sample(receiver, start); sleep(ctx, sampleEvery); {
+		for w.sample(receiver, start); testbed.Sleep(ctx, sampleEvery) == nil; {
 			w.sample(receiver, start)
 		}
 		w.sample(receiver, start)

@@ -13,6 +13,7 @@ import (
 	"gonum.org/v1/gonum/floats"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 	"github.com/ipoibd/ipoibd/internal/traffic"
 )
 
@@ -28,18 +29,14 @@ const (
 )
 
 func underLoss(ctx context.Context, t *trial) (figures, error) {
-	f, err := t.open(ctx, 0, 1)
-	if err != nil {
-		return nil, err
-	}
-	clean, err := t.rates(ctx, settling, f)
+	clean, err := t.rates(ctx, settling, t.along(0, 1))
 	if err == nil {
 		err = t.lose(ctx, lossOneIn)
 	}
 	if err != nil {
 		return nil, err
 	}
-	lossy, err := t.rates(ctx, settling, f)
+	lossy, err := t.rates(ctx, settling)
 	if err != nil {
 		return nil, err
 	}
@@ -47,11 +44,7 @@ func underLoss(ctx context.Context, t *trial) (figures, error) {
 }
 
 func throughWire(ctx context.Context, t *trial) (figures, error) {
-	f, err := t.open(ctx, 0, 1)
-	if err != nil {
-		return nil, err
-	}
-	rates, err := t.rates(ctx, slowStart, f)
+	rates, err := t.rates(ctx, slowStart, t.along(0, 1))
 	if err != nil {
 		return nil, err
 	}
@@ -63,15 +56,7 @@ func throughWire(ctx context.Context, t *trial) (figures, error) {
 }
 
 func besideRival(ctx context.Context, t *trial) (figures, error) {
-	f, err := t.open(ctx, 0, 1)
-	if err != nil {
-		return nil, err
-	}
-	rival, err := t.openTo(ctx, 2, 1, underlayAddr(1))
-	if err != nil {
-		return nil, err
-	}
-	rates, err := t.rates(ctx, slowStart, f, rival)
+	rates, err := t.rates(ctx, slowStart, t.along(0, 1), route{2, 1, testbed.Underlay(1).Addr()})
 	if err != nil {
 		return nil, err
 	}
@@ -80,12 +65,11 @@ func besideRival(ctx context.Context, t *trial) (figures, error) {
 }
 
 func incast(ctx context.Context, t *trial) (figures, error) {
+	var routes []route
 	for from := 1; from < len(t.hosts); from++ {
-		if _, err := t.open(ctx, from, 0); err != nil {
-			return nil, err
-		}
+		routes = append(routes, t.along(from, 0))
 	}
-	rates, err := t.rates(ctx, settling, t.flows...)
+	rates, err := t.rates(ctx, settling, routes...)
 	if err != nil {
 		return nil, err
 	}
@@ -94,7 +78,7 @@ func incast(ctx context.Context, t *trial) (figures, error) {
 }
 
 func pingBesideBulk(ctx context.Context, t *trial) (figures, error) {
-	if err := errors.Join(t.warm(ctx, 2), t.serveIperf3(ctx)); err != nil {
+	if err := t.warm(ctx, 2); err != nil {
 		return nil, err
 	}
 	near, far, err := traffic.ConnectUDP(t.hosts[0], t.hosts[2], t.addr(0), t.addr(2))
@@ -115,7 +99,7 @@ func pingBesideBulk(ctx context.Context, t *trial) (figures, error) {
 	})
 	// The probes begin after the flow, and end before it.
 	const margin = 200 * time.Millisecond
-	_ = sleep(ctx, margin) // the others find out
+	_ = testbed.Sleep(ctx, margin) // the others find out
 	all.Go(func() error {
 		out, err := run(ctx, t.hosts[0], words("env LC_ALL=C ping -n -i %v -c %d %v", pingEvery.Seconds(), (t.load-2*margin)/pingEvery, t.addr(2))...)
 		if err == nil {
@@ -129,39 +113,26 @@ func pingBesideBulk(ctx context.Context, t *trial) (figures, error) {
 	if err := all.Wait(); err != nil {
 		return nil, err
 	}
-	var seconds []float64
 	_, echoes := echo.Result()
-	for _, d := range echoes {
-		seconds = append(seconds, d.Seconds())
-	}
-	if found[record.Goodput] = got.bitsPerSecond(); len(seconds) > 0 {
-		found[record.EchoP99] = quantile(0.99, seconds)
-	}
+	found[record.Goodput], found[record.EchoP99] = got.bitsPerSecond(), record.Percentile(0.99, echoes)
 	return found, nil
 }
 
 func withPeerFrozen(ctx context.Context, t *trial) (figures, error) {
-	other, err := t.open(ctx, 0, 1)
+	alone, err := t.rates(ctx, settling, t.along(0, 1))
 	if err != nil {
 		return nil, err
 	}
-	alone, err := t.rates(ctx, settling, other)
+	before, err := t.rates(ctx, settling, t.along(0, 2))
 	if err != nil {
 		return nil, err
 	}
-	victim, err := t.open(ctx, 0, 2)
-	if err != nil {
-		return nil, err
-	}
-	before, err := t.rates(ctx, settling, other, victim)
-	if err != nil {
-		return nil, err
-	}
-	daemon := t.daemons[2].cmd.Process
+	frozen, daemon := t.timed[1], t.daemons[2].cmd.Process
+	t.timed = t.timed[:1] // its loss is a figure, and no failure
 	if err := daemon.Signal(syscall.SIGSTOP); err != nil {
 		return nil, err
 	}
-	during, err := t.rates(ctx, 0, other)
+	during, err := t.rates(ctx, 0)
 	if err := errors.Join(err, daemon.Signal(syscall.SIGCONT)); err != nil {
 		return nil, err
 	}
@@ -170,7 +141,7 @@ func withPeerFrozen(ctx context.Context, t *trial) (figures, error) {
 		record.Kept: during[0] / before[0], record.KeptOfAlone: during[0] / alone[0],
 	}
 	// The sender is still blocked in mid-write, so what finish waits for has to cross after the thaw.
-	if thawed := time.Now(); victim.finish(ctx) == nil {
+	if thawed := time.Now(); frozen.finish(ctx) == nil {
 		found[record.TCPLost], found[record.CatchUp] = 0, time.Since(thawed).Seconds()
 	}
 	return found, nil
@@ -182,13 +153,13 @@ func atRest(ctx context.Context, t *trial) (figures, error) {
 	for first := 1; first <= peers; first += restingBatch {
 		before := len(t.flows)
 		for peer := first; peer < min(first+restingBatch, peers+1); peer++ {
-			for _, ends := range [][2]int{{0, peer}, {peer, 0}} {
-				if _, err := t.open(ctx, ends[0], ends[1]); err != nil {
+			for _, r := range []route{t.along(0, peer), t.along(peer, 0)} {
+				if _, err := t.open(ctx, r); err != nil {
 					return nil, err
 				}
 			}
 		}
-		if err := sleep(ctx, t.load); err != nil {
+		if err := testbed.Sleep(ctx, t.load); err != nil {
 			return nil, err
 		}
 		var finishing errgroup.Group
@@ -199,7 +170,7 @@ func atRest(ctx context.Context, t *trial) (figures, error) {
 			return nil, fmt.Errorf("a TCP connection was lost: %w", err)
 		}
 	}
-	if err := sleep(ctx, resting); err != nil {
+	if err := testbed.Sleep(ctx, resting); err != nil {
 		return nil, err
 	}
 	proc, err := procfs.NewProc(t.daemons[0].cmd.Process.Pid)

@@ -1,5 +1,4 @@
-// Package affinity reserves a CPU for what is being measured.
-package affinity
+package testbed
 
 import (
 	"errors"
@@ -14,8 +13,8 @@ import (
 // CPUs is those that this process may use, split into one and the rest. If there is only one, it is both.
 type CPUs struct{ all, reserved, rest unix.CPUSet }
 
-// Reserve keeps this process, and those that it starts, off one CPU until Release.
-func Reserve() (*CPUs, error) {
+// ReserveCPU keeps this process, and those that it starts, off one CPU until Release.
+func ReserveCPU() (*CPUs, error) {
 	c := &CPUs{}
 	if err := unix.SchedGetaffinity(0, &c.all); err != nil {
 		return nil, os.NewSyscallError("sched_getaffinity", err)
