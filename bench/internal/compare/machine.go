@@ -32,14 +32,14 @@ func cpuTime(f func() error) (float64, error) {
 	return busy(after) - busy(before), errors.Join(err, early, late)
 }
 
-// survey reads the kernel's settings that the figures depend on, and warns of a machine that will spoil them.
-func (p *Plan) survey(ctx context.Context) error {
-	const watch, mostBusy = 500 * time.Millisecond, 0.2
+// checkMachine reads the kernel's settings that the figures depend on, and warns of a machine that will spoil them.
+func (p *Plan) checkMachine(ctx context.Context) error {
+	const watch, maxBusy = 500 * time.Millisecond, 0.2
 	busy, err := cpuTime(func() error { return testbed.Sleep(ctx, watch) })
 	if err != nil {
 		return err
 	}
-	if cores := busy / watch.Seconds(); cores > mostBusy {
+	if cores := busy / watch.Seconds(); cores > maxBusy {
 		p.warn(fmt.Sprintf("Other work kept %.1f cores busy just before the run, so the figures are doubtful.", cores))
 	}
 

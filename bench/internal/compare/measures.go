@@ -32,8 +32,8 @@ func (m *measure) suits(p *path) bool {
 }
 
 const (
-	bottleneck = 100e6
-	longWay    = 40 * time.Millisecond
+	bottleneck   = 100e6
+	wanRoundTrip = 40 * time.Millisecond
 	// restingBatch is how many peers send at once before memory is read.
 	restingBatch = 9
 
@@ -90,19 +90,19 @@ var measures = []*measure{{
 	loads: 1, load: 5 * time.Second, overhead: slowStart + settling,
 }, {
 	name: "delay", title: "A 40 ms round trip", method: "One TCP flow through " + delayMethod + ". The filter's own speed is the limit." + singleMethod,
-	wire: wire{hosts: 2, single: true, roundTrip: longWay}, tools: []*tool{wirefilter, vdePlug}, run: throughWire,
+	wire: wire{hosts: 2, single: true, roundTrip: wanRoundTrip}, tools: []*tool{wirefilter, vdePlug}, run: throughWire,
 	paths: connectedAnd(record.Underlay), countsErrors: true,
 	loads: 1, load: 5 * time.Second, overhead: slowStart + 2*settling,
 }, {
 	name: "wan", title: "The bottleneck and the round trip together",
 	method: "One TCP flow through " + delayMethod + ", and then " + bottleneckMethod + "." + singleMethod,
-	wire:   wire{hosts: 2, single: true, rate: bottleneck, roundTrip: longWay}, tools: []*tool{wirefilter, vdePlug}, run: throughWire,
+	wire:   wire{hosts: 2, single: true, rate: bottleneck, roundTrip: wanRoundTrip}, tools: []*tool{wirefilter, vdePlug}, run: throughWire,
 	paths: connectedAnd(record.Underlay), countsErrors: true,
 	loads: 1, load: 5 * time.Second, overhead: slowStart + 2*settling,
 }, {
 	name: "share", title: "Sharing the bottleneck with TCP",
 	method: "One TCP flow on the path, and one from a third host on the bare underlay, through " + bottleneckMethod + "." + singleMethod,
-	wire:   wire{hosts: 3, single: true, rate: bottleneck}, run: besideRival, paths: connectedAnd(record.Underlay), countsErrors: true,
+	wire:   wire{hosts: 3, single: true, rate: bottleneck}, run: besideTCP, paths: connectedAnd(record.Underlay), countsErrors: true,
 	loads: 1, load: 5 * time.Second, overhead: slowStart + settling,
 }, {
 	name: "incast", title: "Eight senders into one receiver", method: "One TCP flow from each of eight hosts on a bridge.",

@@ -28,9 +28,9 @@ func parseIperf3(out string) (transfer, error) {
 	err := json.NewDecoder(strings.NewReader(out[max(0, strings.IndexByte(out, '{')):])).Decode(&result)
 	switch got := result.End.Received; {
 	case result.Error != "":
-		return transfer{}, errors.New("iperf3: " + lastWords(result.Error))
+		return transfer{}, errors.New("iperf3: " + outputTail(result.Error))
 	case err != nil:
-		return transfer{}, errors.New("iperf3 gave no result: " + lastWords(out))
+		return transfer{}, errors.New("iperf3 gave no result: " + outputTail(out))
 	case got == nil || got.Bytes < 0 || got.Seconds < 1e-3:
 		return transfer{}, errors.New("iperf3 does not say what was received: use version 3.11 or later")
 	default:
@@ -48,7 +48,7 @@ func parseSockperf(out string) (figures, error) {
 		found[map[string]record.Figure{"50": record.P50, "99": record.P99}[match[1]]] = micros / 1e6
 	}
 	if len(found) < 2 {
-		return nil, errors.New("sockperf gave no round trips: " + lastWords(out))
+		return nil, errors.New("sockperf gave no round trips: " + outputTail(out))
 	}
 	return found, nil
 }
@@ -70,7 +70,7 @@ func parsePing(out string) (figures, error) {
 		sent, _ = strconv.Atoi(match[1])
 	}
 	if len(trips) == 0 || len(trips) > sent {
-		return nil, errors.New("ping gave no round trips: " + lastWords(out))
+		return nil, errors.New("ping gave no round trips: " + outputTail(out))
 	}
 	return figures{
 		record.P50: record.Percentile(0.5, trips), record.P99: record.Percentile(0.99, trips),
@@ -99,7 +99,7 @@ func parseStatus(out string) (s status, err error) {
 		}
 	}
 	if err := json.Unmarshal([]byte(out), &report); err != nil || len(report.Interfaces) != 1 {
-		return s, fmt.Errorf("this is not the status of one interface: %s", lastWords(out))
+		return s, fmt.Errorf("this is not the status of one interface: %s", outputTail(out))
 	}
 	ifc := report.Interfaces[0]
 	s.qpErrors = ifc.Counters.RNR + ifc.Counters.Retry

@@ -108,7 +108,7 @@ func FuzzParsers(f *testing.F) {
 		}
 		_, statusErr := parseStatus(out)
 		for _, err := range []error{iperf3Err, sockperfErr, pingErr, statusErr} {
-			if err != nil && (len(err.Error()) > 2*mostQuoted || strings.ContainsFunc(err.Error(), unicode.IsControl)) {
+			if err != nil && (len(err.Error()) > 2*maxQuoted || strings.ContainsFunc(err.Error(), unicode.IsControl)) {
 				t.Errorf("the error is %q", err)
 			}
 		}

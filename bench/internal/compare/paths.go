@@ -91,8 +91,8 @@ func (t *trial) startDaemon(ctx context.Context, i int, cmd *exec.Cmd) (netlink.
 	return link, err
 }
 
-// raise brings a host's end of the path up, and notes how it was made.
-func (t *trial) raise(i int, link netlink.Link, mtu int, how string) error {
+// linkUp brings a host's end of the path up, and notes how it was made.
+func (t *trial) linkUp(i int, link netlink.Link, mtu int, how string) error {
 	if i == 0 {
 		t.settings = fmt.Sprintf("%s; MTU %d", how, mtu)
 	}
@@ -115,7 +115,7 @@ func startVXLAN(_ context.Context, t *trial, i int) error {
 	if err := n.LinkAdd(link); err != nil {
 		return fmt.Errorf("make a VXLAN interface (%w): the kernel needs its vxlan module", err)
 	}
-	return t.raise(i, link, t.measure.wire.mtu()-overhead, "VXLAN with learning, UDP checksums and all offloads")
+	return t.linkUp(i, link, t.measure.wire.mtu()-overhead, "VXLAN with learning, UDP checksums and all offloads")
 }
 
 // startSocat leaves large frames to IP's fragmentation, which is fastest, unless the wire is to lose packets.
@@ -132,5 +132,5 @@ func startSocat(ctx context.Context, t *trial, i int) error {
 	if err != nil {
 		return err
 	}
-	return t.raise(i, link, mtu, strings.Join(line, " "))
+	return t.linkUp(i, link, mtu, strings.Join(line, " "))
 }

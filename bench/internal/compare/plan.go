@@ -33,15 +33,15 @@ type Plan struct {
 	Other      string
 	OtherFlags []string
 
-	contests    []contest
+	selections  []selection
 	socketLimit int
 	warnings    []string
 	// handicapped paths are measured, but beating one meets no target.
 	handicapped []record.Path
 }
 
-// contest is a measure, with the paths that take part.
-type contest struct {
+// selection is a measure, with the paths that take part.
+type selection struct {
 	*measure
 	paths []*path
 }
@@ -87,9 +87,9 @@ func (p *Plan) Check() error {
 	if !hasOther && len(named) < len(paths) && slices.ContainsFunc(named, func(p *path) bool { return p.name == record.Other }) {
 		return errors.New("the path other is a second ipoibd: name it with --other FILE, or --other-flags")
 	}
-	p.contests = nil
+	p.selections = nil
 	for _, m := range chosen {
-		c := contest{measure: m}
+		c := selection{measure: m}
 		for _, each := range paths {
 			wanted := slices.Contains(m.paths, each.name)
 			if each.name == record.Other {
@@ -104,7 +104,7 @@ func (p *Plan) Check() error {
 		if len(c.paths) == 0 {
 			return fmt.Errorf("none of these paths suits the measure %s: add connected to --paths", m.name)
 		}
-		p.contests = append(p.contests, c)
+		p.selections = append(p.selections, c)
 	}
 	return nil
 }
@@ -113,10 +113,10 @@ func (p *Plan) warn(text string) { p.warnings = append(p.warnings, text) }
 
 // Prepare follows Check. It leaves out what cannot run here, and returns warnings that say so.
 func (p *Plan) Prepare(ctx context.Context) (warnings []string, err error) {
-	if err := p.survey(ctx); err != nil {
+	if err := p.checkMachine(ctx); err != nil {
 		return nil, err
 	}
-	p.contests = slices.DeleteFunc(p.contests, func(c contest) bool {
+	p.selections = slices.DeleteFunc(p.selections, func(c selection) bool {
 		err := findAll(c.tools)
 		if err != nil {
 			p.warn(fmt.Sprintf("The measure %s is left out, as %v.", c.name, err))
@@ -124,21 +124,21 @@ func (p *Plan) Prepare(ctx context.Context) (warnings []string, err error) {
 		return err != nil
 	})
 	for _, each := range paths {
-		if !slices.ContainsFunc(p.contests, func(c contest) bool { return slices.Contains(c.paths, each) }) {
+		if !slices.ContainsFunc(p.selections, func(c selection) bool { return slices.Contains(c.paths, each) }) {
 			continue
 		}
-		switch err := p.try(ctx, each); {
+		switch err := p.probe(ctx, each); {
 		case err == nil:
 		case each.name.IsIpoibd() || ctx.Err() != nil:
 			return p.warnings, fmt.Errorf("the path %s does not start: %w", each.name, err)
 		default:
 			p.warn(fmt.Sprintf("The path %s is left out, as %v.", each.name, err))
-			for i := range p.contests {
-				p.contests[i].paths = slices.DeleteFunc(p.contests[i].paths, func(other *path) bool { return other == each })
+			for i := range p.selections {
+				p.selections[i].paths = slices.DeleteFunc(p.selections[i].paths, func(other *path) bool { return other == each })
 			}
 		}
 	}
-	if p.contests = slices.DeleteFunc(p.contests, func(c contest) bool { return len(c.paths) == 0 }); len(p.contests) == 0 {
+	if p.selections = slices.DeleteFunc(p.selections, func(c selection) bool { return len(c.paths) == 0 }); len(p.selections) == 0 {
 		return p.warnings, errors.New("nothing is left to measure")
 	}
 	return p.warnings, nil
@@ -153,8 +153,8 @@ func findAll(tools []*tool) error {
 	return nil
 }
 
-// try finds out before a long run whether a path carries anything.
-func (p *Plan) try(ctx context.Context, each *path) error {
+// probe finds out before a long run whether a path carries anything.
+func (p *Plan) probe(ctx context.Context, each *path) error {
 	if err := findAll(each.tools); err != nil {
 		return err
 	}

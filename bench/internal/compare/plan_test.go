@@ -34,7 +34,7 @@ func TestWhoTakesPart(t *testing.T) {
 			continue
 		}
 		var lines []string
-		for _, each := range c.plan.contests {
+		for _, each := range c.plan.selections {
 			line := each.name + ":"
 			for _, p := range each.paths {
 				line += " " + string(p.name)
@@ -53,8 +53,8 @@ func TestRoundsRotate(t *testing.T) {
 		t.Fatal(err)
 	}
 	got := ""
-	for turn := range p.turns() {
-		got += string("abcABC"[3*turn.contest+turn.path])
+	for position := range p.schedule() {
+		got += string("abcABC"[3*position.selection+position.path])
 	}
 	if trials, _ := p.Size(); got != "abcABCbcaBCAcabCAB" || trials != len(got) {
 		t.Errorf("the order of %d trials is %s", trials, got)

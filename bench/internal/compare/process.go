@@ -16,9 +16,9 @@ import (
 )
 
 const (
-	// mostOutput bounds what is kept of a program's output, and mostQuoted what an error shows of it.
-	mostOutput = 4 << 20
-	mostQuoted = 300
+	// maxOutput bounds what is kept of a program's output, and maxQuoted what an error shows of it.
+	maxOutput = 4 << 20
+	maxQuoted = 300
 	// grace is the time from SIGTERM to SIGKILL.
 	grace = 2 * time.Second
 )
@@ -60,7 +60,7 @@ func startProcess(h *host.Host, cmd *exec.Cmd) (*process, error) {
 func (p *process) Write(b []byte) (int, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.out = append(p.out, b[:min(len(b), mostOutput-len(p.out))]...)
+	p.out = append(p.out, b[:min(len(b), maxOutput-len(p.out))]...)
 	return len(b), nil
 }
 
@@ -70,26 +70,26 @@ func (p *process) output() string {
 	return string(p.out)
 }
 
-// gone returns an error, with the program's last words, if it has ended.
-func (p *process) gone() error {
+// exitError returns an error, with the end of the program's output, if it has ended.
+func (p *process) exitError() error {
 	select {
 	case <-p.ended:
-		return fmt.Errorf("%s ended (%v): %s", p.name, p.cmd.ProcessState, lastWords(p.output()))
+		return fmt.Errorf("%s ended (%v): %s", p.name, p.cmd.ProcessState, outputTail(p.output()))
 	default:
 		return nil
 	}
 }
 
-// lastWords returns the end of a program's output as one line, with nothing that a terminal would obey.
-func lastWords(out string) string {
-	out = strings.ToValidUTF8(out[max(0, len(out)-mostQuoted):], "")
+// outputTail returns the end of a program's output as one line, with nothing that a terminal would obey.
+func outputTail(out string) string {
+	out = strings.ToValidUTF8(out[max(0, len(out)-maxQuoted):], "")
 	return strings.Join(strings.FieldsFunc(out, func(r rune) bool { return r == ' ' || !unicode.IsPrint(r) }), " ")
 }
 
 // await waits until the program has made ready true.
 func (p *process) await(ctx context.Context, ready func() bool) error {
 	for !ready() {
-		if err := p.gone(); err != nil {
+		if err := p.exitError(); err != nil {
 			return err
 		}
 		if err := testbed.Sleep(ctx, 5*time.Millisecond); err != nil {
@@ -110,7 +110,7 @@ func run(ctx context.Context, h *host.Host, words ...string) (string, error) {
 		return "", err
 	}
 	if <-p.ended; p.err != nil {
-		err = p.gone()
+		err = p.exitError()
 	}
 	return p.output(), err
 }

@@ -12,16 +12,16 @@ import (
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
-// turn is a trial's place in a run: its round, and its indices into the contests and their paths.
-type turn struct{ round, contest, path int }
+// position is a trial's place in a run: its round, and its indices into the selections and their paths.
+type position struct{ round, selection, path int }
 
-// turns returns the order of the trials. Each round starts one path later, so that none always goes first.
-func (p *Plan) turns() iter.Seq[turn] {
-	return func(yield func(turn) bool) {
+// schedule returns the order of the trials. Each round starts one path later, so that none always goes first.
+func (p *Plan) schedule() iter.Seq[position] {
+	return func(yield func(position) bool) {
 		for round := range p.Rounds {
-			for i, c := range p.contests {
+			for i, c := range p.selections {
 				for j := range c.paths {
-					if !yield(turn{round, i, (j + round) % len(c.paths)}) {
+					if !yield(position{round, i, (j + round) % len(c.paths)}) {
 						return
 					}
 				}
@@ -30,11 +30,11 @@ func (p *Plan) turns() iter.Seq[turn] {
 	}
 }
 
-func (p *Plan) loadOf(c contest) time.Duration { return cmp.Or(p.Load, c.load) }
+func (p *Plan) loadOf(c selection) time.Duration { return cmp.Or(p.Load, c.load) }
 
 // Size returns the number of trials, and about how long they will take.
 func (p *Plan) Size() (trials int, estimate time.Duration) {
-	for _, c := range p.contests {
+	for _, c := range p.selections {
 		n := p.Rounds * len(c.paths)
 		trials, estimate = trials+n, estimate+time.Duration(n)*c.cost(p.loadOf(c))
 	}
@@ -44,22 +44,22 @@ func (p *Plan) Size() (trials int, estimate time.Duration) {
 // Run follows Prepare. It has step run each trial, and returns what was found
 // before ctx ended. A trial that fails is recorded, and the others go on.
 func (p *Plan) Run(ctx context.Context, step func(label string, cost time.Duration, run func())) record.Comparison {
-	result := p.blank(ctx)
-	for turn := range p.turns() {
-		c := p.contests[turn.contest]
-		t := &trial{Plan: p, measure: c.measure, path: c.paths[turn.path], load: p.loadOf(c)}
+	result := p.newResult(ctx)
+	for position := range p.schedule() {
+		c := p.selections[position.selection]
+		t := &trial{Plan: p, measure: c.measure, path: c.paths[position.path], load: p.loadOf(c)}
 		var (
 			found figures
 			err   error
 		)
-		step(fmt.Sprintf("round %d: %s, %s", turn.round+1, c.name, t.path.name), c.cost(t.load), func() { found, err = t.run(ctx) })
+		step(fmt.Sprintf("round %d: %s, %s", position.round+1, c.name, t.path.name), c.cost(t.load), func() { found, err = t.run(ctx) })
 		if ctx.Err() != nil {
 			break
 		}
 		result.Finished++
-		o := &result.Measures[turn.contest].Paths[turn.path]
+		o := &result.Measures[position.selection].Paths[position.path]
 		if o.Settings = cmp.Or(t.settings, o.Settings); err != nil {
-			o.Failures = append(o.Failures, fmt.Sprintf("round %d: %v", turn.round+1, err))
+			o.Failures = append(o.Failures, fmt.Sprintf("round %d: %v", position.round+1, err))
 		} else {
 			o.Add(found)
 		}
@@ -68,8 +68,8 @@ func (p *Plan) Run(ctx context.Context, step func(label string, cost time.Durati
 	return result
 }
 
-// blank returns a result that has all but its figures.
-func (p *Plan) blank(ctx context.Context) record.Comparison {
+// newResult returns a result that has all but its figures.
+func (p *Plan) newResult(ctx context.Context) record.Comparison {
 	r := record.Comparison{
 		Version: record.Version, Benchmark: record.Compare, Started: time.Now().UTC().Truncate(time.Second),
 		Machine: record.ThisMachine(verbs.Soft, "", true), Rounds: p.Rounds, Congestion: p.Congestion, SocketBuffer: p.socketLimit,
@@ -77,7 +77,7 @@ func (p *Plan) blank(ctx context.Context) record.Comparison {
 	}
 	r.Planned, _ = p.Size()
 	var used []*tool
-	for _, c := range p.contests {
+	for _, c := range p.selections {
 		m := record.Measure{Name: c.name, Title: c.title, Method: c.method, Seconds: record.Seconds(p.loadOf(c).Seconds())}
 		used = append(used, c.tools...)
 		for _, each := range c.paths {
@@ -93,7 +93,7 @@ func (p *Plan) blank(ctx context.Context) record.Comparison {
 	}
 	if p.Other != "" {
 		version, _ := command(ctx, p.Other, "--version").Output() // it has run already
-		r.Tools = append(r.Tools, "other "+lastWords(string(version)))
+		r.Tools = append(r.Tools, "other "+outputTail(string(version)))
 	}
 	return r
 }

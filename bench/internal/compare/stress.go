@@ -55,7 +55,7 @@ func throughWire(ctx context.Context, t *trial) (figures, error) {
 	return found, nil
 }
 
-func besideRival(ctx context.Context, t *trial) (figures, error) {
+func besideTCP(ctx context.Context, t *trial) (figures, error) {
 	rates, err := t.rates(ctx, slowStart, t.along(0, 1), route{2, 1, testbed.Underlay(1).Addr()})
 	if err != nil {
 		return nil, err

@@ -30,7 +30,7 @@ func startTAPs(ctx context.Context, t *trial, i int) error {
 		t.copying.Go(func() { copyFrames(t.taps[0], t.taps[1]) })
 		t.copying.Go(func() { copyFrames(t.taps[1], t.taps[0]) })
 	}
-	return t.raise(i, link, datapath.MaxMTU, "a thread for each direction copies frames, with checksum and TCP segmentation offloads")
+	return t.linkUp(i, link, datapath.MaxMTU, "a thread for each direction copies frames, with checksum and TCP segmentation offloads")
 }
 
 // openTAP keeps the descriptor out of Go's poller, which would wake a second thread for every frame.

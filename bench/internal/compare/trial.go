@@ -17,8 +17,8 @@ import (
 	"github.com/ipoibd/ipoibd/internal/host"
 )
 
-// patience is how much longer than its estimate a trial may take.
-const patience = time.Minute
+// trialMargin is how much longer than its estimate a trial may take.
+const trialMargin = time.Minute
 
 // figures is what one trial found.
 type figures = map[record.Figure]float64
@@ -56,10 +56,10 @@ func (t *trial) addr(i int) netip.Addr {
 
 // run sets the trial up, measures, and removes all that it made.
 func (t *trial) run(ctx context.Context) (figures, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, t.measure.cost(t.load)+patience, errors.New("the trial ran out of time"))
+	ctx, cancel := context.WithTimeoutCause(ctx, t.measure.cost(t.load)+trialMargin, errors.New("the trial ran out of time"))
 	defer t.close()
 	defer cancel()
-	if err := t.lay(ctx); err != nil {
+	if err := t.buildWire(ctx); err != nil {
 		return nil, err
 	}
 	for i := range t.hosts {
@@ -72,12 +72,12 @@ func (t *trial) run(ctx context.Context) (figures, error) {
 	if err == nil {
 		found, err = t.measure.run(ctx, t)
 	}
-	var gone error
+	var exited error
 	for _, p := range t.processes {
-		gone = errors.Join(gone, p.gone())
+		exited = errors.Join(exited, p.exitError())
 	}
-	if gone != nil && ctx.Err() == nil {
-		return nil, gone // which is the cause of whatever else went wrong
+	if exited != nil && ctx.Err() == nil {
+		return nil, exited // which is the cause of whatever else went wrong
 	}
 	if err == nil && t.measure.countsErrors && t.path.name.IsIpoibd() {
 		found[record.QPErrors], err = t.qpErrors(ctx)

@@ -35,8 +35,8 @@ func (w wire) mtu() int {
 	return testbed.MTU
 }
 
-// lay makes the trial's hosts, and its wire.
-func (t *trial) lay(ctx context.Context) error {
+// buildWire makes the trial's hosts, and its wire.
+func (t *trial) buildWire(ctx context.Context) error {
 	w := t.measure.wire
 	if err := t.addHosts(w); err != nil {
 		return testbed.WithCure(err)

@@ -62,7 +62,7 @@ func TestWireDelaysAndLimits(t *testing.T) {
 		return found, err
 	})
 	// A reader that was kept waiting can catch up on a little more than the wire carried meanwhile.
-	if found[record.P50] < (longWay-2*time.Millisecond).Seconds() || found[record.Filled] == 0 || found[record.Filled] > 1.5 {
+	if found[record.P50] < (wanRoundTrip-2*time.Millisecond).Seconds() || found[record.Filled] == 0 || found[record.Filled] > 1.5 {
 		t.Error("the round trip is too short, or the rate is not the bottleneck's")
 	}
 }

@@ -49,7 +49,7 @@ func startWireGuard(ctx context.Context, t *trial, i int) error {
 	if !features["tx-tcp-segmentation"] {
 		how, t.handicap = "wireguard-go without offloads", "This wireguard-go predates its offloads, and is far slower than the current one: "+wireguard.cure+"."
 	}
-	return t.raise(i, link, t.measure.wire.mtu()-overhead, how)
+	return t.linkUp(i, link, t.measure.wire.mtu()-overhead, how)
 }
 
 // configureWireGuard makes every other host a peer.

@@ -14,7 +14,7 @@ import (
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
-// probeTimeout, 268 ms, lets a probe be sent several times within its patience.
+// probeTimeout, 268 ms, lets a probe be sent several times before it is given up.
 const probeTimeout verbs.Timeout = 16
 
 // Client is the sending end. It is for one goroutine.
@@ -22,8 +22,8 @@ type Client struct {
 	config Config
 	self   hello
 	link   *link
-	// carried is the largest path MTU that has been seen to pass.
-	carried verbs.MTU
+	// pathMTU is the largest path MTU that has been seen to pass.
+	pathMTU verbs.MTU
 	checked map[shape]bool
 }
 
@@ -40,23 +40,23 @@ func Dial(ctx context.Context, c Config, host string) (*Client, error) {
 	if host == "" {
 		return nil, errors.New("the host's name is empty: give the server's name or address")
 	}
-	conn, err := (&net.Dialer{Timeout: c.patience()}).DialContext(ctx, "tcp", net.JoinHostPort(host, c.port()))
+	conn, err := (&net.Dialer{Timeout: c.timeout()}).DialContext(ctx, "tcp", net.JoinHostPort(host, c.port()))
 	if err != nil {
 		return nil, dialError(ctx, err, host, c.port())
 	}
-	g, err := greet(ctx, conn, self, c.patience())
-	if errors.Is(err, errStranger) {
+	g, err := handshake(ctx, conn, self, c.timeout())
+	if errors.Is(err, errProtocol) {
 		err = fmt.Errorf("%w: end that program, or give both ends another port", err)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("TCP port %s of %s: %w", c.port(), host, err)
 	}
-	l, err := newLink(g, host, c.patience())
+	l, err := newLink(g, host, c.timeout())
 	if err != nil {
 		return nil, err
 	}
 	client := &Client{config: c, self: self, link: l, checked: map[shape]bool{}}
-	if err := client.explore(ctx); err != nil {
+	if err := client.discoverMTU(ctx); err != nil {
 		l.close(err)
 		return nil, err
 	}
@@ -76,8 +76,8 @@ func dialError(ctx context.Context, err error, host, port string) error {
 	return fmt.Errorf("%s does not answer (%w): check that it is up, and that TCP port %s is let through", host, err, port)
 }
 
-// explore finds the largest path MTU that the network between the ports carries.
-func (c *Client) explore(ctx context.Context) error {
+// discoverMTU finds the largest path MTU that the network between the ports carries.
+func (c *Client) discoverMTU(ctx context.Context) error {
 	here, there := c.self.Port, c.link.peer.Port
 	if err := compatible(here, there, c.link.name); err != nil {
 		return err
@@ -87,8 +87,8 @@ func (c *Client) explore(ctx context.Context) error {
 	} else if !passed {
 		return unreachable(here, c.link, errors.New("TCP passes, but a SEND gets no answer"))
 	}
-	for c.carried = min(here.MTU, there.MTU); c.carried > verbs.MTU256; c.carried-- {
-		if passed, err := c.probe(ctx, c.carried); passed || err != nil {
+	for c.pathMTU = min(here.MTU, there.MTU); c.pathMTU > verbs.MTU256; c.pathMTU-- {
+		if passed, err := c.probe(ctx, c.pathMTU); passed || err != nil {
 			return err
 		}
 	}
@@ -97,7 +97,7 @@ func (c *Client) explore(ctx context.Context) error {
 
 // probe reports whether one full packet is acknowledged.
 func (c *Client) probe(ctx context.Context, mtu verbs.MTU) (bool, error) {
-	t, err := agree(record.Case{
+	t, err := negotiate(record.Case{
 		Policy: srq.Fixed, SRQSize: 1, RNRTimer: 12, RNRRetry: 6, Retry: 6, PathMTU: mtu.Bytes(),
 		AckTimeout: max(probeTimeout, c.self.Port.AckTimeout, c.link.peer.Port.AckTimeout),
 		Flows:      1, SendDepth: 1, Message: mtu.Bytes(), Iterations: 1,
@@ -105,7 +105,7 @@ func (c *Client) probe(ctx context.Context, mtu verbs.MTU) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	sent, _, err := c.trial(ctx, t, true, c.config.patience()/3)
+	sent, _, err := c.trial(ctx, t, true, c.config.timeout()/3)
 	return sent.acked > 0, err
 }
 
@@ -114,11 +114,11 @@ func (c *Client) Machines() (sender, receiver record.Machine) {
 	return c.self.Machine, c.link.peer.Machine
 }
 
-func (c *Client) agree(cs record.Case) (terms, error) {
-	t, err := agree(cs, c.self.Port, c.link.peer.Port)
-	if err == nil && t.mtu > c.carried {
+func (c *Client) negotiate(cs record.Case) (params, error) {
+	t, err := negotiate(cs, c.self.Port, c.link.peer.Port)
+	if err == nil && t.mtu > c.pathMTU {
 		err = fmt.Errorf("the network to %s drops packets of path MTU %v, though both ports carry them: use -m %v, or raise the MTU of the switches and routers between",
-			c.link.name, t.mtu, c.carried)
+			c.link.name, t.mtu, c.pathMTU)
 	}
 	return t, err
 }
@@ -126,7 +126,7 @@ func (c *Client) agree(cs record.Case) (terms, error) {
 // Check says why a case cannot be run, if it cannot. Both ends make its buffers
 // and QPs to find out, once for all the cases that need the same.
 func (c *Client) Check(cs record.Case) error {
-	t, err := c.agree(cs)
+	t, err := c.negotiate(cs)
 	needs := shape{cs.SRQSize, cs.Message, cs.Flows, cs.SendDepth}
 	if err != nil || c.checked[needs] {
 		return err
@@ -138,12 +138,12 @@ func (c *Client) Check(cs record.Case) error {
 
 // Run runs a case once. A QP that fails is replaced, and shows in the figures.
 func (c *Client) Run(ctx context.Context, cs record.Case) (record.Trial, error) {
-	t, err := c.agree(cs)
+	t, err := c.negotiate(cs)
 	if err != nil {
 		return record.Trial{}, err
 	}
-	patience := c.config.patience() + t.Stall.Duration() + t.rnrTimer().Duration() + 2*t.AckTimeout.Duration()
-	sent, got, err := c.trial(ctx, t, false, patience)
+	timeout := c.config.timeout() + t.Stall.Duration() + t.rnrTimer().Duration() + 2*t.AckTimeout.Duration()
+	sent, got, err := c.trial(ctx, t, false, timeout)
 	switch {
 	case err != nil:
 		return record.Trial{}, err
@@ -153,22 +153,22 @@ func (c *Client) Run(ctx context.Context, cs record.Case) (record.Trial, error) 
 		err = fmt.Errorf("%s got %d messages, but %d were sent and %d acknowledged: suspect a card or its driver",
 			c.link.name, got.Messages, sent.posted, sent.acked)
 	default:
-		return sumUp(t, sent, got), nil
+		return summarize(t, sent, got), nil
 	}
 	c.link.close(err)
 	return record.Trial{}, err
 }
 
-// trial sets both ends up, and loads them unless patience is 0. If either end
+// trial sets both ends up, and loads them unless timeout is 0. If either end
 // lacks the resources, the link remains; any later failure closes it.
-func (c *Client) trial(ctx context.Context, t terms, rehearsal bool, patience time.Duration) (tally, *report, error) {
+func (c *Client) trial(ctx context.Context, t params, rehearsal bool, timeout time.Duration) (sendStats, *report, error) {
 	if err := c.link.err(ctx); err != nil {
 		c.link.close(err)
-		return tally{}, nil, err
+		return sendStats{}, nil, err
 	}
 	s, err := newSender(c.config, c.link, t)
 	if err != nil {
-		return tally{}, nil, err
+		return sendStats{}, nil, err
 	}
 	defer s.close()
 
@@ -177,14 +177,14 @@ func (c *Client) trial(ctx context.Context, t terms, rehearsal bool, patience ti
 	switch {
 	case err != nil:
 	case m.Refusal != "":
-		return tally{}, nil, fmt.Errorf("on %s, %s", c.link.name, m.Refusal)
+		return sendStats{}, nil, fmt.Errorf("on %s, %s", c.link.name, m.Refusal)
 	case !m.Ready:
 		err = c.link.outOfTurn()
 	default:
 		err = s.setUp(ctx)
 	}
-	if err == nil && patience > 0 {
-		err = s.load(ctx, patience)
+	if err == nil && timeout > 0 {
+		err = s.load(ctx, timeout)
 	}
 	var got *report
 	if err == nil {
@@ -193,7 +193,7 @@ func (c *Client) trial(ctx context.Context, t terms, rehearsal bool, patience ti
 	if err != nil {
 		c.link.close(err)
 	}
-	return s.tally, got, err
+	return s.sendStats, got, err
 }
 
 // Close ends the sweep, and with it the server.

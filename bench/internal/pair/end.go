@@ -26,7 +26,7 @@ const (
 // Set-up calls are made between turns. On a card, replacing one QP therefore
 // keeps the others from being refilled for as long as that takes.
 type end struct {
-	terms
+	params
 	link   *link
 	device verbs.Device
 	srq    verbs.SRQ
@@ -40,14 +40,14 @@ type end struct {
 }
 
 // openEnd opens the device, with an SRQ of the given depth and that much memory.
-func openEnd(c Config, l *link, t terms, depth, memory int) (*end, error) {
+func openEnd(c Config, l *link, t params, depth, memory int) (*end, error) {
 	device, err := provider.Open(provider.Config{Device: c.Device, GIDIndex: c.GIDIndex, Memory: memory})
 	if err != nil {
 		return nil, err
 	}
 	e := &end{
-		terms: t, link: l, device: device, flowOf: map[verbs.QPN]int{},
-		fds: [1]unix.PollFd{{Fd: l.bellFD, Events: unix.POLLIN}},
+		params: t, link: l, device: device, flowOf: map[verbs.QPN]int{},
+		fds: [1]unix.PollFd{{Fd: l.wakeupFD, Events: unix.POLLIN}},
 		path: verbs.Path{
 			DGID: l.peer.Port.GID, DLID: l.peer.Port.LID, SLID: device.Port().LID, PKey: verbs.DefaultPKey,
 			MTU: t.mtu, Global: c.GIDIndex != nil || l.peer.Global, HopLimit: hopLimit,
@@ -112,7 +112,7 @@ func (e *end) turn(ctx context.Context, wake time.Time) (time.Time, []verbs.Comp
 		return now, nil, err
 	}
 	if e.fds[0].Revents != 0 {
-		_, _ = e.link.bell.Read(make([]byte, 8))
+		_, _ = e.link.wakeup.Read(make([]byte, 8))
 	}
 	now = time.Now()
 	done := e.out[:e.device.Poll(now, e.out[:])]

@@ -10,8 +10,8 @@ import (
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
-// sumUp makes a trial of the two ends' accounts. The sends stand for the probes.
-func sumUp(t terms, sent tally, got *report) record.Trial {
+// summarize makes a trial of the two ends' accounts. The sends stand for the probes.
+func summarize(t params, sent sendStats, got *report) record.Trial {
 	f := map[record.Figure]float64{
 		record.RNRErrors:        float64(sent.rnrErrors),
 		record.RetryErrors:      float64(sent.retryErrors),
@@ -52,7 +52,7 @@ func sumUp(t terms, sent tally, got *report) record.Trial {
 }
 
 // byteRates returns the bytes a second of all flows together, and of each.
-func byteRates(t terms, sending time.Duration, shares []share) (all float64, each []float64) {
+func byteRates(t params, sending time.Duration, shares []share) (all float64, each []float64) {
 	var longest time.Duration
 	for _, s := range shares {
 		longest = max(longest, s.Time)
@@ -69,7 +69,7 @@ func byteRates(t terms, sending time.Duration, shares []share) (all float64, eac
 	return all, each
 }
 
-func note(sent tally, got *report) string {
+func note(sent sendStats, got *report) string {
 	var notes []string
 	if sent.otherError != verbs.Success {
 		notes = append(notes, fmt.Sprintf("a QP was lost to %v", sent.otherError))

@@ -20,15 +20,15 @@ import (
 // errDone is why a link ends when the other end has had its whole sweep.
 var errDone = errors.New("the sweep is over")
 
-// greeted is a connection whose other end has shown that it speaks the protocol.
-type greeted struct {
+// session is a connection whose other end has shown that it speaks the protocol.
+type session struct {
 	conn  net.Conn
 	lines *bufio.Scanner
 	peer  hello
 }
 
-// greet exchanges banners and hellos. It closes conn if it fails.
-func greet(ctx context.Context, conn net.Conn, self hello, limit time.Duration) (g greeted, err error) {
+// handshake exchanges banners and hellos. It closes conn if it fails.
+func handshake(ctx context.Context, conn net.Conn, self hello, limit time.Duration) (g session, err error) {
 	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	defer func() {
 		if !stop() {
@@ -38,15 +38,15 @@ func greet(ctx context.Context, conn net.Conn, self hello, limit time.Duration) 
 			_ = conn.Close()
 		}
 	}()
-	g = greeted{conn: conn, lines: newScanner(conn)}
+	g = session{conn: conn, lines: newScanner(conn)}
 	_ = conn.SetDeadline(time.Now().Add(limit))
 	// If a write fails, so does the next read.
 	_, _ = fmt.Fprintf(conn, "%s%d\n", banner, version)
 	if !g.lines.Scan() {
 		if errors.Is(g.lines.Err(), os.ErrDeadlineExceeded) {
-			return g, fmt.Errorf("it said nothing for %v, so it is stopped, or %w", limit, errStranger)
+			return g, fmt.Errorf("it said nothing for %v, so it is stopped, or %w", limit, errProtocol)
 		}
-		return g, errStranger
+		return g, errProtocol
 	}
 	if err := checkBanner(g.lines.Text()); err != nil {
 		return g, err
@@ -57,7 +57,7 @@ func greet(ctx context.Context, conn net.Conn, self hello, limit time.Duration) 
 	}
 	m, err := parse(g.lines.Bytes())
 	if err != nil || m.Hello == nil {
-		return g, cmp.Or(err, errStranger)
+		return g, cmp.Or(err, errProtocol)
 	}
 	g.peer = *m.Hello
 	return g, nil
@@ -66,33 +66,33 @@ func greet(ctx context.Context, conn net.Conn, self hello, limit time.Duration) 
 // link is the control connection. Its goroutines read and send heartbeats, so
 // that silence means a host that is gone, and never one that is busy.
 type link struct {
-	greeted
+	session
 	name    string // the other host's
 	silence time.Duration
 
 	inbox chan message
-	// bell is an eventfd that follows each message, for an owner asleep in its device.
-	bell   *os.File
-	bellFD int32
+	// wakeup is an eventfd that follows each message, for an owner asleep in its device.
+	wakeup   *os.File
+	wakeupFD int32
 
 	life    context.Context // ends with the link; the cause says why
 	fail    context.CancelCauseFunc
 	workers sync.WaitGroup
 }
 
-func newLink(g greeted, name string, silence time.Duration) (*link, error) {
+func newLink(g session, name string, silence time.Duration) (*link, error) {
 	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
 	if err != nil {
 		return nil, errors.Join(os.NewSyscallError("eventfd", err), g.conn.Close())
 	}
 	l := &link{
-		greeted: g, name: name, silence: silence,
-		inbox: make(chan message, maxFlows+1), // all that may be sent without an answer
-		bell:  os.NewFile(uintptr(fd), "eventfd"), bellFD: int32(fd),
+		session: g, name: name, silence: silence,
+		inbox:  make(chan message, maxFlows+1), // all that may be sent without an answer
+		wakeup: os.NewFile(uintptr(fd), "eventfd"), wakeupFD: int32(fd),
 	}
 	l.life, l.fail = context.WithCancelCause(context.Background())
 	l.workers.Go(func() { l.fail(l.read()) })
-	l.workers.Go(l.beat)
+	l.workers.Go(l.heartbeat)
 	return l, nil
 }
 
@@ -112,7 +112,7 @@ func (l *link) read() error {
 		case m != message{}:
 			select {
 			case l.inbox <- m:
-				_, _ = l.bell.Write(binary.NativeEndian.AppendUint64(nil, 1))
+				_, _ = l.wakeup.Write(binary.NativeEndian.AppendUint64(nil, 1))
 			default:
 				return l.violation("it does not wait for answers")
 			}
@@ -120,7 +120,7 @@ func (l *link) read() error {
 	}
 }
 
-func (l *link) beat() {
+func (l *link) heartbeat() {
 	for tick := time.Tick(l.silence / 10); ; {
 		select {
 		case <-tick:
@@ -184,5 +184,5 @@ func (l *link) close(why error) {
 	}
 	_ = l.conn.Close()
 	l.workers.Wait()
-	_ = l.bell.Close()
+	_ = l.wakeup.Close()
 }

@@ -36,7 +36,7 @@ type Config struct {
 
 func (c Config) port() string { return strconv.Itoa(int(cmp.Or(c.Port, defaultPort))) }
 
-func (c Config) patience() time.Duration { return cmp.Or(c.silence, defaultSilence) }
+func (c Config) timeout() time.Duration { return cmp.Or(c.silence, defaultSilence) }
 
 // describe tries the device, and returns what the other end must know of it.
 func (c Config) describe() (hello, error) {

@@ -22,7 +22,7 @@ import (
 
 const (
 	serverIP = "192.0.2.2"
-	patience = time.Minute
+	timeout  = time.Minute
 )
 
 // rig is a client's host, A, and a server's, B.
@@ -61,7 +61,7 @@ func (r *rig) Write(b []byte) (int, error) {
 // await waits until the server has said text.
 func (r *rig) await(text string) {
 	r.t.Helper()
-	lab.Eventually(r.t, patience, func() error {
+	lab.Eventually(r.t, timeout, func() error {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		if !strings.Contains(r.said.String(), text) {
@@ -84,7 +84,7 @@ func (r *rig) result(of <-chan error) error {
 	select {
 	case err := <-of:
 		return err
-	case <-time.After(patience):
+	case <-time.After(timeout):
 		r.t.Fatal("an end has not returned")
 		return nil
 	}
@@ -135,7 +135,7 @@ func (r *rig) runOn(ctx context.Context, c *Client) <-chan error {
 	}
 	before, ran := received(), make(chan error, 1)
 	go func() { ran <- r.A.Do(func() error { _, err := c.Run(ctx, cs); return err }) }()
-	lab.Eventually(r.t, patience, func() error {
+	lab.Eventually(r.t, timeout, func() error {
 		if received() < before+1<<20 {
 			return errors.New("no load")
 		}

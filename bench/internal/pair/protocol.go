@@ -38,7 +38,7 @@ const (
 	maxText = 500
 )
 
-var errStranger = errors.New("it is not `ipoibd bench rnr`")
+var errProtocol = errors.New("it is not `ipoibd bench rnr`")
 
 // message has at most one field set.
 type message struct {
@@ -128,7 +128,7 @@ func checkBanner(line string) error {
 	theirs, err := strconv.ParseUint(number, 10, 16)
 	switch {
 	case !ok || err != nil:
-		return errStranger
+		return errProtocol
 	case theirs != version:
 		return fmt.Errorf("it speaks version %d of the harness's protocol, and this host version %d: run the same ipoibd on both", theirs, version)
 	}

@@ -63,7 +63,7 @@ func FuzzProtocol(f *testing.F) {
 			if m.Begin != nil {
 				c = m.Begin.Case
 			}
-			agreed, err := agree(c, sender, roomyPort)
+			agreed, err := negotiate(c, sender, roomyPort)
 			if err != nil {
 				continue
 			}
@@ -75,7 +75,7 @@ func FuzzProtocol(f *testing.F) {
 				t.Errorf("agreed to %+v", agreed)
 			}
 			if m.Report != nil {
-				if _, err := json.Marshal(sumUp(agreed, tally{}, m.Report).Figures); err != nil {
+				if _, err := json.Marshal(summarize(agreed, sendStats{}, m.Report).Figures); err != nil {
 					t.Error(err)
 				}
 			}
@@ -103,10 +103,10 @@ func TestEveryNumberHasLimits(t *testing.T) {
 	} {
 		c := plain()
 		spoil(&c)
-		_, err := agree(c, roomyPort, roomyPort)
+		_, err := negotiate(c, roomyPort, roomyPort)
 		wantError(t, err, want)
 	}
-	wantError(t, checkMemory(terms{Case: record.Case{SRQSize: 1 << 30, Message: maxMessage}}), "take 64TiB", "lower -r or -s")
+	wantError(t, checkMemory(params{Case: record.Case{SRQSize: 1 << 30, Message: maxMessage}}), "take 64TiB", "lower -r or -s")
 }
 
 func TestPatternTellsMessagesApart(t *testing.T) {
@@ -149,7 +149,7 @@ func TestLongTimelineKeepsItsPeakAndFitsAMessage(t *testing.T) {
 func TestWhatACardCannotCountIsLeftOut(t *testing.T) {
 	card := counts{PortWide: true}
 	got := &report{Shares: []share{{3000, 0}, {3000, 2 * time.Second}}, Counts: card}
-	trial := sumUp(terms{Case: plain()}, tally{counts: card, took: 3 * time.Second}, got)
+	trial := summarize(params{Case: plain()}, sendStats{counts: card, took: 3 * time.Second}, got)
 	for _, figure := range []record.Figure{record.RNRNaks, record.RNRWait, record.Retransmits, record.SocketDrops} {
 		if _, known := trial.Figures[figure]; known {
 			t.Errorf("%s is made up", figure)
@@ -159,7 +159,7 @@ func TestWhatACardCannotCountIsLeftOut(t *testing.T) {
 		t.Errorf("flows of 3000 and 1000 bytes a second give %v", f)
 	}
 	got.Counts.RNRNaksSent = new(uint64(4))
-	if trial = sumUp(terms{Case: plain()}, tally{counts: card}, got); trial.Figures[record.RNRNaks] != 4 || !strings.Contains(trial.Note, "whole port") {
+	if trial = summarize(params{Case: plain()}, sendStats{counts: card}, got); trial.Figures[record.RNRNaks] != 4 || !strings.Contains(trial.Note, "whole port") {
 		t.Errorf("a port's count gives %+v", trial)
 	}
 }

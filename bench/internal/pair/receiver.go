@@ -13,8 +13,8 @@ import (
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
-// inflow is a stream of messages, on one QP after another.
-type inflow struct {
+// recvFlow is a stream of messages, on one QP after another.
+type recvFlow struct {
 	qp   verbs.RC
 	next uint64 // sequence number
 	// successor is the sender's new QP, which waits until ours has Closed.
@@ -29,7 +29,7 @@ type receiver struct {
 	*end
 	report
 	pattern pattern
-	flows   []inflow
+	flows   []recvFlow
 
 	held    []verbs.Completion
 	backlog int // the messages among them
@@ -41,7 +41,7 @@ type receiver struct {
 	timeline  timeline
 }
 
-func newReceiver(c Config, l *link, t terms) (*receiver, error) {
+func newReceiver(c Config, l *link, t params) (*receiver, error) {
 	if err := checkMemory(t); err != nil {
 		return nil, err
 	}
@@ -51,7 +51,7 @@ func newReceiver(c Config, l *link, t terms) (*receiver, error) {
 	}
 	r := &receiver{
 		end: e, report: report{Shares: make([]share, t.Flows)},
-		pattern: newPattern(make([]byte, patternLen)), flows: make([]inflow, t.Flows),
+		pattern: newPattern(make([]byte, patternLen)), flows: make([]recvFlow, t.Flows),
 	}
 	for id := range uint64(t.SRQSize) {
 		if err := r.srq.PostRecv(id, r.buffer(id)); err != nil {
@@ -63,7 +63,7 @@ func newReceiver(c Config, l *link, t terms) (*receiver, error) {
 }
 
 // checkMemory keeps a client from taking more than half of what this host has to spare.
-func checkMemory(t terms) error {
+func checkMemory(t params) error {
 	spare, err := testbed.AvailableMemory()
 	if err == nil && t.memory() > spare/2 {
 		return fmt.Errorf("%d buffers of %d bytes take %s, more than half of the %s that is available: lower -r or -s",
@@ -150,7 +150,7 @@ func (r *receiver) catchUp(now time.Time) error {
 	}
 	r.held, r.backlog = r.held[:0], 0
 	for len(r.link.inbox) > 0 {
-		if err := r.obey(<-r.link.inbox); err != nil {
+		if err := r.handle(<-r.link.inbox); err != nil {
 			return err
 		}
 	}
@@ -172,7 +172,7 @@ func (r *receiver) complete(c verbs.Completion, elapsed time.Duration) error {
 	case c.Kind == verbs.Closed && ours:
 		delete(r.flowOf, c.QPN)
 		theirs := r.flows[i].successor
-		if r.flows[i] = (inflow{}); theirs != nil && !r.finishing {
+		if r.flows[i] = (recvFlow{}); theirs != nil && !r.finishing {
 			return r.accept(*theirs)
 		}
 	}
@@ -188,7 +188,7 @@ func (r *receiver) deliver(flow int, elapsed time.Duration) {
 	}
 }
 
-func (r *receiver) obey(m message) error {
+func (r *receiver) handle(m message) error {
 	switch {
 	case r.finishing:
 		return r.link.outOfTurn()
@@ -219,7 +219,7 @@ func (r *receiver) accept(theirs endpoint) error {
 	if err := r.connect(qp, ours, theirs); err != nil {
 		return err
 	}
-	r.flows[theirs.Flow] = inflow{qp: qp, next: uint64(theirs.PSN)}
+	r.flows[theirs.Flow] = recvFlow{qp: qp, next: uint64(theirs.PSN)}
 	r.link.send(message{QP: &ours})
 	return nil
 }

@@ -34,8 +34,8 @@ const (
 	closed
 )
 
-// outflow is a stream of messages, on one QP after another.
-type outflow struct {
+// sendFlow is a stream of messages, on one QP after another.
+type sendFlow struct {
 	qp     verbs.RC
 	ours   endpoint
 	state  qpState
@@ -46,8 +46,8 @@ type outflow struct {
 	postedAt ring.Ring[time.Time] // of the sends that have not completed
 }
 
-// tally is the sender's account of a trial.
-type tally struct {
+// sendStats is the sender's account of a trial.
+type sendStats struct {
 	posted, acked, failed  int64
 	rnrErrors, retryErrors int
 	otherError             verbs.Status
@@ -63,9 +63,9 @@ type tally struct {
 // sender is the client's half of one trial.
 type sender struct {
 	*end
-	tally
+	sendStats
 	pattern pattern
-	flows   []outflow
+	flows   []sendFlow
 	phase   phase
 
 	offers  int // that wait for an answer
@@ -73,12 +73,12 @@ type sender struct {
 	ackedAt time.Time
 }
 
-func newSender(c Config, l *link, t terms) (*sender, error) {
+func newSender(c Config, l *link, t params) (*sender, error) {
 	e, err := openEnd(c, l, t, 1, patternLen) // it receives nothing, but a QP needs an SRQ
 	if err != nil {
 		return nil, err
 	}
-	s := &sender{end: e, pattern: newPattern(e.region.Data), flows: make([]outflow, t.Flows)}
+	s := &sender{end: e, pattern: newPattern(e.region.Data), flows: make([]sendFlow, t.Flows)}
 	for i := range s.flows {
 		if s.flows[i].qp, s.flows[i].ours, err = s.create(i, t.SendDepth); err != nil {
 			e.close()
@@ -96,8 +96,8 @@ func (s *sender) setUp(ctx context.Context) error {
 	return s.until(ctx, time.Time{}, func(time.Time) bool { return s.offers == 0 })
 }
 
-// load keeps the send queues full until the case is done, or nothing has been acknowledged for patience.
-func (s *sender) load(ctx context.Context, patience time.Duration) error {
+// load keeps the send queues full until the case is done, or nothing has been acknowledged for the timeout.
+func (s *sender) load(ctx context.Context, timeout time.Duration) error {
 	start := time.Now()
 	s.phase, s.ackedAt = loading, start
 	for i := range s.flows {
@@ -111,7 +111,7 @@ func (s *sender) load(ctx context.Context, patience time.Duration) error {
 	}
 	all := int64(s.Iterations) * int64(s.Flows)
 	err := s.until(ctx, stop, func(now time.Time) bool {
-		s.stuck = now.Sub(s.ackedAt) > patience
+		s.stuck = now.Sub(s.ackedAt) > timeout
 		return s.stuck || s.posted == all && s.pending == 0
 	})
 	if s.took = s.ackedAt.Sub(start); err != nil || s.stuck {
@@ -130,7 +130,7 @@ func (s *sender) finish(ctx context.Context) (*report, error) {
 	if err := s.until(ctx, time.Time{}, func(time.Time) bool { return len(s.flowOf) == 0 }); err != nil {
 		return nil, err
 	}
-	s.tally.counts = s.end.counts()
+	s.sendStats.counts = s.end.counts()
 	s.link.send(message{Finish: true})
 	for ; ; s.offers-- {
 		switch m, err := s.link.receive(ctx); {
@@ -166,7 +166,7 @@ func (s *sender) until(ctx context.Context, deadline time.Time, done func(now ti
 	return nil
 }
 
-func (s *sender) offer(f *outflow) {
+func (s *sender) offer(f *sendFlow) {
 	f.state, f.next = offered, uint64(f.ours.PSN)
 	s.offers++
 	s.link.send(message{QP: &f.ours})
@@ -191,7 +191,7 @@ func (s *sender) answered(m message) error {
 	return s.fill(f, now)
 }
 
-func (s *sender) fill(f *outflow, now time.Time) error {
+func (s *sender) fill(f *sendFlow, now time.Time) error {
 	for s.phase == loading && f.state == connected && f.postedAt.Len() < s.SendDepth && (s.Iterations == 0 || f.posted < s.Iterations) {
 		if err := f.qp.PostSend(f.next, verbs.Buffer{Data: s.pattern.message(f.next, s.Message), Key: s.region.Key}); err != nil {
 			return fmt.Errorf("post a send: %w", err)
@@ -234,7 +234,7 @@ func (s *sender) complete(c verbs.Completion, now time.Time) (err error) {
 }
 
 // lose gives up a QP. Its successor is made when it has Closed.
-func (f *outflow) lose(now time.Time) {
+func (f *sendFlow) lose(now time.Time) {
 	if f.state == connected {
 		f.state, f.lostAt = closed, now
 		f.qp.Close()

@@ -10,8 +10,8 @@ import (
 	"syscall"
 )
 
-// maxCallers bounds the connections that have yet to say what they are.
-const maxCallers = 64
+// maxHandshakes bounds the connections that have yet to say what they are.
+const maxHandshakes = 64
 
 // Serve is the receiving end. It waits for a client, serves its whole sweep, and
 // returns. It tells out what it is doing.
@@ -38,7 +38,7 @@ func Serve(ctx context.Context, c Config, out io.Writer) (err error) {
 		return err
 	}
 	name, _, _ := net.SplitHostPort(g.conn.RemoteAddr().String())
-	l, err := newLink(g, name, c.patience())
+	l, err := newLink(g, name, c.timeout())
 	if err != nil {
 		return err
 	}
@@ -58,9 +58,9 @@ type server struct {
 func (s *server) say(format string, args ...any) { _, _ = fmt.Fprintf(s.out, format+"\n", args...) }
 
 // await returns the first caller that turns out to be a client, and closes the listener.
-func (s *server) await(ctx context.Context, listener net.Listener) (greeted, error) {
+func (s *server) await(ctx context.Context, listener net.Listener) (session, error) {
 	type caller struct {
-		greeted
+		session
 		err error
 	}
 	var workers sync.WaitGroup
@@ -71,7 +71,7 @@ func (s *server) await(ctx context.Context, listener net.Listener) (greeted, err
 		workers.Wait()
 	}()
 	callers := make(chan caller)
-	for range maxCallers {
+	for range maxHandshakes {
 		workers.Go(func() {
 			for {
 				conn, err := listener.Accept()
@@ -79,7 +79,7 @@ func (s *server) await(ctx context.Context, listener net.Listener) (greeted, err
 					cancel(err)
 					return
 				}
-				g, err := greet(ctx, conn, s.self, s.config.patience())
+				g, err := handshake(ctx, conn, s.self, s.config.timeout())
 				select {
 				case callers <- caller{g, err}:
 				case <-ctx.Done():
@@ -92,14 +92,14 @@ func (s *server) await(ctx context.Context, listener net.Listener) (greeted, err
 		select {
 		case c := <-callers:
 			if c.err == nil {
-				return c.greeted, nil
+				return c.session, nil
 			}
 			s.say("Ignored %v: %v.", c.conn.RemoteAddr(), c.err)
 		case <-ctx.Done():
 			if err := context.Cause(ctx); errors.As(err, new(*net.OpError)) {
-				return greeted{}, err
+				return session{}, err
 			}
-			return greeted{}, ctx.Err()
+			return session{}, ctx.Err()
 		}
 	}
 }
@@ -124,7 +124,7 @@ func (s *server) sweep(ctx context.Context, l *link) error {
 
 func (s *server) trial(ctx context.Context, l *link, b begin) error {
 	var r *receiver
-	t, err := agree(b.Case, l.peer.Port, s.self.Port)
+	t, err := negotiate(b.Case, l.peer.Port, s.self.Port)
 	if err == nil {
 		r, err = newReceiver(s.config, l, t)
 	}

@@ -16,7 +16,7 @@ const (
 	maxSenders = 32
 	maxFlows   = 1024
 	// The least MSS that Linux takes, and the most that fits.
-	leastMSS, mostMSS = 88, datapath.MaxMTU - 40
+	minMSS, maxMSS = 88, datapath.MaxMTU - 40
 )
 
 // axis is a flag that was given, with a change to a case for each of its values.
@@ -66,7 +66,7 @@ func (f *Flags) axes() []axis {
 		over("--senders", ip, f.Senders, arg.Between[int](1, maxSenders), func(c c) *int { return &c.Senders }),
 		over("--flows", both, f.Flows, arg.Between[int](1, maxFlows), func(c c) *int { return &c.Flows }),
 		over("--congestion", ip, f.Congestion, readCongestion, func(c c) *string { return &c.Congestion }),
-		over("--mss", ip, f.MSS, arg.Between[int](leastMSS, mostMSS), func(c c) *int { return &c.MSS }),
+		over("--mss", ip, f.MSS, arg.Between[int](minMSS, maxMSS), func(c c) *int { return &c.MSS }),
 		over("--rate", ip, f.Rate, readRate, func(c c) *int64 { return &c.Rate }),
 		over("--path-mtu", both, f.PathMTU, readPathMTU, func(c c) *int { return &c.PathMTU }),
 		over("--size", pair, f.Size, readMessageSize, func(c c) *int { return &c.Message }),

@@ -77,14 +77,14 @@ func readRate(text string) (int64, error) {
 	return 0, fmt.Errorf("%q is not clearly a rate in bits from 1Mbit to 100Gbit: write it like 500Mbit, or unlimited", text)
 }
 
-// seconds returns a reader of times from least to most.
-func seconds(least, most string) func(string) (record.Seconds, error) {
-	from, _ := time.ParseDuration(least)
-	to, _ := time.ParseDuration(most)
+// seconds returns a reader of times from low to high.
+func seconds(low, high string) func(string) (record.Seconds, error) {
+	from, _ := time.ParseDuration(low)
+	to, _ := time.ParseDuration(high)
 	return func(text string) (record.Seconds, error) {
 		d, err := arg.Duration(text)
 		if err == nil && (d < from || d > to) {
-			err = fmt.Errorf("%q is out of range: use %s to %s", text, least, most)
+			err = fmt.Errorf("%q is out of range: use %s to %s", text, low, high)
 		}
 		return record.Seconds(d.Seconds()), err
 	}

@@ -8,19 +8,19 @@ import (
 )
 
 const (
-	barPitch      vg.Length = 28
-	barHeight     vg.Length = 14
-	mostNameWidth vg.Length = 170
+	barPitch     vg.Length = 28
+	barHeight    vg.Length = 14
+	maxNameWidth vg.Length = 170
 )
 
-// bar is one value of a panel. Its line runs from least to most, and its pale part to peak.
+// bar is one value of a panel. Its line runs from low to high, and its pale part to peak.
 type bar struct {
-	value, least, most, peak float64
-	text                     string
-	colour                   color.Color
+	value, low, high, peak float64
+	text                   string
+	colour                 color.Color
 }
 
-func (b bar) end() float64 { return max(b.value, b.most, b.peak) }
+func (b bar) end() float64 { return max(b.value, b.high, b.peak) }
 
 // panel is bars on one scale.
 type panel struct {
@@ -61,8 +61,8 @@ func drawBars(c draw.Canvas, names [][]string, nameWidth vg.Length, panels []pan
 			if b.value > 0 {
 				fill(c, b.colour, rectangle(x, y-barHeight/2, max(at(b.value), 1), barHeight))
 			}
-			if b.least < b.most {
-				c.StrokeLine2(draw.LineStyle{Color: ink, Width: 1}, x+at(b.least), y, x+at(b.most), y)
+			if b.low < b.high {
+				c.StrokeLine2(draw.LineStyle{Color: ink, Width: 1}, x+at(b.low), y, x+at(b.high), y)
 			}
 			write(c, bodyText, x+at(b.end())+4, y, draw.XLeft, b.text)
 		}

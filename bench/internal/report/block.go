@@ -86,7 +86,7 @@ func (g group) column(h head, text func(row) string) column {
 // figures returns the columns of t that some row knows.
 func (g group) figures(t topic) block {
 	var b block
-	for _, m := range t.measures {
+	for _, m := range t.metrics {
 		means, spreads := column{Head: m.head}, column{Head: head{"goodput", "min..max"}}
 		for _, r := range g.rows {
 			s, _ := m.stat(r.Row)

@@ -152,8 +152,8 @@ func rowName(r row, width vg.Length, n int) []string {
 }
 
 // evenly shares rows out among as few charts as can hold them.
-func evenly(rows []row, most int) iter.Seq[[]row] {
-	charts := (len(rows)-1)/most + 1
+func evenly(rows []row, limit int) iter.Seq[[]row] {
+	charts := (len(rows)-1)/limit + 1
 	return slices.Chunk(rows, max(1, (len(rows)+charts-1)/charts))
 }
 

@@ -14,46 +14,46 @@ import (
 const comparisonLegend = `Figures are medians over the rounds, with their range. "ipoibd ÷ this" is the median of the row "ipoibd", ` +
 	`which is connected mode, over the row's own, and "this ÷ 1 worker" is the row's over that of one worker. "-" was not measured.`
 
-// gauge is how one figure of a comparison is shown.
-type gauge struct {
-	measure
+// pathMetric is how one figure of a comparison is shown.
+type pathMetric struct {
+	metric
 	// ratio says that paths are compared by it.
 	ratio bool
 }
 
-var gauges = []gauge{
-	{measure{record.Before, head{"before", "Gb/s"}, gigabit, number, false, "Goodput before the loss or the freeze began."}, false},
-	{measure{record.Goodput, head{"goodput", "Gb/s"}, gigabit, number, false, "What the receiving programs got."}, true},
-	{measure{record.CPUPerGB, head{"CPU", "s/GB"}, 1, number, false, "Seconds that all cores worked for each gigabyte received, from /proc/stat."}, true},
-	{measure{record.BusiestWorker, head{"busiest", "worker %"}, percent, number, false, "The largest part that one worker had of the time that all were busy, on either host."}, false},
-	{measure{record.SentPerCPU, head{"sent", "Gb/CPU s"}, gigabit, number, false, "Gigabits delivered for each second of CPU that the sending daemon used."}, false},
-	{measure{record.ReceivedPerCPU, head{"received", "Gb/CPU s"}, gigabit, number, false, "The same of the receiving daemon."}, false},
-	{measure{record.PacketRate, head{"received", "1000/s"}, 1e3, number, false, "Thousands of packets a second that the receiving program read."}, true},
-	{measure{record.P50, head{"median", "µs"}, microsecond, number, false, "The median round trip."}, true},
-	{measure{record.P99, head{"p99", "µs"}, microsecond, number, false, "The round trip that 99% were within."}, true},
-	{measure{record.EchoP99, head{"UDP p99", "µs"}, microsecond, number, false, "The same of UDP between two programs, which must wait for a CPU. The kernel answers a ping."}, true},
-	{measure{record.ProbesLost, head{"pings", "lost %"}, percent, count, true, "Pings without an answer."}, false},
-	{measure{record.Kept, head{"kept", "of before"}, 1, number, false, "Goodput over that before."}, false},
-	{measure{record.KeptOfAlone, head{"kept", "of alone"}, 1, number, false, "Goodput over what the flow had before the second began."}, false},
-	{measure{record.Share, head{"share", "of both"}, 1, number, false, "The path's part of what both flows delivered. Even is 0.5."}, false},
-	{measure{record.Filled, head{"filled", "of link"}, 1, number, false, "Goodput of all flows over the bottleneck's rate, which also pays for headers."}, false},
-	{measure{record.LeastShare, head{"least", "of fair"}, 1, number, false, "The slowest sender's goodput over the mean."}, false},
-	{measure{record.CatchUp, head{"caught up", "ms"}, millisecond, number, false, "From SIGCONT until all that was sent to the frozen peer had arrived."}, false},
-	{measure{record.TCPLost, head{"TCP", "lost"}, 1, count, true, "Connections that were reset, or had not caught up after 20 s."}, false},
-	{measure{record.Resident, head{"resident", "MiB"}, mebibyte, number, false, "The daemon's VmRSS."}, false},
-	{measure{record.Anonymous, head{"its own", "MiB"}, mebibyte, number, false, "The part that is not pages of the binary: RssAnon."}, false},
-	{measure{record.PeakResident, head{"peak", "MiB"}, mebibyte, number, false, "The most that was ever resident: VmHWM."}, false},
-	{measure{record.QPErrors, head{"QPs", "lost"}, 1, count, true, "Connections that ran out of retries and were replaced, on all hosts."}, false},
+var pathMetrics = []pathMetric{
+	{metric{record.Before, head{"before", "Gb/s"}, gigabit, number, false, "Goodput before the loss or the freeze began."}, false},
+	{metric{record.Goodput, head{"goodput", "Gb/s"}, gigabit, number, false, "What the receiving programs got."}, true},
+	{metric{record.CPUPerGB, head{"CPU", "s/GB"}, 1, number, false, "Seconds that all cores worked for each gigabyte received, from /proc/stat."}, true},
+	{metric{record.BusiestWorker, head{"busiest", "worker %"}, percent, number, false, "The largest part that one worker had of the time that all were busy, on either host."}, false},
+	{metric{record.SentPerCPU, head{"sent", "Gb/CPU s"}, gigabit, number, false, "Gigabits delivered for each second of CPU that the sending daemon used."}, false},
+	{metric{record.ReceivedPerCPU, head{"received", "Gb/CPU s"}, gigabit, number, false, "The same of the receiving daemon."}, false},
+	{metric{record.PacketRate, head{"received", "1000/s"}, 1e3, number, false, "Thousands of packets a second that the receiving program read."}, true},
+	{metric{record.P50, head{"median", "µs"}, microsecond, number, false, "The median round trip."}, true},
+	{metric{record.P99, head{"p99", "µs"}, microsecond, number, false, "The round trip that 99% were within."}, true},
+	{metric{record.EchoP99, head{"UDP p99", "µs"}, microsecond, number, false, "The same of UDP between two programs, which must wait for a CPU. The kernel answers a ping."}, true},
+	{metric{record.ProbesLost, head{"pings", "lost %"}, percent, count, true, "Pings without an answer."}, false},
+	{metric{record.Kept, head{"kept", "of before"}, 1, number, false, "Goodput over that before."}, false},
+	{metric{record.KeptOfAlone, head{"kept", "of alone"}, 1, number, false, "Goodput over what the flow had before the second began."}, false},
+	{metric{record.Share, head{"share", "of both"}, 1, number, false, "The path's part of what both flows delivered. Even is 0.5."}, false},
+	{metric{record.Filled, head{"filled", "of link"}, 1, number, false, "Goodput of all flows over the bottleneck's rate, which also pays for headers."}, false},
+	{metric{record.LeastShare, head{"least", "of fair"}, 1, number, false, "The slowest sender's goodput over the mean."}, false},
+	{metric{record.CatchUp, head{"caught up", "ms"}, millisecond, number, false, "From SIGCONT until all that was sent to the frozen peer had arrived."}, false},
+	{metric{record.TCPLost, head{"TCP", "lost"}, 1, count, true, "Connections that were reset, or had not caught up after 20 s."}, false},
+	{metric{record.Resident, head{"resident", "MiB"}, mebibyte, number, false, "The daemon's VmRSS."}, false},
+	{metric{record.Anonymous, head{"its own", "MiB"}, mebibyte, number, false, "The part that is not pages of the binary: RssAnon."}, false},
+	{metric{record.PeakResident, head{"peak", "MiB"}, mebibyte, number, false, "The most that was ever resident: VmHWM."}, false},
+	{metric{record.QPErrors, head{"QPs", "lost"}, 1, count, true, "Connections that ran out of retries and were replaced, on all hosts."}, false},
 }
 
-// gaugesOf returns those that some path of m has a figure for.
-func gaugesOf(m record.Measure) []gauge {
-	return slices.DeleteFunc(slices.Clone(gauges), func(g gauge) bool {
+// pathMetricsOf returns those that some path of m has a figure for.
+func pathMetricsOf(m record.Measure) []pathMetric {
+	return slices.DeleteFunc(slices.Clone(pathMetrics), func(g pathMetric) bool {
 		return !slices.ContainsFunc(m.Paths, func(o record.Outcome) bool { _, ok := o.Figures[g.figure]; return ok })
 	})
 }
 
-func (g gauge) text(v float64) string { return g.format(v / g.unit) }
+func (g pathMetric) text(v float64) string { return g.format(v / g.unit) }
 
 func comparisonDocument(r record.Comparison) document {
 	d := document{origin: comparisonOrigin(r), Legend: comparisonLegend}
@@ -81,7 +81,7 @@ func comparisonDocument(r record.Comparison) document {
 		}
 		d.Sections = append(d.Sections, s)
 	}
-	for _, g := range gauges {
+	for _, g := range pathMetrics {
 		if shown[g.figure] {
 			d.Terms = append(d.Terms, g.term())
 		}
@@ -138,7 +138,7 @@ func measureBlocks(m record.Measure) (blocks []block) {
 	for _, o := range m.Paths {
 		names.Cells = append(names.Cells, cell{Text: clip(o.Label, nameLength)})
 	}
-	for _, g := range gaugesOf(m) {
+	for _, g := range pathMetricsOf(m) {
 		columns := g.columns(m)
 		if last := len(blocks) - 1; last < 0 || slices.Concat(blocks[last], columns).width() > tableWidth {
 			blocks = append(blocks, block{names})
@@ -149,7 +149,7 @@ func measureBlocks(m record.Measure) (blocks []block) {
 }
 
 // columns returns the medians, and their ranges and ratios if there are any.
-func (g gauge) columns(m record.Measure) block {
+func (g pathMetric) columns(m record.Measure) block {
 	b := block{{Head: g.head, First: true}, {Head: head{"", "min..max"}}, {Head: head{"ipoibd", "÷ this"}}, {Head: head{"this ÷", "1 worker"}}}
 	ratio := func(p, over record.Path) cell {
 		if v, ok := m.Ratio(p, over, g.figure); ok && g.ratio && p != over {

@@ -41,11 +41,11 @@ func comparisonCSV(w io.Writer, r record.Comparison) error {
 	lines := [][]string{{"measure", "path", "figure", "median", "min", "max", "rounds", "settings", "kernel", "cpu", "cores", "started", "program"}}
 	for _, m := range r.Measures {
 		for _, o := range m.Paths {
-			for _, g := range gauges {
+			for _, g := range pathMetrics {
 				if s, ok := o.Figures[g.figure]; ok {
 					lines = append(lines, []string{
-						inert(m.Name), inert(string(o.Path)), string(g.figure), exact(s.Median), exact(s.Min), exact(s.Max), strconv.Itoa(len(s.Runs)),
-						inert(o.Settings), inert(r.Machine.Kernel), inert(r.Machine.CPU), strconv.Itoa(r.Machine.Cores), r.Started.Format(time.RFC3339), inert(r.Program),
+						escapeFormula(m.Name), escapeFormula(string(o.Path)), string(g.figure), exact(s.Median), exact(s.Min), exact(s.Max), strconv.Itoa(len(s.Runs)),
+						escapeFormula(o.Settings), escapeFormula(r.Machine.Kernel), escapeFormula(r.Machine.CPU), strconv.Itoa(r.Machine.Cores), r.Started.Format(time.RFC3339), escapeFormula(r.Program),
 					})
 				}
 			}

@@ -35,7 +35,7 @@ func measureCharts(m record.Measure, s section) [][]chart {
 		return nil
 	}
 	var picks []pick
-	for _, g := range gaugesOf(m) {
+	for _, g := range pathMetricsOf(m) {
 		if !g.trouble {
 			picks = append(picks, pick{m.Name, g.figure, g.head.Top, g.head.Bottom})
 		}
@@ -52,19 +52,19 @@ func pathCharts(c chart, measures []record.Measure, picks []pick) [][]chart {
 		panels    []panel
 	)
 	find := func(p pick) int {
-		return slices.IndexFunc(measures, func(m record.Measure) bool { return m.Name == p.measure && len(gaugesOf(m)) > 0 })
+		return slices.IndexFunc(measures, func(m record.Measure) bool { return m.Name == p.measure && len(pathMetricsOf(m)) > 0 })
 	}
 	picks = slices.DeleteFunc(slices.Clone(picks), func(p pick) bool { return find(p) < 0 })
 	for _, p := range picks {
 		for _, o := range measures[find(p)].Paths {
 			if name := clip(o.Label, nameLength); !slices.Contains(paths, o.Path) {
-				paths, names, nameWidth = append(paths, o.Path), append(names, []string{name}), min(max(nameWidth, bodyText.Width(name)), mostNameWidth)
+				paths, names, nameWidth = append(paths, o.Path), append(names, []string{name}), min(max(nameWidth, bodyText.Width(name)), maxNameWidth)
 			}
 		}
 	}
 	for _, p := range picks {
 		drawn := panel{title: p.title, unit: p.unit}
-		g := gauges[slices.IndexFunc(gauges, func(g gauge) bool { return g.figure == p.figure })]
+		g := pathMetrics[slices.IndexFunc(pathMetrics, func(g pathMetric) bool { return g.figure == p.figure })]
 		for _, path := range paths {
 			drawn.add(g.bar(measures[find(p)], path))
 		}
@@ -79,12 +79,12 @@ func pathCharts(c chart, measures []record.Measure, picks []pick) [][]chart {
 	return [][]chart{{c}}
 }
 
-func (g gauge) bar(m record.Measure, p record.Path) bar {
+func (g pathMetric) bar(m record.Measure, p record.Path) bar {
 	s, known := m.Spread(p, g.figure)
 	if !known {
 		return bar{text: unknown}
 	}
-	b := bar{value: drawable(s.Median), least: drawable(s.Min), most: drawable(s.Max), text: g.text(s.Median), colour: pale}
+	b := bar{value: drawable(s.Median), low: drawable(s.Min), high: drawable(s.Max), text: g.text(s.Median), colour: pale}
 	if p == record.Connected {
 		b.colour = blue
 	} else if p.IsIpoibd() {

@@ -30,21 +30,21 @@ func csvLineOf(r record.Result, row record.Row) csvLine {
 	l.add("emulated", strconv.FormatBool(emulated(r)))
 	l.addFields("", reflect.ValueOf(row.Case))
 	for _, f := range record.Figures {
-		var mean, least, most string
+		var mean, low, high string
 		if s := row.Figures[f]; s != nil {
-			mean, least, most = exact(s.Mean), exact(s.Min), exact(s.Max)
+			mean, low, high = exact(s.Mean), exact(s.Min), exact(s.Max)
 		}
 		l.add(string(f)+"_mean", mean)
-		l.add(string(f)+"_min", least)
-		l.add(string(f)+"_max", most)
+		l.add(string(f)+"_min", low)
+		l.add(string(f)+"_max", high)
 	}
-	l.add("note", inert(row.Note))
+	l.add("note", escapeFormula(row.Note))
 	l.addFields("sender_", reflect.ValueOf(r.Sender))
 	l.addFields("receiver_", reflect.ValueOf(r.Receiver))
 	l.add("version", strconv.Itoa(r.Version))
-	l.add("level", inert(string(r.Level)))
+	l.add("level", escapeFormula(string(r.Level)))
 	l.add("started", r.Started.Format(time.RFC3339))
-	l.add("program", inert(r.Program))
+	l.add("program", escapeFormula(r.Program))
 	l.add("planned", strconv.Itoa(r.Planned))
 	return l
 }
@@ -59,7 +59,7 @@ func (l *csvLine) addFields(prefix string, v reflect.Value) {
 		name, _, _ := strings.Cut(field.Tag.Get("json"), ",")
 		switch {
 		case value.Kind() == reflect.String:
-			l.add(prefix+name, inert(value.String()))
+			l.add(prefix+name, escapeFormula(value.String()))
 		case value.CanFloat():
 			l.add(prefix+name, exact(value.Float()))
 		case value.CanUint(): // a code, without what its String method adds
@@ -75,5 +75,5 @@ func exact(v float64) string { return strconv.FormatFloat(v, 'f', -1, 64) }
 // formula finds where a spreadsheet would start one. In many countries, cells end at semicolons.
 var formula = regexp.MustCompile(`(^|;)([ "]*[-=+@])`)
 
-// inert returns s so that a spreadsheet takes it as text.
-func inert(s string) string { return formula.ReplaceAllString(clip(s, noteLength), "$1'$2") }
+// escapeFormula returns s so that a spreadsheet takes it as text.
+func escapeFormula(s string) string { return formula.ReplaceAllString(clip(s, noteLength), "$1'$2") }

@@ -35,7 +35,7 @@ func groupsOf(r record.Result) []group {
 	}
 	for i := range groups {
 		g := &groups[i]
-		g.keys = telling(g.cases)
+		g.keys = distinguishing(g.cases)
 		for j, c := range g.cases {
 			g.rows[j].label = label(c, g.keys)
 		}
@@ -49,7 +49,7 @@ func sweepDocument(r record.Result) document {
 		d.Sections = append(d.Sections, section{g.Heading, g.Shared(), g.blocks(), g.Notes(), func() [][]chart { return g.charts(r.Level) }})
 	}
 	for _, t := range topics {
-		for _, m := range t.measures {
+		for _, m := range t.metrics {
 			d.Terms = append(d.Terms, m.term())
 		}
 	}

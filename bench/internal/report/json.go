@@ -68,14 +68,14 @@ func cure(command string) string {
 	return "give a file that `ipoibd bench " + command + " --json` wrote"
 }
 
-func decode[R saved](r io.Reader, most int, command string, check func(fileHead) error) (R, error) {
+func decode[R saved](r io.Reader, limit int, command string, check func(fileHead) error) (R, error) {
 	var none, result R
-	data, err := io.ReadAll(io.LimitReader(r, int64(most)+1))
+	data, err := io.ReadAll(io.LimitReader(r, int64(limit)+1))
 	if err != nil {
 		return none, err
 	}
-	if len(data) > most {
-		return none, fmt.Errorf("the file is larger than %s, the most that a result may be", units.BytesSize(float64(most)))
+	if len(data) > limit {
+		return none, fmt.Errorf("the file is larger than %s, the most that a result may be", units.BytesSize(float64(limit)))
 	}
 	data = bytes.TrimPrefix(data, []byte("\uFEFF"))
 	var head fileHead

@@ -88,7 +88,7 @@ func drawLatency(c draw.Canvas, rows []row, nines float64, y plot.ConstantTicks)
 	p.Add(&plotter.Grid{Vertical: grid, Horizontal: grid})
 	for i, r := range rows {
 		p.Add(&plotter.Line{XYs: tail(r.Row), LineStyle: curveStyles[i]})
-		if lost, _ := measureOf(record.ProbesLost).stat(r.Row); lost.Mean > 0 {
+		if lost, _ := metricOf(record.ProbesLost).stat(r.Row); lost.Mean > 0 {
 			r.label += " (" + count(lost.Mean) + "% lost)"
 		}
 		left, middle := c.Max.X-keyWidth+margin, c.Max.Y-pitch*(vg.Length(i)+0.5)

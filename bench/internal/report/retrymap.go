@@ -104,5 +104,5 @@ func drawMapCell(c draw.Canvas, r record.Row, best float64) {
 	x, y := c.Center().X+2, c.Center().Y
 	write(c, strongText, x, y+17, draw.XCenter, goodput.text+" Gb/s")
 	write(c, lostStyle, x, y+5, draw.XCenter, "QP errors "+lost.text)
-	write(c, detail, x, y-12, draw.XCenter, "wait "+measureOf(record.RNRWait).mean(r)+" ms", "p99 "+measureOf(record.P99).mean(r)+" ms")
+	write(c, detail, x, y-12, draw.XCenter, "wait "+metricOf(record.RNRWait).mean(r)+" ms", "p99 "+metricOf(record.P99).mean(r)+" ms")
 }

@@ -98,7 +98,7 @@ func (s *setting) varies(among []record.Case) bool {
 // Label returns a short name for c: its profile, and the settings in which it
 // differs among these. It leaves out those that the profile's name stands for.
 func Label(c record.Case, among []record.Case) string {
-	return label(c, telling(append([]record.Case{c}, among...)))
+	return label(c, distinguishing(append([]record.Case{c}, among...)))
 }
 
 func label(c record.Case, keys []*setting) string {
@@ -112,8 +112,8 @@ func label(c record.Case, keys []*setting) string {
 	return strings.Join(parts, ", ")
 }
 
-// telling returns the settings that it takes, beside the profile, to tell the cases apart.
-func telling(cases []record.Case) []*setting {
+// distinguishing returns the settings that it takes, beside the profile, to tell the cases apart.
+func distinguishing(cases []record.Case) []*setting {
 	byProfile := map[record.Profile][]record.Case{}
 	for _, c := range cases {
 		byProfile[c.Profile] = append(byProfile[c.Profile], c)

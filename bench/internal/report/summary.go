@@ -28,16 +28,16 @@ var barPanels = []barPanel{
 
 func figureBar(f record.Figure) func(record.Row) bar {
 	return func(r record.Row) bar {
-		m := measureOf(f)
+		m := metricOf(f)
 		s, _ := m.stat(r)
-		return bar{value: drawable(s.Mean), least: drawable(s.Min), most: drawable(s.Max), text: m.mean(r)}
+		return bar{value: drawable(s.Mean), low: drawable(s.Min), high: drawable(s.Max), text: m.mean(r)}
 	}
 }
 
 // errorBar is the QPs that were lost for either reason.
 func errorBar(r record.Row) bar {
-	rnr, knowsRNR := measureOf(record.RNRErrors).stat(r)
-	timeout, knowsTimeout := measureOf(record.RetryErrors).stat(r)
+	rnr, knowsRNR := metricOf(record.RNRErrors).stat(r)
+	timeout, knowsTimeout := metricOf(record.RetryErrors).stat(r)
 	if !knowsRNR && !knowsTimeout {
 		return bar{text: unknown}
 	}
@@ -47,7 +47,7 @@ func errorBar(r record.Row) bar {
 		for i, n := range rnr.Runs {
 			sums = append(sums, drawable(n+timeout.Runs[i]))
 		}
-		b.least, b.most = slices.Min(sums), slices.Max(sums)
+		b.low, b.high = slices.Min(sums), slices.Max(sums)
 	}
 	return b
 }
@@ -82,7 +82,7 @@ func summaries(g group) []chart {
 	}
 	var nameWidth vg.Length
 	for _, r := range g.rows {
-		nameWidth = min(max(nameWidth, bodyText.Width(r.label)), mostNameWidth)
+		nameWidth = min(max(nameWidth, bodyText.Width(r.label)), maxNameWidth)
 	}
 
 	var charts []chart

@@ -25,7 +25,7 @@ func TestTable(t *testing.T) {
 
 func TestEveryFigureIsShown(t *testing.T) {
 	for _, f := range record.Figures {
-		r := record.Row{Figures: map[record.Figure]*record.Stat{f: {Mean: 4321 * measureOf(f).unit}}}
+		r := record.Row{Figures: map[record.Figure]*record.Stat{f: {Mean: 4321 * metricOf(f).unit}}}
 		for _, name := range []string{"table", "HTML"} {
 			mustHave(t, name+" of "+string(f), render(t, writers[name], resultOf(r)), "4321")
 		}

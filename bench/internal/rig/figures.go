@@ -73,9 +73,9 @@ func (u *run) collectSRQ() {
 	for _, s := range w.timeline {
 		byteSeconds += float64(s.MemoryBytes) * (s.Seconds - elapsed)
 		elapsed = s.Seconds
-		u.raise(record.PeakMemory, float64(s.MemoryBytes))
+		u.keepMax(record.PeakMemory, float64(s.MemoryBytes))
 		if u.Stall > 0 {
-			u.raise(record.PeakBacklog, float64(s.Backlog))
+			u.keepMax(record.PeakBacklog, float64(s.Backlog))
 			f[record.PeakBacklogBytes] = float64(w.peakWaiting)
 		}
 	}

@@ -50,11 +50,11 @@ func newNetwork(c record.Case, offload bool, cpus *testbed.CPUs) (_ *network, er
 		if err != nil {
 			return nil, err
 		}
-		var settle func()
+		var pin func()
 		if id < 2 {
-			settle = cpus.PinGoroutine // the bystander too, or probes would measure the senders' wait for a CPU
+			pin = cpus.PinGoroutine // the bystander too, or probes would measure the senders' wait for a CPU
 		}
-		s, err := station.Start(h, testbed.Overlay(id), config, settle)
+		s, err := station.Start(h, testbed.Overlay(id), config, pin)
 		if err != nil {
 			return nil, err
 		}

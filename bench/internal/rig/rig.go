@@ -18,7 +18,7 @@ import (
 // answerWithin is how long the receiver has to answer a probe once the load is off.
 const answerWithin = 3 * time.Second
 
-const mostGarbage = 4 << 30
+const maxGarbage = 4 << 30
 
 // Rig runs cases, one at a time.
 type Rig struct {
@@ -62,7 +62,7 @@ func (r Rig) Run(ctx context.Context, c record.Case) (_ record.Trial, err error)
 	// A collection would stop all the hosts at once. The packet path makes no garbage, so it can wait.
 	runtime.GC()
 	defer debug.SetGCPercent(debug.SetGCPercent(-1))
-	defer debug.SetMemoryLimit(debug.SetMemoryLimit(mostGarbage))
+	defer debug.SetMemoryLimit(debug.SetMemoryLimit(maxGarbage))
 	// Each daemon gets a thread, as it would in a process of its own.
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(runtime.NumCPU() + c.Senders + 2))
 	// A real receiver has a CPU of its own. Among dozens of busy threads it would get a sliver of one, and never catch up after a stall.
@@ -153,7 +153,7 @@ func (u *run) burst(ctx context.Context) {
 	running.Go(func() { u.stall(ctx, start) })
 
 	for len(u.load.streams) > 0 && testbed.Sleep(ctx, sampleEvery+time.Duration(len(u.load.streams))*50*time.Microsecond) == nil {
-		u.raise(record.PeakWindows, float64(u.load.windows()))
+		u.keepMax(record.PeakWindows, float64(u.load.windows()))
 	}
 	<-ctx.Done()
 	for i, bytes := range u.load.received() {
@@ -180,10 +180,10 @@ func (u *run) pause(ctx context.Context) {
 	}
 	_ = testbed.Sleep(ctx, time.Until(end)) // the caller looks at ctx
 	if s, err := u.receiver.Status(); err == nil {
-		u.raise(record.RestPosted, float64(s.SRQ.Posted))
+		u.keepMax(record.RestPosted, float64(s.SRQ.Posted))
 	}
 }
 
-func (u *run) raise(f record.Figure, value float64) {
+func (u *run) keepMax(f record.Figure, value float64) {
 	u.trial.Figures[f] = max(u.trial.Figures[f], value)
 }

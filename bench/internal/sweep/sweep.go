@@ -78,10 +78,10 @@ func (s *sweep) compare(ctx context.Context, cases []record.Case) error {
 	return nil
 }
 
-// repeat runs all of a case's repeats, unless their mean RNR NAKs are bound to pass most.
-func (s *sweep) repeat(ctx context.Context, c record.Case, most float64) (record.Row, error) {
+// repeat runs all of a case's repeats, unless their mean RNR NAKs are bound to pass limit.
+func (s *sweep) repeat(ctx context.Context, c record.Case, limit float64) (record.Row, error) {
 	var trials []record.Trial
-	for naks := 0.0; len(trials) < c.Repeats && naks <= most*float64(c.Repeats); {
+	for naks := 0.0; len(trials) < c.Repeats && naks <= limit*float64(c.Repeats); {
 		t, err := s.run(ctx, c)
 		if err != nil {
 			return record.Row{}, err
@@ -98,7 +98,7 @@ const (
 	// Where nothing piled up to go by, it starts at blindSize and takes longer steps.
 	blindSize, blindStep = 16, 4
 
-	mostBuffers = arg.MostSRQMemory / srq.SlotSize
+	maxBuffers = arg.MostSRQMemory / srq.SlotSize
 )
 
 // search starts from the most messages that piled up under Windows, which is what
@@ -115,13 +115,13 @@ func (s *sweep) search(ctx context.Context, c record.Case) (_ record.Row, err er
 	}
 	allowed, size, step := windows.Figures[record.RNRNaks].Mean, blindSize, float64(blindStep)
 	if backlog := windows.Figures[record.PeakBacklog]; backlog != nil && backlog.Max > 0 {
-		size, step = min(int(backlog.Max), mostBuffers), searchStep
+		size, step = min(int(backlog.Max), maxBuffers), searchStep
 	}
 
 	var best, last record.Row
 	var tried []record.Attempt
 	var tooFew, enough int // the nearest sizes on either side of the answer, or 0
-	for size <= mostBuffers && (len(tried) < searchSteps || tooFew > 0 && enough > 0) {
+	for size <= maxBuffers && (len(tried) < searchSteps || tooFew > 0 && enough > 0) {
 		c.SRQSize, c.SRQMemory = size, max(like.SRQMemory, int64(size)*srq.SlotSize)
 		if last, err = s.repeat(ctx, c, allowed); err != nil {
 			return record.Row{}, err

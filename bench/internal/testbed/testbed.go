@@ -21,8 +21,8 @@ const (
 	linkQueue   = 20 * time.Millisecond
 	largestSend = 80 << 10
 	// Its bucket passes such a send whole, unless that is over linkBurst of its time: a run would beat the rate.
-	linkBurst   = 10 * time.Millisecond
-	leastBucket = 10 << 10 // a frame
+	linkBurst = 10 * time.Millisecond
+	minBucket = 10 << 10 // a frame
 )
 
 // Underlay returns the address of a host's Ethernet.
@@ -46,7 +46,7 @@ func Limit(ethernet *host.Network, to *host.Host, bitsPerSecond int64) error {
 		return nil
 	}
 	rate, sw := uint64(bitsPerSecond/8), ethernet.Switch.Netlink()
-	bucket := min(largestSend, max(leastBucket, uint32(float64(rate)*linkBurst.Seconds())))
+	bucket := min(largestSend, max(minBucket, uint32(float64(rate)*linkBurst.Seconds())))
 	port, err := sw.LinkByName(ethernet.Port(to))
 	if err == nil {
 		err = sw.QdiscAdd(&netlink.Tbf{

@@ -21,21 +21,21 @@ const (
 
 	maxDuration record.Seconds = 24 * 60 * 60
 	maxStall    record.Seconds = 60
-	leastTime   record.Seconds = 1e-6
+	minTime     record.Seconds = 1e-6
 
 	cacheLine = 64
 	hopLimit  = 64
 )
 
-// terms is a case that both ports can run, with nothing left to default.
-type terms struct {
+// params is a case that both ports can run, with nothing left to default.
+type params struct {
 	record.Case
 	mtu verbs.MTU
 }
 
-// agree checks every number of a case. Both ends call it, and get the same answer.
-func agree(c record.Case, sender, receiver verbs.Port) (terms, error) {
-	t := terms{Case: c, mtu: min(sender.MTU, receiver.MTU)}
+// negotiate checks every number of a case. Both ends call it, and get the same answer.
+func negotiate(c record.Case, sender, receiver verbs.Port) (params, error) {
+	t := params{Case: c, mtu: min(sender.MTU, receiver.MTU)}
 	t.AckTimeout = cmp.Or(c.AckTimeout, max(sender.AckTimeout, receiver.AckTimeout))
 	if err := cmp.Or(
 		within("the message size (-s)", c.Message, 1, maxMessage),
@@ -53,12 +53,12 @@ func agree(c record.Case, sender, receiver verbs.Port) (terms, error) {
 	}
 	if c.Iterations > 0 {
 		t.Duration = 0
-	} else if err := within("the duration (-D), in seconds,", c.Duration, leastTime, maxDuration); err != nil {
+	} else if err := within("the duration (-D), in seconds,", c.Duration, minTime, maxDuration); err != nil {
 		return t, err
 	}
 	if c.Stall == 0 {
 		t.StallGap = 0
-	} else if err := within("the gap between stalls, in seconds,", c.StallGap, leastTime, maxDuration); err != nil {
+	} else if err := within("the gap between stalls, in seconds,", c.StallGap, minTime, maxDuration); err != nil {
 		return t, err
 	}
 	if c.Policy != srq.Fixed || c.Senders > 1 || c.Bursts > 1 || c.Pause != 0 || c.Rate != 0 {
@@ -78,22 +78,22 @@ func agree(c record.Case, sender, receiver verbs.Port) (terms, error) {
 	return t, nil
 }
 
-func within[N cmp.Ordered](what string, n, least, most N) error {
-	if n >= least && n <= most { // and so not NaN
+func within[N cmp.Ordered](what string, n, low, high N) error {
+	if n >= low && n <= high { // and so not NaN
 		return nil
 	}
-	return fmt.Errorf("%s is %v: use %v to %v", what, n, least, most)
+	return fmt.Errorf("%s is %v: use %v to %v", what, n, low, high)
 }
 
 // slot is the room that one receive buffer takes.
-func (t terms) slot() int { return (t.Message + cacheLine - 1) &^ (cacheLine - 1) }
+func (t params) slot() int { return (t.Message + cacheLine - 1) &^ (cacheLine - 1) }
 
-func (t terms) memory() int64 { return int64(t.SRQSize) * int64(t.slot()) }
+func (t params) memory() int64 { return int64(t.SRQSize) * int64(t.slot()) }
 
-func (t terms) rnrTimer() verbs.RNRTimer { return verbs.RNRTimerFromCode(t.RNRTimer) }
+func (t params) rnrTimer() verbs.RNRTimer { return verbs.RNRTimerFromCode(t.RNRTimer) }
 
 // over reports whether load that has lasted for elapsed has had its time.
-func (t terms) over(elapsed time.Duration) bool {
+func (t params) over(elapsed time.Duration) bool {
 	return t.Iterations == 0 && elapsed >= t.Duration.Duration()
 }
 

@@ -19,8 +19,8 @@ const (
 	percent     = 0.01
 )
 
-// measure is how one figure is shown.
-type measure struct {
+// metric is how one figure is shown.
+type metric struct {
 	figure record.Figure
 	head   head
 	unit   float64
@@ -32,12 +32,12 @@ type measure struct {
 
 // topic is figures that belong side by side.
 type topic struct {
-	name     string
-	measures []measure
+	name    string
+	metrics []metric
 }
 
 var topics = []topic{
-	{"Speed", []measure{
+	{"Speed", []metric{
 		{record.Goodput, head{"goodput", "Gb/s"}, gigabit, number, false, "What the receiving programs got while there was load. Beside it are the least and the most of the repeats."},
 		{record.P50, head{"p50", "ms"}, millisecond, number, false, "The median round trip of the probes that were answered."},
 		{record.P99, head{"p99", "ms"}, millisecond, number, false, "The round trip that 99% of the answered probes kept within."},
@@ -45,7 +45,7 @@ var topics = []topic{
 		{record.ProbesLost, head{"probes", "lost %"}, percent, count, true, "Probes that got no answer. The latencies leave them out."},
 		{record.Fairness, head{"", "fairness"}, 1, number, false, "Jain's index of the senders' goodputs: 1 if they are equal, 1/n if one takes all."},
 	}},
-	{"RNR and loss", []measure{
+	{"RNR and loss", []metric{
 		{record.RNRNaks, head{"RNR", "NAKs"}, 1, count, true, "Times that a message found no receive buffer."},
 		{record.RNRWait, head{"RNR wait", "ms"}, millisecond, number, true, "The RNR timer times the NAKs that senders waited for, summed over all QPs."},
 		{record.RNRErrors, head{"QP errors", "RNR"}, 1, count, true, "QPs lost to IBV_WC_RNR_RETRY_EXC_ERR."},
@@ -55,13 +55,13 @@ var topics = []topic{
 		{record.Drops, head{"", "drops"}, 1, count, true, "IP packets that the daemons discarded or, between two hosts, messages that failed."},
 		{record.SocketDrops, head{"socket", "drops"}, 1, count, true, "What the embedded engine's UDP sockets had no room for. A card has no such sockets."},
 	}},
-	{"TCP", []measure{
+	{"TCP", []metric{
 		{record.TCPRetransmits, head{"TCP", "retrans"}, 1, count, false, "Segments that TCP sent again."},
 		{record.TCPTimeouts, head{"TCP", "timeouts"}, 1, count, true, "Times that TCP's retransmission timer ran out."},
 		{record.TCPLost, head{"TCP conns", "lost"}, 1, count, true, "Connections that were reset or gave up."},
 		{record.PeakWindows, head{"windows", "peak MiB"}, mebibyte, number, false, "The greatest sum of the windows that the senders' sockets saw."},
 	}},
-	{"Receiver's SRQ", []measure{
+	{"Receiver's SRQ", []metric{
 		{record.MeanMemory, head{"SRQ mean", "MiB"}, mebibyte, number, false, "The memory that a card would pin, over the whole run."},
 		{record.PeakMemory, head{"SRQ peak", "MiB"}, mebibyte, number, false, "The same at its greatest."},
 		{record.PeakTarget, head{"target", "peak"}, 1, count, false, "The most buffers that the policy asked for, up to the limit."},
@@ -71,10 +71,10 @@ var topics = []topic{
 	}},
 }
 
-// measureOf returns how f is shown.
-func measureOf(f record.Figure) measure {
+// metricOf returns how f is shown.
+func metricOf(f record.Figure) metric {
 	for _, t := range topics {
-		for _, m := range t.measures {
+		for _, m := range t.metrics {
 			if m.figure == f {
 				return m
 			}
@@ -84,7 +84,7 @@ func measureOf(f record.Figure) measure {
 }
 
 // stat returns the figure of row in m's unit, or false if it is not known.
-func (m measure) stat(row record.Row) (record.Stat, bool) {
+func (m metric) stat(row record.Row) (record.Stat, bool) {
 	s := row.Figures[m.figure]
 	if s == nil || math.IsNaN(s.Mean) {
 		return record.Stat{}, false
@@ -93,7 +93,7 @@ func (m measure) stat(row record.Row) (record.Stat, bool) {
 }
 
 // mean returns the mean over the repeats, as text.
-func (m measure) mean(row record.Row) string {
+func (m metric) mean(row record.Row) string {
 	if s, ok := m.stat(row); ok {
 		return m.format(s.Mean)
 	}
@@ -101,13 +101,13 @@ func (m measure) mean(row record.Row) string {
 }
 
 // spread returns the least and the most of the repeats. One run has no spread.
-func (m measure) spread(row record.Row) string {
+func (m metric) spread(row record.Row) string {
 	if s, ok := m.stat(row); ok && len(s.Runs) > 1 {
 		return m.format(s.Min) + ".." + m.format(s.Max)
 	}
 	return unknown
 }
 
-func (m measure) term() term {
+func (m metric) term() term {
 	return term{strings.TrimSpace(m.head.Top + " " + m.head.Bottom), m.meaning}
 }
