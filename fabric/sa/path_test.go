@@ -85,6 +85,28 @@ func TestBusyIsAskedAgain(t *testing.T) {
 	r.wantPath(peer(1), 101, nil)
 }
 
+// The kernel of a stopped SM's host refuses each Get and Set: see generate_unmatched_resp in Linux's mad.c.
+func TestHostOfAStoppedSMIsSilence(t *testing.T) {
+	r := newRig(t, Config{})
+	link := r.up()
+	r.resolve(peer(1))
+	r.sa.refuse = func(samad.Message) samad.Status { return samad.BadAttribute }
+	r.run(5 * time.Second)
+	r.Stale(r.now, peer(1))
+	for range 100 {
+		r.run(time.Second)
+		r.wantPath(peer(1), 101, nil)
+		equal(t, "fault", link.State().Fault, NoFault)
+	}
+	equal(t, "silent", r.Status().Silent, true)
+
+	r = newRig(t, Config{})
+	r.sa.refuse = func(samad.Message) samad.Status { return samad.BadAttribute }
+	link = r.Open(r.now, broadcast)
+	r.run(5 * time.Second)
+	equal(t, "fault of a new link", link.State().Fault, NoSM)
+}
+
 func TestRefresh(t *testing.T) {
 	r := newRig(t, Config{})
 	r.resolve(peer(1), peer(2))

@@ -106,6 +106,10 @@ func (c *Client) answered(now time.Time, m samad.Message) error {
 		return ErrStray
 	case m.Status&samad.Busy != 0:
 		return nil // the timer asks again
+	case m.Status == samad.BadAttribute:
+		// Every SA has the attributes that we use. Linux gives this answer to any Get or Set
+		// that no program takes, and so on the host of an SM that has stopped. It is silence.
+		return nil
 	case m.Status == samad.OK && !r.fits(m.Data):
 		return ErrMalformed
 	}
