@@ -2,7 +2,6 @@ package ibswitch
 
 import (
 	"fmt"
-	"maps"
 	"reflect"
 	"slices"
 	"time"
@@ -94,12 +93,6 @@ func (c *Card) raise(kind verbs.Kind) {
 	c.link.wake()
 }
 
-// Groups returns the multicast LIDs that the switches have the port down for.
-func (c *Card) Groups() []verbs.LID {
-	c.fabric.mu.Lock()
-	defer c.fabric.mu.Unlock()
-	return slices.Sorted(maps.Keys(c.groups))
-}
 
 // State implements [verbs.SubnetDevice].
 func (c *Card) State() verbs.PortState {

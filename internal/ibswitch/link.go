@@ -118,9 +118,6 @@ func (l *link) Flush(now time.Time) {
 		if to.gid != (verbs.GID{}) {
 			p.sgid = c.state.GID
 		}
-		if f.Watch != nil {
-			f.Watch(p.transport)
-		}
 		if c.state.Active {
 			c.subnet.forward(c, p)
 		}

@@ -20,8 +20,6 @@ import (
 type Fabric struct {
 	// Delay is how long a packet travels. Set it before any is sent.
 	Delay time.Duration
-	// Watch, if set then too, sees each packet from its BTH on as it is sent, one at a time.
-	Watch func(transport []byte)
 
 	mu    sync.Mutex // for all of the fabric that cards' owners share
 	names names

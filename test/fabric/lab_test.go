@@ -1,11 +1,12 @@
 //go:build fabric
 
-// Package fabric tests the daemon on InfiniBand. Hosts are network namespaces with
-// real TAPs, the real OpenSM answers their MADs through ibsim, and a simulated
-// switch delivers their data by the LIDs that OpenSM has assigned.
+// Package fabric tests the daemon on InfiniBand where test/ib's one cable will not do:
+// routers, subnets that merge, three hosts, pathd and broken MADs. Hosts are network
+// namespaces with real TAPs, the real OpenSM answers their MADs through ibsim, and a
+// simulated switch delivers their data by the LIDs that OpenSM has assigned.
 //
 // ibsim raises no port events and routes nothing. So each port is polled for its
-// state, ClientReregister is injected, and the router is the switch's own.
+// state, and the router is the switch's own.
 package fabric
 
 import (
@@ -65,9 +66,8 @@ func await(t *testing.T, done func() error) time.Time {
 // subnet is an OpenSM with a switch.
 type subnet struct {
 	*ibsim.Subnet
-	t     *testing.T
-	data  *ibswitch.Switch
-	nodes []*node
+	t    *testing.T
+	data *ibswitch.Switch
 }
 
 func newSubnet(t *testing.T, f *ibswitch.Fabric) *subnet {
@@ -118,7 +118,6 @@ func (s *subnet) start(number int, adjust ...func(*daemon.Config)) *node {
 	check(t, err)
 	t.Cleanup(h.Close)
 	n := &node{Host: h, t: t, ip4: netip.AddrFrom4([4]byte{198, 51, 100, byte(number)}), ip6: netip.MustParseAddr("2001:db8::" + strconv.Itoa(number))}
-	s.nodes = append(s.nodes, n)
 
 	port := s.Attach(name, true)
 	state, err := port.Info()

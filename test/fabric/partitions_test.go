@@ -12,16 +12,19 @@ import (
 	"github.com/ipoibd/ipoibd/internal/ibswitch"
 )
 
+const defaultPartition = "Default=0x7fff, ipoib : ALL=full;\n"
+
 // addSecond gives a node an interface in the second partition too, and returns its address.
 func (n *node) addSecond() netip.Addr {
 	n.t.Helper()
 	second, ip := n.config, netip.AddrFrom4([4]byte{203, 0, 113, n.ip4.As4()[3]})
 	second.Name, second.Addrs = "ibcm1", []netip.Prefix{netip.PrefixFrom(ip, 24)}
-	inSecondPartition(&second)
+	second.Interface.PKey = 0x8001
 	check(n.t, n.daemon.Apply([]daemon.Config{n.config, second}))
 	return ip
 }
 
+// Two limited members talk to a full one and not to each other, while interfaces come and go beside a first.
 func TestPartitionsOfOnePort(t *testing.T) {
 	t.Parallel()
 	s := newSubnet(t, &ibswitch.Fabric{})
