@@ -28,7 +28,7 @@ func bulk() int {
 	if os.Getenv("IPOIBD_TEST_FULL") == "1" {
 		return 100e6
 	}
-	return 4e6
+	return 2e6
 }
 
 // await calls f until it returns nil.

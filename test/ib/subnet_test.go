@@ -5,7 +5,6 @@ package ib
 import (
 	"fmt"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/ipoibd/ipoibd/internal/need"
@@ -18,8 +17,7 @@ const (
 	scratch = "/run/test"
 	port    = "/sys/class/infiniband/hca0/ports/1"
 
-	// defaultPartition is what OpenSM has without a file. Its broadcast group's MTU is 2048.
-	defaultPartition = "Default=0x7fff, ipoib : ALL=full;"
+	unload = "modprobe -r ib_ipoib rdma_ucm rdma_cm ib_cm"
 )
 
 // subnet is the two guests, and the OpenSM that runs on b.
@@ -28,6 +26,8 @@ type subnet struct {
 	a, b   *guest
 	frames string
 	sm     *lab.Process
+	// smConfig is OpenSM's opensm.conf at its next start.
+	smConfig string
 }
 
 // newCable returns guests whose ports no subnet manager has seen. Neither has ib_cm or ib_ipoib loaded.
@@ -70,11 +70,12 @@ func (s *subnet) awaitPorts(state string) {
 func (s *subnet) reset() {
 	log := s.onBoth(`set -e
 		ip -all netns delete
-		modprobe -r ib_ipoib rdma_ucm rdma_cm ib_cm
+		` + unload + `
 		for link in /sys/class/net/*; do
 			case ${link##*/} in lo | eth0 | cable) ;; *) [ ! -d $link ] || ip link delete ${link##*/} ;; esac
 		done
 		rdma link delete hca0
+		ip link set cable mtu 4200
 		rdma link add hca0 type rxe netdev cable
 		rm -rf ` + scratch + ` /run/ipoibd /var/lib/ipoibd
 		dmesg -c`)
@@ -84,28 +85,6 @@ func (s *subnet) reset() {
 	if s.t.Failed() {
 		s.t.Logf("the kernels' logs:\n%s", log)
 	}
-}
-
-// startSM starts OpenSM with its defaults and these lines as its partitions.conf, or else
-// the default partition. It returns when the subnet is up. LIDs last from one start to the next.
-func (s *subnet) startSM(partitions ...string) {
-	s.t.Helper()
-	s.sm = s.b.start("OSM_CACHE_DIR=%s OSM_TMP_DIR=%[1]s exec opensm --log_file %[1]s/opensm.log --Pconfig %s", scratch, s.writePartitions(partitions))
-	s.sm.Await(s.t, rig.Patience, "Entering MASTER state")
-	s.awaitPorts("ACTIVE")
-}
-
-func (s *subnet) writePartitions(lines []string) (path string) {
-	s.t.Helper()
-	if len(lines) == 0 {
-		lines = []string{defaultPartition}
-	}
-	return s.b.write("partitions.conf", strings.Join(lines, "\n"))
-}
-
-func (s *subnet) stopSM() {
-	s.t.Helper()
-	lab.Check(s.t, s.sm.Stop(syscall.SIGTERM))
 }
 
 // guest is a host of the subnet.

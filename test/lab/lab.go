@@ -9,6 +9,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime/debug"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -24,6 +26,7 @@ import (
 var Binary string
 
 // Main is for TestMain. It builds the binary as a release is built, and runs the tests.
+// If those have the race detector, so has the binary, and a race in a [Process] fails its test.
 func Main(m *testing.M) {
 	dir, err := os.MkdirTemp("", "ipoibd-test-")
 	if err == nil {
@@ -34,12 +37,21 @@ func Main(m *testing.M) {
 		panic(err)
 	}
 	Binary = filepath.Join(dir, "ipoibd")
-	build := exec.Command("go", "build", "-o", Binary, "github.com/ipoibd/ipoibd/cmd/ipoibd")
-	build.Env = append(os.Environ(), "CGO_ENABLED=0")
+	race, cgo := "-race=false", "CGO_ENABLED=0"
+	if underRaceDetector() {
+		race, cgo = "-race", "CGO_ENABLED=1"
+	}
+	build := exec.Command("go", "build", race, "-o", Binary, "github.com/ipoibd/ipoibd/cmd/ipoibd")
+	build.Env = append(os.Environ(), cgo)
 	if out, err := build.CombinedOutput(); err != nil {
 		panic(fmt.Sprintf("%v: %s", err, out))
 	}
 	m.Run()
+}
+
+func underRaceDetector() bool {
+	info, ok := debug.ReadBuildInfo()
+	return ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
 }
 
 // Check ends the test if err is not nil.
@@ -104,7 +116,11 @@ func Start(t testing.TB, h *host.Host, name string, args ...string) *Process {
 		close(p.ended)
 	}()
 	t.Cleanup(func() {
-		if _ = p.Stop(syscall.SIGKILL); t.Failed() {
+		_ = p.Stop(syscall.SIGKILL)
+		if strings.Contains(p.Output(), "WARNING: DATA RACE") {
+			t.Errorf("%v has a data race", p.Cmd.Args)
+		}
+		if t.Failed() && p.Output() != "" {
 			t.Logf("%v:\n%s", p.Cmd.Args, p.Output())
 		}
 	})
