@@ -67,31 +67,32 @@ func listSides(index int) (sides, error) {
 
 // uppers returns a link, and those whose frames it carries: its bond or bridge, their macvlans, and so on.
 func uppers(all []netlink.Link, index int) (found []link) {
-	add := func(l netlink.Link) {
-		if !slices.ContainsFunc(found, func(known link) bool { return known.index == l.Attrs().Index }) {
-			found = append(found, linkOf(l))
+	var visit func(netlink.Link)
+	visit = func(lower netlink.Link) {
+		if slices.ContainsFunc(found, func(l link) bool { return l.index == lower.Attrs().Index }) {
+			return
 		}
-	}
-	byIndex := map[int]netlink.Link{}
-	for _, l := range all {
-		byIndex[l.Attrs().Index] = l
-	}
-	if l := byIndex[index]; l != nil {
-		add(l)
-	}
-	for n := 0; n < len(found); n++ {
-		lower := byIndex[found[n].index].Attrs()
-		if master := byIndex[lower.MasterIndex]; master != nil && master.Type() != "vrf" {
-			add(master)
-		}
+		found = append(found, linkOf(lower))
 		for _, l := range all {
-			isLocal := l.Attrs().NetNsID < 0 // or else its parent's index is another namespace's
-			if l.Attrs().ParentIndex == lower.Index && isLocal && slices.Contains([]string{"macvlan", "ipvlan", "vlan"}, l.Type()) {
-				add(l)
+			if isUpper(l, lower.Attrs()) {
+				visit(l)
 			}
 		}
 	}
+	for _, l := range all {
+		if l.Attrs().Index == index {
+			visit(l)
+		}
+	}
 	return found
+}
+
+func isUpper(l netlink.Link, lower *netlink.LinkAttrs) bool {
+	if l.Attrs().Index == lower.MasterIndex {
+		return l.Type() != "vrf" // whose members do their own ARP
+	}
+	isLocal := l.Attrs().NetNsID < 0 // or else its parent's index is another namespace's
+	return l.Attrs().ParentIndex == lower.Index && isLocal && slices.Contains([]string{"macvlan", "ipvlan", "vlan"}, l.Type())
 }
 
 // setAddrs gives the links their addresses, and returns all of those.

@@ -74,8 +74,8 @@ func TestARPBesideKernel(t *testing.T) {
 	cable := s.capture()
 	da.reach(db.ip4, large)
 	for range 20 {
-		s.onBoth("ip neigh flush all")
-		s.a.run("ping -n -M do -s 65492 -c 1 -W 10 %v", db.ip4)
+		s.b.run("ip neigh flush all")
+		s.a.run("ip neigh flush all && ping -n -M do -s 65492 -c 1 -W 10 %v", db.ip4)
 	}
 	// With these routes, some of the pings and answers leave by the interface that does not have their source address.
 	s.a.run("ip route add %v dev ib0", kb.ip4)
@@ -92,6 +92,10 @@ func TestARPBesideKernel(t *testing.T) {
 	for _, i := range []*iface{da.iface, ka} {
 		entry := strings.Fields(s.b.run("ip neigh show %v dev ib0", i.ip6))
 		lab.Check(t, equal(hexAddress(entry[2]), owners[i.ip4]))
+	}
+
+	if strings.Contains(da.process.Output(), "stays in multicast groups") {
+		t.Error("with its one capability, the daemon cannot list the kernel's groups")
 	}
 
 	db.kill()

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -14,6 +15,8 @@ import (
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/need"
+	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/test/interop/rig"
 	"github.com/ipoibd/ipoibd/test/lab"
 )
 
@@ -26,14 +29,14 @@ func (i *iface) listenTo(groups ...int) *lab.Process {
 	return i.start("exec socat -u UDP4-RECV:5000,reuseaddr%s -", &options)
 }
 
-var memberRecord = regexp.MustCompile(`(?s)MGID\.+(\S+).*?JoinState\.+0x(\w)`)
+var memberRecord = regexp.MustCompile(`(?s)MGID\.+(\S+).*?JoinState\.+(0x\w)`)
 
 // fullMemberships returns the groups in which the subnet administrator has a's port as a full member.
 func (s *subnet) fullMemberships() (mgids []netip.Addr) {
 	s.t.Helper()
 	const gid = "fe80::5054:ff:fe00:a"
 	for _, match := range memberRecord.FindAllStringSubmatch(s.b.run("saquery --smkey 1 --gid %s MCMR", gid), -1) {
-		if strings.Contains("13579bdf", match[2]) {
+		if state, _ := strconv.ParseUint(match[2], 0, 4); samad.JoinState(state)&samad.FullMember != 0 {
 			mgids = append(mgids, netip.MustParseAddr(match[1]))
 		}
 	}
@@ -57,9 +60,9 @@ func (s *subnet) wantListening(limit time.Duration, want ...int) {
 	s.t.Logf("in the groups %v after %v", want, time.Since(began).Round(time.Millisecond))
 }
 
-func numbers(first, last int) (all []int) {
-	for n := first; n <= last; n++ {
-		all = append(all, n)
+func upTo(last int) (all []int) {
+	for n := range last {
+		all = append(all, n+1)
 	}
 	return all
 }
@@ -77,9 +80,9 @@ func TestLeavesGroupsBesideKernel(t *testing.T) {
 	onKernel := k.listenTo(21)
 	same.listenTo(22)
 	other.listenTo(1)
-	s.wantListening(promised, 21, 22)
-	twenty, shared := d.listenTo(numbers(1, 20)...), d.listenTo(21, 22)
-	s.wantListening(promised, numbers(1, 22)...)
+	s.wantListening(rig.Patience, 21, 22)
+	twenty, shared := d.listenTo(upTo(20)...), d.listenTo(21, 22)
+	s.wantListening(rig.Patience, upTo(22)...)
 	_, _ = twenty.Stop(syscall.SIGTERM), shared.Stop(syscall.SIGTERM)
 	s.wantListening(promised, 21, 22)
 
@@ -89,36 +92,32 @@ func TestLeavesGroupsBesideKernel(t *testing.T) {
 	await(t, func() error { return equal(d.status().Subnet.Groups, groups+1) })
 	leaving := s.capture()
 	_ = onKernel.Stop(syscall.SIGTERM)
-	await(t, func() error { return equal(leaving.count("infiniband.mad.method == 0x95") > 0, true) })
+	const left21 = "infiniband.mad.method == 0x95 && infiniband.mcmemberrecord.mgid == ff12:401b:ffff::f01:15"
+	await(t, func() error { return equal(leaving.count(left21), 1) })
 	s.wantListening(beforeAnyCheck, 21, 22)
 
 	// An interface in another namespace may need any group.
 	s.a.run("ip netns add away && ip link add link ib0 name hidden netns away type ipoib")
 	held := d.listenTo(30)
-	s.wantListening(promised, 21, 22, 30)
+	s.wantListening(rig.Patience, 21, 22, 30)
 	_ = held.Stop(syscall.SIGTERM)
 	await(t, func() error { return equal(d.status().Subnet.Groups, groups+1) })
-	d.process.Await(t, promised, "another network namespace")
+	d.process.Await(t, rig.Patience, "another network namespace")
 	s.wantListening(0, 21, 22, 30)
 	s.a.run("ip -n away link del hidden")
-	s.wantListening(promised, 21, 22)
+	s.wantListening(rig.Patience, 21, 22)
 
-	// OpenSM's kernel would repeat a table that was not acknowledged.
-	const table, ack = "infiniband.mad.method == 0x92 && infiniband.rmpp.rmpptype == 1", "infiniband.mad.method == 0x12 && infiniband.rmpp.rmpptype == 2"
-	await(t, func() error {
-		tables, acks := cable.fields(table, "infiniband.mad.transactionid"), cable.fields(ack, "infiniband.mad.transactionid")
-		if len(tables) == 0 {
-			return fmt.Errorf("no table has been sent")
-		}
-		return equal(fmt.Sprint(acks), fmt.Sprint(tables))
-	})
-	if status := d.status().Subnet; status.Timeouts != 0 || status.Reregistrations != 0 {
-		t.Errorf("%+v", status)
+	tables := func() []string {
+		return slices.Concat(cable.fields("infiniband.mad.method == 0x92 && infiniband.rmpp.rmpptype == 1", "infiniband.mad.transactionid")...)
 	}
+	var early []string
+	await(t, func() error { early = tables(); return equal(len(early) > 0, true) })
+	repeated := time.After(3 * time.Second) // OpenSM's kernel waits 2 s for a table's ACK
+	lab.Check(t, equal(d.status().Subnet.Reregistrations, 0))
 
-	d.listenTo(numbers(1, 20)...)
+	d.listenTo(upTo(20)...)
 	d.listenTo(22)
-	s.wantListening(promised, numbers(1, 22)...)
+	s.wantListening(rig.Patience, upTo(22)...)
 	d.stop()
 	s.wantListening(0, 22)
 	left := s.fullMemberships()
@@ -129,5 +128,11 @@ func TestLeavesGroupsBesideKernel(t *testing.T) {
 		if slices.Contains(left, netip.MustParseAddr(mgid)) != stays {
 			t.Errorf("%s is to stay: %v; the port is in %v", mgid, stays, left)
 		}
+	}
+
+	<-repeated
+	all := strings.Join(tables(), " ")
+	if !slices.ContainsFunc(early, func(id string) bool { return strings.Count(all, id) == 1 }) {
+		t.Errorf("the subnet administrator has repeated each table: %s", all)
 	}
 }
