@@ -3,6 +3,7 @@ package stall_test
 import (
 	"errors"
 	"slices"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -33,6 +34,8 @@ func (m *metronome) Poll(now time.Time, out []verbs.Completion) (n int) {
 	}
 	return n
 }
+
+func (m *metronome) OpenQueue() (verbs.Queue, error) { return &metronome{start: m.start}, nil }
 
 func (m *metronome) Flush(time.Time) { m.flushes++ }
 
@@ -85,6 +88,30 @@ func TestHold(t *testing.T) {
 		if want := []uint64{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13}; !slices.Equal(got, want) {
 			t.Errorf("got %v, want each once and in order", got)
 		}
+	})
+}
+
+func TestQueuesStallTogether(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var d stall.Device
+		start := time.Now()
+		d.Wrap(&metronome{start: start})
+		further, err := d.OpenQueue()
+		if err != nil {
+			t.Fatal(err)
+		}
+		d.Hold(10 * time.Millisecond)
+		var owners sync.WaitGroup
+		for i, q := range []verbs.Queue{&d, further} {
+			owners.Go(func() {
+				time.Sleep(time.Duration(i) * 4 * time.Millisecond)
+				q.Poll(time.Now(), make([]verbs.Completion, 4))
+				if took := time.Since(start); took != 10*time.Millisecond {
+					t.Errorf("queue %d went on after %v", i, took)
+				}
+			})
+		}
+		owners.Wait()
 	})
 }
 

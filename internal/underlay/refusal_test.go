@@ -44,29 +44,36 @@ func listenOnPair(t *testing.T) (pair *host.Pair, a, b *UDP) {
 
 var runSizes = []int{4096, 4096, 4096, 301}
 
-func sendRun(from, to *UDP) {
+func sendRun(from, to *UDP, qpn verbs.QPN) {
 	for i, size := range runSizes {
-		from.Send(to.endpoint.Addr, &roce.Header{Opcode: roce.SendMiddle, PSN: verbs.PSN(i)}, bytes.Repeat([]byte{byte(i)}, size))
+		from.Send(to.endpoint.Addr, &roce.Header{Opcode: roce.SendMiddle, DestQPN: qpn, PSN: verbs.PSN(i)}, bytes.Repeat([]byte{byte(i)}, size))
 	}
 	from.Flush(time.Now())
 }
 
-func TestRefusedRunIsSentSingly(t *testing.T) {
-	_, a, b := listenOnPair(t)
+// fromEachPort runs a test from the RoCEv2 port, and from another source port.
+func fromEachPort(t *testing.T, test func(t *testing.T, pair *host.Pair, a, b *UDP, qpn verbs.QPN)) {
+	for _, qpn := range []verbs.QPN{roce.FirstRCQPN, roce.FirstRCQPN + 1} {
+		t.Run(qpn.String(), func(t *testing.T) {
+			pair, a, b := listenOnPair(t)
+			succeed(t, a.Connect(qpn))
+			test(t, pair, a, b, qpn)
+		})
+	}
+}
+
+func TestRefusedRunIsSentSingly(t *testing.T) { fromEachPort(t, testRefusedRun) }
+
+func testRefusedRun(t *testing.T, _ *host.Pair, a, b *UDP, qpn verbs.QPN) {
 	// Linux segments nothing for a socket that sends no UDP checksums.
-	succeed(t, a.sockets[0].set(option{unix.SOL_SOCKET, unix.SO_NO_CHECK, 1}))
+	succeed(t, a.sources[roce.QueueOf(qpn)].set(option{unix.SOL_SOCKET, unix.SO_NO_CHECK, 1}))
 	for _, want := range []error{unix.EINVAL, nil} {
-		sendRun(a, b)
+		sendRun(a, b, qpn)
 		if err := a.OffloadError(); !errors.Is(err, want) {
 			t.Fatalf("the link says %v, want %v", err, want)
 		}
 		for i, size := range runSizes {
-			var p Packet
-			for end := time.Now().Add(10 * time.Second); !b.Receive(end, &p); succeed(t, b.Wait(nil, end)) {
-				if time.Now().After(end) {
-					t.Fatalf("packet %d is lost", i)
-				}
-			}
+			p, _ := receive(t, b)
 			var h roce.Header
 			payload, err := h.Parse(p.Data)
 			// A card would insist on the ID that the kernel gives a lone packet.
@@ -77,12 +84,13 @@ func TestRefusedRunIsSentSingly(t *testing.T) {
 	}
 }
 
-func TestRunThatIsTooLargeKeepsTheOffload(t *testing.T) {
+func TestRunThatIsTooLargeKeepsTheOffload(t *testing.T) { fromEachPort(t, testRunTooLarge) }
+
+func testRunTooLarge(t *testing.T, pair *host.Pair, a, b *UDP, qpn verbs.QPN) {
 	need.Tools(t, "ip")
-	pair, a, b := listenOnPair(t)
 	_, err := pair.A.Run("ip", "link", "set", host.Device, "mtu", "1500")
 	succeed(t, err)
-	sendRun(a, b)
+	sendRun(a, b, qpn)
 	if size, lost := a.TooLarge(b.endpoint.Addr), a.Drops()[drop.SendFailed]; size != 4096 || lost != 4 || !a.out.segment || a.OffloadError() != nil {
 		t.Errorf("%d bytes are too large, %d packets were lost, and segmentation is %v", size, lost, a.out.segment)
 	}

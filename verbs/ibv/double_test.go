@@ -63,6 +63,7 @@ type double struct {
 	datagrams     *thing // the last UD QP
 	cq            []cWC
 	cqSize        int
+	vectors       []int // of the completion queues
 	bell          int
 	armed         bool
 }
@@ -158,6 +159,10 @@ func installDouble() {
 	lib.freeDeviceList, lib.ackCQEvents, lib.modifySRQ, lib.attachMcast, lib.detachMcast = nothing, nothing, nothing, nothing, nothing
 	lib.closeDevice, lib.deallocPD, lib.deregMR, lib.destroyChannel = release, release, release, release
 	lib.destroyCQ, lib.destroySRQ, lib.destroyQP, lib.destroyAH = release, release, release, release
+	if callbacks["cq"] == 0 { // the one call whose fifth argument counts
+		callbacks["cq"] = dl.Func(purego.NewCallback(func(_, entries, _, _, vector uintptr) uintptr { return current.createCQ(entries, vector) }))
+	}
+	lib.createCQ = callbacks["cq"]
 	for f, named := range map[*dl.Func]struct {
 		name string
 		body func(d *double, a, b, c uintptr) uintptr
@@ -166,8 +171,8 @@ func installDouble() {
 		&lib.openDevice: {"open", (*double).open}, &lib.allocPD: {"pd", (*double).allocPD},
 		&lib.queryDevice: {"device", (*double).queryDevice}, &lib.queryPort: {"port", (*double).queryPort},
 		&lib.regMR: {"mr", (*double).regMR}, &lib.createChannel: {"channel", (*double).createChannel},
-		&lib.createCQ: {"cq", (*double).createCQ}, &lib.getCQEvent: {"event", (*double).getCQEvent},
-		&lib.createSRQ: {"srq", (*double).createSRQ}, &lib.createAH: {"ah", (*double).createAH},
+		&lib.getCQEvent: {"event", (*double).getCQEvent},
+		&lib.createSRQ:  {"srq", (*double).createSRQ}, &lib.createAH: {"ah", (*double).createAH},
 		&lib.createQP: {"qp", (*double).createQP}, &lib.modifyQP: {"modify", (*double).modifyQP},
 	} {
 		*f = function(named.name, named.body)
@@ -189,6 +194,7 @@ func (d *double) open(_, _, _ uintptr) uintptr {
 	*dl.Pointer[cContext](context) = cContext{
 		pollCQ: function("poll", (*double).pollCQ), postSend: function("send", (*double).postSend), postRecv: postRecv, postSRQRecv: postRecv,
 		reqNotifyCQ: function("arm", func(d *double, _, _, _ uintptr) uintptr { d.armed = true; return 0 }), asyncFD: d.eventFD(),
+		numCompVectors: 3,
 	}
 	return context
 }
@@ -213,7 +219,10 @@ func (d *double) createChannel(_, _, _ uintptr) uintptr {
 	return channel
 }
 
-func (d *double) createCQ(_, entries, _ uintptr) uintptr {
+func (d *double) createCQ(entries, vector uintptr) uintptr {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.vectors = append(d.vectors, int(vector))
 	if d.cqSize = int(entries); d.cqSize > int(d.attr.maxCQE) {
 		return refuse(unix.EINVAL)
 	}
