@@ -181,30 +181,29 @@ func TestSteeringOfLargeFrames(t *testing.T) {
 	must(t, b.Do(func() (err error) { l, err = net.Listen("tcp", ":5201"); return err }))
 	defer func() { _ = l.Close() }()
 
-	for _, addr := range slices.Repeat([]netip.Addr{peer4, peer6}, 8) {
-		server, dialled := netip.AddrPortFrom(addr, 5201), make(chan *net.TCPConn, 1)
+	for i := range uint16(16) {
+		client := netip.AddrPortFrom(near.Addrs[i%2].Addr(), 40000+i)
+		server := netip.AddrPortFrom(far.Addrs[i%2].Addr(), 5201)
 		go func() {
 			_ = a.Do(func() error {
-				conn, err := net.DialTCP("tcp", nil, net.TCPAddrFromAddrPort(server))
-				if err == nil {
-					dialled <- conn
-					_, err = conn.Write(make([]byte, 8000))
+				conn, err := (&net.Dialer{}).DialTCP(t.Context(), "tcp", client, server)
+				if err != nil {
+					return err
 				}
-				return err
+				_, _ = conn.Write(make([]byte, 8000))
+				return conn.Close()
 			})
 		}()
-		for large := false; !large; {
+		for seen, deadline := false, time.Now().Add(time.Minute); !seen; {
 			got, header, frame := nextFrame(t, queues)
 			if want, _ := wantQueue(frame, n); got%n != want {
 				t.Fatalf("queue %d, want %d: %x", got%n, want, frame)
 			}
-			must(t, queues[(got+n)%(2*n)].Write(&header, frame[packet.EthernetLen:]))
-			if large = header.Virtio.GSOSize != 0; large {
-				conn := <-dialled
-				defer func() { _ = conn.Close() }()
-				if want := packet.FlowHash(server, conn.LocalAddr().(*net.TCPAddr).AddrPort()) % n; got != int(want) {
-					t.Fatalf("queue %d, but the socket from %v has %d", got, conn.LocalAddr(), want)
-				}
+			p := packet.IP(frame[packet.EthernetLen:])
+			must(t, queues[(got+n)%(2*n)].Write(&header, p))
+			seen = header.Virtio.GSOSize != 0 && p.FlowHash() == packet.FlowHash(server, client)
+			if time.Now().After(deadline) {
+				t.Fatalf("no large frame had the hash of the socket at %v", client)
 			}
 		}
 	}
