@@ -74,6 +74,7 @@ func loadSteering(n int) (*ebpf.Program, *ebpf.Map, error) {
 		asm.Mov.Reg(skb, asm.R1), asm.Mov.Imm(sum, 0),
 		asm.LoadMem(asm.R0, skb, vlanPresent, asm.Word), asm.JNE.Imm(asm.R0, 0, "queue 0"), // the tag is not yet in the frame
 		asm.LoadAbs(0, asm.Byte), asm.JSet.Imm(asm.R0, 1, "queue 0"), // multicast
+		asm.StoreMem(asm.RFP, key, sum, asm.DWord), // without CAP_PERFMON, the verifier wants the key written first
 		asm.Mov.Reg(asm.R1, skb), asm.Mov.Imm(asm.R2, 0), asm.Mov.Reg(asm.R3, asm.RFP), asm.Add.Imm(asm.R3, key), asm.Mov.Imm(asm.R4, 6),
 		asm.FnSkbLoadBytes.Call(), // the destination MAC
 		asm.LoadMapPtr(asm.R1, pins.FD()), asm.Mov.Reg(asm.R2, asm.RFP), asm.Add.Imm(asm.R2, key),

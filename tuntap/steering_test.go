@@ -285,9 +285,9 @@ func setQueuesWith(t *testing.T, h *host.Host, n int, capabilities ...int) (d *D
 	return d, queues, failure
 }
 
-func TestSteeringWithTheUnitsCapabilities(t *testing.T) {
+func TestSteeringNeedsOnlyCAPBPF(t *testing.T) {
 	h := newHost(t)
-	_, queues, err := setQueuesWith(t, h, 4, unix.CAP_NET_ADMIN, unix.CAP_BPF, unix.CAP_PERFMON)
+	_, queues, err := setQueuesWith(t, h, 4, unix.CAP_NET_ADMIN, unix.CAP_BPF)
 	must(t, err)
 	checkSteering(t, h, queues, 300)
 }
