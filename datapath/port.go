@@ -1,204 +1,230 @@
 // Package datapath turns a host's Ethernet frames into IPoIB messages and back.
-// It chooses RC or UD for each packet, makes connections, and replaces those that fail.
 //
-// A [Port] owns a device and its connection manager, and serves its interfaces
-// from one goroutine, the loop. Nothing here is locked: other goroutines reach the
-// loop through [Port.Do].
+// A [Port] owns a device, and serves its interfaces with one control loop and a
+// number of workers. This package assembles them, and is all that others see:
 //
-// # Buffers
+//	worker  the packet path; with tx, its buffers, and ud, its datagram QPs
+//	conn    connections, and their recovery
+//	neigh   peers, ARP and NDP
+//	bridge  the guests behind a TAP
+//	subnet  paths, groups and keys
 //
-// A frame is read from the TAP straight into a slot of the port's send pool,
-// behind room for the IPoIB header. That slot then belongs to exactly one of a
-// peer's queue, an address handle's queue and a QP, until it is sent or dropped.
-// A received message is written to the TAP from its receive buffer, which is
-// given back in the same turn.
+// The methods of Port and [Interface] are for any goroutine.
 package datapath
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/ipoibd/ipoibd/fabric/cm"
-	"github.com/ipoibd/ipoibd/fabric/pathd"
-	"github.com/ipoibd/ipoibd/fabric/sa"
-	"github.com/ipoibd/ipoibd/internal/drop"
-	"github.com/ipoibd/ipoibd/internal/ring"
-	"github.com/ipoibd/ipoibd/internal/timer"
-	"github.com/ipoibd/ipoibd/srq"
+	"github.com/ipoibd/ipoibd/datapath/internal/loop"
+	"github.com/ipoibd/ipoibd/datapath/internal/worker"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
+// ErrClosed is what a port's methods return once it has stopped.
+var ErrClosed = loop.ErrClosed
+
+// A port that is stopping goes on sending its last MADs while that gets anywhere:
+// it gives up after leaveStall without progress, and after leaveLimit in all.
 const (
-	// sendSlots bounds all that waits or is in flight toward the fabric: 128 MiB.
-	sendSlots = 2048
+	leaveStall = time.Second
+	leaveLimit = 10 * time.Second
+	leavePoll  = 2 * time.Millisecond
 )
-
-// PortConfig describes a Port. The zero value is a good one.
-type PortConfig struct {
-	// CM says how connection management travels.
-	CM Carrier
-	// Log gets news of connections. Peers can cause it at any rate, and its handler must not block.
-	Log *slog.Logger
-	// KernelGroups lists the groups that the kernel's interfaces need an InfiniBand port
-	// to stay in. It may be slow, and is called once at a time. Nil means that there are none.
-	KernelGroups func() sa.KernelGroups
-	// Pathd, unless zero, is the GID of a path cache service to ask before the subnet administrator.
-	Pathd    verbs.GID
-	PathdKey pathd.Key
-
-	// Tests replace the clock, the randomness and the other goroutines.
-	clock  func() time.Time
-	random rand.Source
-	inline bool
-}
 
 // Port is a device with the interfaces that it serves.
 type Port struct {
-	owner   sync.Mutex // guards looping, and the whole port while that is false
-	looping bool
-	looped  chan struct{} // closed as Run returns
+	config  PortConfig
+	device  verbs.Device
+	info    verbs.Port
+	control *control
+	first   *worker.Worker
 
-	config PortConfig
-	device verbs.Device
-	info   verbs.Port
-	jobs   *jobs
-	pool   sendPool
-	subnet subnet
+	failure context.Context // whose cause is why the port cannot go on
+	fail    context.CancelCauseFunc
+	loops   sync.WaitGroup
+	stopped chan struct{} // closed as Run returns
 
-	cm        *cm.Manager
-	gsi       *datagrams             // nil if the carrier is in-band
-	finalMADs ring.Ring[cm.Outgoing] // that wait for room
-	closing   bool                   // there is no loop, and so no job
-
-	interfaces []*Interface
-	byQPN      map[verbs.QPN]*conn
-	byCM       map[*cm.Conn]*conn
-	handles    handles
-	strangers  strangers
-	timers     timer.Heap[*peer]
-
-	spare    srq.Slot // for the next frame from a TAP
-	hasSpare bool
-
-	fds         []unix.PollFd // the jobs' wake-up, then each interface's TAP
-	completions [64]verbs.Completion
-	drops       drop.Counts // those that belong to no one interface
-	fatal       error
-	fragmentID  uint32
+	mu                sync.Mutex
+	workers           []*worker.Worker
+	running, stopping bool
 }
 
 // NewPort takes charge of a device. If it fails, the device is still the caller's to close.
-func NewPort(device verbs.Device, c PortConfig) (*Port, error) {
-	if c.clock == nil {
-		c.clock, c.random = time.Now, rand.NewPCG(rand.Uint64(), rand.Uint64())
+func NewPort(device verbs.Device, c PortConfig) (_ *Port, err error) {
+	if c.random == nil {
+		c.random = rand.NewPCG(rand.Uint64(), rand.Uint64())
 	}
 	if c.Log == nil {
 		c.Log = slog.New(slog.DiscardHandler)
 	}
-	info := device.Port()
-	if c.Pathd != (verbs.GID{}) && info.LinkLayer != verbs.InfiniBand {
-		return nil, fmt.Errorf("--pathd is for InfiniBand, and %s is on Ethernet, which has no paths to ask for: leave it out", info.Name)
+	p := &Port{config: c, device: device, info: device.Port(), stopped: make(chan struct{})}
+	p.failure, p.fail = context.WithCancelCause(context.Background())
+	if c.Pathd != (verbs.GID{}) && p.info.LinkLayer != verbs.InfiniBand {
+		return nil, fmt.Errorf("--pathd is for InfiniBand, and %s is on Ethernet, which has no paths to ask for: leave it out", p.info.Name)
 	}
-	jobs, err := newJobs(c.inline)
+	p.control, err = newControl(c, p.info)
 	if err != nil {
 		return nil, err
 	}
-	p := &Port{
-		looped:     make(chan struct{}),
-		config:     c,
-		device:     device,
-		info:       info,
-		jobs:       jobs,
-		strangers:  strangers{familiar: map[verbs.GID]int{}},
-		byQPN:      map[verbs.QPN]*conn{},
-		byCM:       map[*cm.Conn]*conn{},
-		fds:        []unix.PollFd{{Fd: int32(jobs.fd), Events: unix.POLLIN}},
-		fragmentID: uint32(c.random.Uint64()),
-	}
-	p.cm = cm.New(cm.Config{Port: info, Rand: c.random, MaxConns: min(maxPeers, info.MaxQPs/2), Familiar: p.strangers.knows})
-	p.handles = handles{port: p, byPath: map[verbs.Path]*handle{}}
-	if p.pool.Pool, err = srq.NewPool(device, sendSlots*srq.SlotSize, p.setup); err == nil {
-		err = p.openCarrier()
-	}
-	if p.subnet = (&roce{p}); err == nil && info.LinkLayer == verbs.InfiniBand {
-		p.subnet, err = newInfiniBand(p)
+	p.first, err = p.newWorker(device)
+	if err == nil {
+		p.workers = append(p.workers, p.first)
+		err = p.control.start(device, p.first)
 	}
 	if err != nil {
-		jobs.close()
+		p.control.Close()
+		if p.first != nil {
+			p.first.Loop.Close()
+		}
 		return nil, err
 	}
 	return p, nil
 }
 
-// ErrClosed is what Do returns once the loop has ended.
-var ErrClosed = errors.New("the port has stopped")
+func (p *Port) newWorker(queue verbs.Queue) (*worker.Worker, error) {
+	return worker.New(worker.Config{
+		Index: len(p.workers), Queue: queue, Loop: p.config.loop, Control: p.control.Loop,
+		PortChanged: func(reregister bool) { p.control.subnet.PortChanged(reregister) }, Fail: p.fail,
+	})
+}
 
-// Do runs f on the loop, and waits for it. It is for any goroutine but the loop's.
-// Before Run, the caller's goroutine stands in for the loop.
-func (p *Port) Do(f func()) error {
-	if p.standIn() {
-		defer p.owner.Unlock()
-		if p.jobs.stopped() {
-			return ErrClosed
+// needWorkers returns the first count workers, which it adds if need be. They last as long as the port.
+func (p *Port) needWorkers(count int) ([]*worker.Worker, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for len(p.workers) < count {
+		if p.stopping {
+			return nil, ErrClosed
 		}
-		f()
-		return nil
+		queue, err := p.device.OpenQueue()
+		if err != nil {
+			return nil, err
+		}
+		w, err := p.newWorker(queue)
+		if err != nil {
+			return nil, errors.Join(err, queue.Close())
+		}
+		p.workers = append(p.workers, w)
+		err = errors.Join(w.Connect(p.first), p.control.Do(func() { p.control.workers = append(p.control.workers, w) }))
+		if p.running {
+			p.loops.Go(func() { p.runLoop(w.Run) })
+		}
+		if err != nil {
+			return nil, err
+		}
 	}
-	done := make(chan struct{})
-	p.jobs.post(func() { f(); close(done) })
-	select {
-	case <-done:
-		return nil
-	case <-p.jobs.ended:
-		return ErrClosed
+	return slices.Clone(p.workers[:count]), nil
+}
+
+func (p *Port) allWorkers() []*worker.Worker {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.Clone(p.workers)
+}
+
+// Loops counts the goroutines that carry the port's work.
+func (p *Port) Loops() int { return 1 + len(p.allWorkers()) }
+
+// Check returns why the port cannot serve such an interface, as far as that is known without trying.
+func (p *Port) Check(c Config) error {
+	if c.PathMTU > p.info.MTU {
+		return fmt.Errorf("path MTU %v is above the %v that %s carries: lower it, or raise the MTU of the network", c.PathMTU, p.info.MTU, p.info.Name)
+	}
+	return nil
+}
+
+// Run serves the interfaces, with the first worker on the calling goroutine. When ctx ends it tells the peers
+// that their connections are over, leaves the subnet's groups, and returns nil. Otherwise it returns the
+// reason why it cannot go on. By then nothing uses the TAPs any more. It outlasts its interfaces.
+func (p *Port) Run(ctx context.Context) error {
+	defer close(p.stopped)
+	p.mu.Lock()
+	p.running = true
+	p.loops.Go(func() { p.runLoop(p.control.run) })
+	for _, w := range p.workers[1:] {
+		p.loops.Go(func() { p.runLoop(w.Run) })
+	}
+	p.mu.Unlock()
+
+	p.loops.Go(func() {
+		select {
+		case <-ctx.Done():
+			p.leave()
+		case <-p.failure.Done():
+		}
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.stopping = true
+		p.control.Stop()
+		for _, w := range p.workers {
+			w.Stop()
+		}
+	})
+	p.runLoop(p.first.Run)
+	p.loops.Wait()
+	return context.Cause(p.failure)
+}
+
+func (p *Port) runLoop(run func() error) {
+	if err := run(); err != nil {
+		p.fail(err)
 	}
 }
 
-// standIn takes the owner's lock and reports true, unless the loop runs.
-func (p *Port) standIn() bool {
-	p.owner.Lock()
-	if p.looping {
-		p.owner.Unlock()
-		return false
+func (p *Port) leave() {
+	var interfaces []*Interface
+	_ = p.control.Do(func() { interfaces = p.control.listInterfaces() }) // each of these fails only if the port has
+	for _, i := range interfaces {
+		if s, err := i.Snapshot(); err == nil {
+			i.last.Store(&s)
+		}
 	}
-	return true
-}
+	_ = p.control.Do(p.control.leave)
 
-func (p *Port) setLooping(looping bool) {
-	p.owner.Lock()
-	defer p.owner.Unlock()
-	p.looping = looping
-}
-
-// borrow makes the calling goroutine the port's owner, while the loop stands still.
-func (p *Port) borrow() (giveBack func()) {
-	if p.standIn() {
-		return p.owner.Unlock
-	}
-	lent, back := make(chan struct{}), make(chan struct{})
-	p.jobs.post(func() { close(lent); <-back })
-	select {
-	case <-lent:
-		return func() { close(back) }
-	case <-p.looped:
-		p.owner.Lock()
-		return p.owner.Unlock
+	began := time.Now()
+	for progressAt, fewest := began, -1; time.Since(progressAt) < leaveStall && time.Since(began) < leaveLimit; time.Sleep(leavePoll) {
+		var groups, mads int
+		err := errors.Join(p.control.Do(func() { groups = p.control.leaving() }), p.first.Do(func() { mads = p.first.Stats().Unsent }))
+		if err != nil || groups+mads == 0 {
+			return
+		}
+		if fewest < 0 || groups+mads < fewest {
+			progressAt, fewest = time.Now(), groups+mads
+		}
 	}
 }
 
-// setup runs work, which makes set-up calls, where it cannot stall packets, and
-// then done on the loop. Both may have run when it returns.
-func (p *Port) setup(work, done func()) {
-	if p.info.SlowSetup && !p.closing {
-		p.jobs.start(work, done)
-		return
+// Ping returns once the control loop and every worker have had a turn, or have stopped.
+func (p *Port) Ping() {
+	_ = p.control.Do(func() {})
+	for _, w := range p.allWorkers() {
+		_ = w.Do(func() {})
 	}
-	work()
-	done()
+}
+
+// ReceiveRelayed takes a packet from the socket of [Interface.SetHosts], and returns when it is done with it.
+func (p *Port) ReceiveRelayed(from netip.AddrPort, packet []byte) {
+	_ = p.first.Do(func() { p.first.ReceiveRelayed(from, packet) }) // it fails if the port has stopped
+}
+
+// Close closes the device. Run, if it was called, must have returned. The TAPs stay open.
+func (p *Port) Close() (err error) {
+	workers := p.allWorkers()
+	p.control.End()
+	for _, w := range workers {
+		w.End()
+	}
+	p.control.Close()
+	for _, w := range slices.Backward(workers) {
+		err = errors.Join(err, w.Close())
+	}
+	return err
 }

@@ -1,13 +1,13 @@
 package datapath
 
 import (
-	"bytes"
-	"cmp"
 	"net/netip"
-	"slices"
-	"time"
 
 	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/datapath/internal/bridge"
+	"github.com/ipoibd/ipoibd/datapath/internal/conn"
+	"github.com/ipoibd/ipoibd/datapath/internal/subnet"
+	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/internal/packet"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -29,8 +29,8 @@ type Status struct {
 	// CarrierReason says why an interface has no carrier.
 	CarrierReason string `json:"carrier_reason,omitempty"`
 	// DatagramMTU is the largest IP packet that UD carries in one piece.
-	DatagramMTU int     `json:"datagram_mtu"`
-	CM          Carrier `json:"cm"`
+	DatagramMTU int         `json:"datagram_mtu"`
+	CM          CMTransport `json:"cm"`
 	// Subnet is nil on RoCE.
 	Subnet *SubnetStatus `json:"subnet,omitempty"`
 
@@ -46,47 +46,34 @@ type Status struct {
 	Traffic   map[Transport]Traffic `json:"traffic"`
 	Peers     []PeerStatus          `json:"peers"`
 	Guests    []GuestStatus         `json:"guests"`
+	Workers   []WorkerStatus        `json:"workers"`
 
 	// SendBuffers is how many of the port's hold a packet that waits or is in flight.
 	SendBuffers int `json:"send_buffers"`
 }
 
-// Traffic is what one transport has carried since the start.
-type Traffic struct {
-	Sent     Volume `json:"sent"`
-	Received Volume `json:"received"`
-}
+// Parts of a status, from the packages that have them.
+type (
+	// Traffic is what has been carried since the start.
+	Traffic = tx.Traffic
+	// Volume is one direction of it.
+	Volume = tx.Volume
+	// SubnetStatus is what an InfiniBand subnet has given an interface and its port.
+	SubnetStatus = subnet.Status
+	// GuestStatus is an IP address behind the interface, as on a bridge.
+	GuestStatus = bridge.Status
+	// ConnRetries are the timers and the counts in force on a connection.
+	ConnRetries = conn.Retries
+	// PeerState is the state of the connections toward a peer.
+	PeerState = conn.State
+)
 
-// Volume counts messages, and their bytes after the IPoIB header.
-type Volume struct {
-	Packets uint64 `json:"packets"`
-	Bytes   uint64 `json:"bytes"`
-}
-
-func (v *Volume) add(bytes int) { v.Packets, v.Bytes = v.Packets+1, v.Bytes+uint64(bytes) }
-
-// SubnetStatus is what an InfiniBand subnet has given an interface and its port.
-type SubnetStatus struct {
-	LID   verbs.LID `json:"lid"`
-	SMLID verbs.LID `json:"sm_lid"`
-	// PKey is the entry of the port's table, which says whether it is a full member.
-	PKey verbs.PKey `json:"pkey"`
-	QKey verbs.QKey `json:"qkey"`
-
-	// SAAnswers is false while the administrator is silent. Subscribed says that it sends us notices.
-	SAAnswers  bool `json:"sa_answers"`
-	Subscribed bool `json:"subscribed"`
-	Paths      int  `json:"paths"`
-	Groups     int  `json:"groups"`
-
-	PathQueries     uint64 `json:"path_queries"`
-	Timeouts        uint64 `json:"timeouts"`
-	Notices         uint64 `json:"notices"`
-	Reregistrations uint64 `json:"reregistrations"`
-
-	// Pathd is the path cache service, if any. PathdError says why it is not in use now.
-	Pathd      verbs.GID `json:"pathd,omitzero"`
-	PathdError string    `json:"pathd_error,omitempty"`
+// WorkerStatus is the load of one worker.
+type WorkerStatus struct {
+	// BusySeconds is the time that it has spent on the packets of all the port's interfaces. The rest is this one's.
+	BusySeconds float64 `json:"busy_seconds"`
+	Traffic
+	Connections int `json:"connections"`
 }
 
 // Retries are an interface's own timers, as their codes, and counts.
@@ -118,16 +105,13 @@ const (
 	UD Transport = "ud"
 )
 
-// PeerState is the state of the connection toward a peer.
-type PeerState string
-
-// The states.
+// The states of a peer.
 const (
-	PeerIdle       PeerState = "idle"
-	PeerConnecting PeerState = "connecting"
-	PeerConnected  PeerState = "connected"
-	PeerBackoff    PeerState = "backoff"
-	PeerDatagram   PeerState = "datagram"
+	PeerIdle       = conn.Idle
+	PeerConnecting = conn.Connecting
+	PeerConnected  = conn.Connected
+	PeerBackoff    = conn.Backoff
+	PeerDatagram   = conn.Datagram
 )
 
 // PeerStatus is a snapshot of a peer.
@@ -145,6 +129,8 @@ type PeerStatus struct {
 	PathMTU int `json:"path_mtu"`
 	MTU     int `json:"mtu"`
 	Queued  int `json:"queued"`
+	// Connections counts those that work, both ways.
+	Connections int `json:"connections"`
 	// FlightBytes is the most that we have promised one TCP flow will have in flight, if the peer relies on that.
 	FlightBytes int `json:"flight_bytes,omitempty"`
 	// Outbound is what governs our packets to it, and Inbound its packets to us. Each is nil without that connection.
@@ -152,158 +138,4 @@ type PeerStatus struct {
 	Inbound             *ConnRetries `json:"inbound"`
 	LastError           string       `json:"last_error,omitempty"`
 	LastErrorAgeSeconds *float64     `json:"last_error_age_seconds,omitempty"`
-}
-
-// ConnRetries are the timers, as their codes, and the counts in force on a connection.
-// One that setting it up does not tell is nil.
-type ConnRetries struct {
-	// RNRTimer is the receiver's, and the others are the sender's.
-	RNRTimer   *uint8         `json:"rnr_timer"`
-	RNRRetry   verbs.Retries  `json:"rnr_retry"`
-	AckTimeout *verbs.Timeout `json:"ack_timeout"`
-	Retry      verbs.Retries  `json:"retry"`
-}
-
-// snapshotStep is how many peers Snapshot looks at in one turn of the loop.
-const snapshotStep = 256
-
-// Status returns a snapshot of the interface. Its drops include the port's.
-func (i *Interface) Status() Status {
-	s := i.ownStatus()
-	s.Peers = sortPeers(i.appendPeers(s.Peers, i.peers.byID))
-	return s
-}
-
-// Snapshot is Status for any goroutine but the loop's. It takes the peers a few at a time,
-// so packets never wait long for it. Once the loop has ended it returns [ErrClosed].
-func (i *Interface) Snapshot() (Status, error) {
-	var s Status
-	var count int
-	if err := i.port.Do(func() { s, count = i.ownStatus(), len(i.peers.byID) }); err != nil {
-		return Status{}, err
-	}
-	s.Peers = slices.Grow(s.Peers, count)
-	for from := 0; from < count; from += snapshotStep {
-		if err := i.port.Do(func() {
-			all := i.peers.byID
-			s.Peers = i.appendPeers(s.Peers, all[min(from, len(all)):min(from+snapshotStep, len(all))])
-		}); err != nil {
-			return Status{}, err
-		}
-	}
-	// One that was forgotten and came back meanwhile is there twice.
-	s.Peers = slices.CompactFunc(sortPeers(s.Peers), func(a, b PeerStatus) bool { return a.MAC == b.MAC })
-	return s, nil
-}
-
-// ownStatus is Status without the peers.
-func (i *Interface) ownStatus() Status {
-	p, c := i.port, &i.config
-	transport := p.device.Counters()
-	if card := p.device.PortCounters(); card.PortWide {
-		card.Drops = transport.Drops
-		transport = card
-	}
-	transport.Drops.Add(p.drops)
-	drops := transport.Drops
-	drops.Add(i.drops)
-	s := Status{
-		Name: i.link.Name, Provider: p.info.Provider, Device: p.info.Name,
-		MAC: i.link.MAC, Address: i.address, GID: i.address.GID, QPN: i.address.QPN, PKey: c.PKey,
-		Mode: c.Mode, MTU: i.link.MTU, Carrier: i.link.Carrier, DatagramMTU: i.datagramMTU(), CM: QP1,
-		Retries: Retries{c.RNRTimer.Code(), c.RNRRetry, i.ackTimeout(), c.Retry},
-		SRQ:     srq.Stats{Policy: c.SRQ.Policy},
-		Counters: Counters{
-			RNRNaksSent: transport.RNRNaksSent, RNRNaksReceived: transport.RNRNaksReceived,
-			Retransmits:      transport.Retransmits,
-			RNRRetryExceeded: i.rnrRetryExceeded, RetryExceeded: i.retryExceeded, Reconnects: i.reconnects,
-			ReconnectSeconds: i.reconnecting.Seconds(),
-		},
-		PortCounters: transport.PortWide,
-		Drops:        drops.ByName(),
-		PortDrops:    transport.Drops.ByName(),
-		Traffic:      map[Transport]Traffic{RC: i.rc, UD: i.ud.traffic},
-		Peers:        []PeerStatus{},
-		Guests:       i.guestStatus(),
-		SendBuffers:  p.sendBuffers(),
-	}
-	p.subnet.describe(i, &s)
-	if p.gsi == nil {
-		s.CM = InBand
-	}
-	if i.srq != nil {
-		s.SRQ = i.srq.Stats()
-		if err := i.srq.Err(); err != nil {
-			s.SRQError = err.Error()
-		}
-	}
-	return s
-}
-
-func (i *Interface) appendPeers(list []PeerStatus, peers []*peer) []PeerStatus {
-	now := i.port.config.clock()
-	for _, p := range peers {
-		if p != nil && p.resolved() {
-			list = append(list, p.status(now))
-		}
-	}
-	return list
-}
-
-func sortPeers(list []PeerStatus) []PeerStatus {
-	slices.SortFunc(list, func(a, b PeerStatus) int {
-		return cmp.Or(bytes.Compare(a.GID[:], b.GID[:]), cmp.Compare(a.QPN, b.QPN))
-	})
-	return list
-}
-
-func (p *peer) status(now time.Time) PeerStatus {
-	i := p.ifc
-	s := PeerStatus{
-		MAC: p.mac, GID: p.address.GID, QPN: p.address.QPN, IPs: p.ips.list(), LID: p.path.DLID, Transport: RC, State: PeerIdle,
-		PathMTU: i.mtu.Bytes(), MTU: i.datagramMTU(), Queued: p.queued(), LastError: p.lastError,
-	}
-	if p.lastError != "" {
-		s.LastErrorAgeSeconds = new(now.Sub(p.lastErrorAt).Round(time.Millisecond).Seconds())
-	}
-	var agreed *conn
-	if len(p.in) > 0 {
-		agreed = p.in[len(p.in)-1]
-		s.Inbound = agreed.inbound()
-	}
-	switch {
-	case p.out != nil && p.out.ready:
-		s.State, s.FlightBytes, agreed = PeerConnected, p.out.flight, p.out
-		s.Outbound = p.out.outbound()
-	case p.datagramOnly:
-		s.Transport, s.State, agreed = UD, PeerDatagram, nil
-	case p.out != nil:
-		s.State = PeerConnecting
-	case p.dialAt.After(now):
-		s.State = PeerBackoff
-	}
-	if s.State != PeerConnected && !p.address.RC() && !p.marked {
-		s.Transport = UD // until it shows otherwise
-	}
-	if agreed != nil {
-		s.PathMTU, s.MTU = agreed.params.Path.MTU.Bytes(), agreed.mtu
-	}
-	s.MTU = min(s.MTU, i.link.MTU)
-	return s
-}
-
-// outbound describes a connection that we dialled. No CM message has the peer's RNR timer.
-func (c *conn) outbound() *ConnRetries {
-	return &ConnRetries{RNRRetry: c.params.RNRRetry, AckTimeout: new(c.params.AckTimeout), Retry: c.params.Retry}
-}
-
-// inbound describes one that the peer dialled.
-func (c *conn) inbound() *ConnRetries {
-	i := c.peer.ifc
-	// Our REP gives the RNR retry count. An ipoibd keeps to its own if that is lower, as we do.
-	r := &ConnRetries{RNRTimer: new(c.params.RNRTimer.Code()), RNRRetry: i.config.RNRRetry, AckTimeout: new(c.peerAckTimeout), Retry: c.params.Retry}
-	if c.peer.marked {
-		r.RNRRetry = c.params.RNRRetry
-	}
-	return r
 }

@@ -29,19 +29,29 @@ func (p *Pool) reserve(n int) {
 		case p.allocating || len(p.absent) == 0 || p.retry.waiting(p.now):
 			return
 		default:
-			p.allocate(n + p.ahead - len(p.free))
+			allocating := p.allocate(n + p.ahead - len(p.free))
+			if !allocating {
+				return
+			}
 		}
 	}
 }
 
-// allocate starts one job that allocates chunks for up to n slots.
-func (p *Pool) allocate(n int) {
+// allocate starts one job that allocates chunks for up to n slots, and reports whether there was room for any.
+func (p *Pool) allocate(n int) bool {
 	var batch []*chunk
 	for n > 0 && len(p.absent) > 0 && len(batch) < chunksPerJob {
 		c := p.absent[len(p.absent)-1]
+		claimed := p.claim(c.size())
+		if !claimed {
+			break
+		}
 		p.absent = p.absent[:len(p.absent)-1]
 		batch = append(batch, c)
 		n -= c.size()
+	}
+	if len(batch) == 0 {
+		return false
 	}
 	var regions []verbs.Region
 	var err error
@@ -67,6 +77,7 @@ func (p *Pool) allocate(n int) {
 		p.free = slices.Insert(p.free, 0, fresh...) // behind those that are warm
 		for _, c := range slices.Backward(batch[len(regions):]) {
 			p.absent = append(p.absent, c)
+			p.claim(-c.size())
 		}
 		if err != nil {
 			p.err = fmt.Errorf("allocating buffers beyond %d MiB: %w", p.MemoryBytes()>>20, err)
@@ -75,6 +86,7 @@ func (p *Pool) allocate(n int) {
 			p.err, p.retry = nil, backoff{}
 		}
 	})
+	return true
 }
 
 // run starts a set-up job. One that ends at once leaves the rest to run's
@@ -167,6 +179,7 @@ func (p *Pool) release(c *chunk) {
 			return
 		}
 		p.allocated -= c.size()
+		p.claim(-c.size())
 		p.absent = append(p.absent, c)
 	})
 }

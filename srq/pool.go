@@ -3,6 +3,7 @@ package srq
 import (
 	"fmt"
 	"math"
+	"sync/atomic"
 	"time"
 
 	"github.com/ipoibd/ipoibd/internal/timer"
@@ -69,6 +70,10 @@ type Pool struct {
 	allocated int // slots of all chunks that hold memory
 	stranded  int // slots handed out whose chunk is retiring
 	spare     int // the other slots of retiring chunks
+
+	// Slots of the chunks that hold memory or are about to. Beyond own they are taken from shared, unless that is nil.
+	claimed, own int
+	shared       *atomic.Int64
 
 	jobs       int // set-up jobs under way
 	allocating bool

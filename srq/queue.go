@@ -23,6 +23,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/ipoibd/ipoibd/internal/timer"
@@ -83,9 +84,14 @@ type Config struct {
 	// Census, if set, is called from Tick when the Queue wants a census of the
 	// host's sockets. It must not block. The result goes to [Queue.ApplyCensus].
 	Census func()
+
+	// Of a part: the slots that it has for itself, the further ones that all parts share, and the limit of the whole.
+	own    int
+	shared *atomic.Int64
+	whole  int64
 }
 
-// Queue owns an SRQ, its buffers and the ledger of windows. It lasts as long as its device.
+// Queue owns an SRQ, its buffers and the ledger of windows.
 type Queue struct {
 	cfg    Config
 	dev    verbs.Queue
@@ -108,13 +114,13 @@ type Queue struct {
 
 	shrinker
 	replacement
+	closer
 
 	censusAsked time.Time
 	censusTook  time.Duration
 }
 
-// New creates an SRQ on dev and posts the floor. It is for dev's owner to call,
-// and can block as a set-up call does.
+// New creates an SRQ on dev, and the buffers of its floor. It is a set-up call.
 func New(now time.Time, dev verbs.Queue, cfg Config) (*Queue, error) {
 	var err error
 	if cfg.Policy, err = ParsePolicy(string(cmp.Or(cfg.Policy, Windows))); err != nil {
@@ -151,16 +157,21 @@ func New(now time.Time, dev verbs.Queue, cfg Config) (*Queue, error) {
 	} else if cfg.Size < depth {
 		q.lowWater = max(cfg.Size/2, 1)
 	}
-	if q.pool, err = newPool(dev, int64(q.depth)*SlotSize, cfg.Size, cfg.Setup); err != nil {
+	if q.pool, err = newPool(dev, int64(q.depth)*SlotSize, cfg.Size, q.setup); err != nil {
+		q.srq.Destroy()
 		return nil, err
 	}
 	q.pool.ready = func() { q.fill(q.pool.now) }
 	q.isPosted = make([]bool, q.depth)
 	q.reviewAt = now.Add(reviewPeriod)
-	if q.fill(now); q.err != nil {
-		return nil, q.err
-	}
+	q.pool.own, q.pool.shared = cfg.own, cfg.shared
 	return q, nil
+}
+
+// Start posts the floor.
+func (q *Queue) Start(now time.Time) error {
+	q.fill(now)
+	return q.err
 }
 
 // SRQ returns the queue, for new RC QPs to receive from.
@@ -287,6 +298,9 @@ func (q *Queue) retarget() int {
 
 // fill posts buffers up to the target, as far as the pool has them.
 func (q *Queue) fill(now time.Time) {
+	if q.closing {
+		return
+	}
 	p := q.pool
 	p.now = now
 	short := q.retarget() - q.posted
@@ -327,6 +341,9 @@ func (q *Queue) taken() int { return q.pool.used - q.posted }
 
 // Deadline returns when Tick is next due, or the zero time.
 func (q *Queue) Deadline() time.Time {
+	if q.closing {
+		return time.Time{}
+	}
 	at := timer.Earliest(q.ledger.deadline(), q.censusDeadline())
 	at = timer.Earliest(at, q.shrinkDeadline())
 	switch {
@@ -396,7 +413,7 @@ func (q *Queue) Stats() Stats {
 		OpenWindowBytes:  total.open,
 		UncoveredBytes:   total.bytesIn(total.slots - int64(q.posted)),
 		MemoryBytes:      q.pool.MemoryBytes(),
-		MemoryLimitBytes: q.cfg.MemoryLimit,
+		MemoryLimitBytes: cmp.Or(q.cfg.whole, q.cfg.MemoryLimit),
 		Floor:            q.floor,
 		Flows:            q.ledger.open(),
 		FlowsRefused:     q.ledger.refused,

@@ -38,7 +38,7 @@ func (q *Queue) reviewSurplus() {
 
 // WantsReplacing reports whether the caller should close its QPs on the SRQ, and then call Replace.
 func (q *Queue) WantsReplacing() bool {
-	return q.overdue && !q.replacing && q.loop.qp == nil && !q.loop.creating
+	return q.overdue && !q.closing && !q.replacing && q.loop.qp == nil && !q.loop.creating
 }
 
 // Replace makes a new SRQ with no more buffers than the target, if that is still wanted, and then
@@ -52,7 +52,7 @@ func (q *Queue) Replace(done func()) {
 	fresh := old
 	var err error
 	q.replacing, q.overdue, q.borne = true, false, 0
-	q.cfg.Setup(func() { fresh, err = q.dev.CreateSRQ(q.depth, q.cfg.ID) }, func() {
+	q.setup(func() { fresh, err = q.dev.CreateSRQ(q.depth, q.cfg.ID) }, func() {
 		defer done()
 		q.replacing, q.replaceErr = false, nil
 		if err != nil {

@@ -77,6 +77,10 @@ func (q *Queue) compacting() bool {
 
 // shrink sends as many empty messages as are called for now.
 func (q *Queue) shrink(now time.Time) {
+	if q.closing {
+		q.continueClose()
+		return
+	}
 	l := &q.loop
 	for q.surplus() > 0 {
 		if !q.sendEmpty(now) {
@@ -132,7 +136,7 @@ func (q *Queue) createLoopback() {
 	var err error
 	returned := false
 	l.creating = true
-	q.cfg.Setup(func() {
+	q.setup(func() {
 		if qp, err = q.dev.CreateRC(verbs.RCConfig{SRQ: q.srq, PKey: key, SendDepth: loopbackDepth}); err != nil {
 			qp = nil
 			return

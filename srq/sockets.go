@@ -32,13 +32,20 @@ type Socket struct {
 //
 // A socket that the ledger does not know is added if owner says that it is
 // reached through this interface, and not by UD. The peer may be [UnknownPeer].
-func (q *Queue) ApplyCensus(now, began time.Time, sockets []Socket, owner func(Socket) (Peer, bool)) {
+// ApplyCensus returns the sockets that the ledger does not have then, for the other parts.
+func (q *Queue) ApplyCensus(now, began time.Time, sockets []Socket, owner func(Socket) (Peer, bool)) (others []Socket) {
 	q.censusTook = now.Sub(began)
 	// What closed since an older census began may have been forgotten already.
 	if q.censusTook < lifetime[closed] {
 		q.ledger.applyCensus(now, began, sockets, owner)
 		q.fill(now)
 	}
+	for _, s := range sockets {
+		if f := q.ledger.flows[flowKey{endpointOf(s.Local), endpointOf(s.Remote)}]; f == nil || f.stage == closed {
+			others = append(others, s)
+		}
+	}
+	return others
 }
 
 // censusDeadline returns when to ask for a census: at the start, soon after a

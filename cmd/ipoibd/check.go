@@ -86,7 +86,7 @@ func spell(value reflect.Value) string {
 		text = fmt.Sprint(int64(v), [...]string{"B", "KiB", "MiB", "GiB"}[unit])
 	case portGID:
 		text = verbs.GID(v).String()
-	case datapath.Carrier:
+	case datapath.CMTransport:
 		text = cmp.Or(text, "auto")
 	case slog.Level:
 		text = strings.ToLower(text)

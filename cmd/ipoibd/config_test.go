@@ -62,7 +62,7 @@ func TestFirstFormatOpens(t *testing.T) {
 	p := netip.MustParsePrefix
 	far := arp.Address{Flags: arp.FlagRC, QPN: 0x48, GID: netip.MustParseAddr("fe80::2:c903:b:6521").As16()}
 	storage := daemon.Config{
-		Name: "storage", Device: "eth0", Addrs: []netip.Prefix{p("198.51.100.1/24"), p("2001:db8::1/64")}, MTU: 9000, Keep: true, Queues: 1,
+		Name: "storage", Device: "eth0", Addrs: []netip.Prefix{p("198.51.100.1/24"), p("2001:db8::1/64")}, MTU: 9000, Keep: true,
 		Peers: []string{"192.0.2.2", "node3.example"}, Allow: []netip.Prefix{p("203.0.113.0/24"), p("192.0.2.7/32")}, NoOffload: true,
 		Interface: datapath.Config{
 			Mode: datapath.Connected, PKey: 0x8001, PathMTU: verbs.MTU2048, RNRTimer: 12, RNRRetry: 3, AckTimeout: 14, Retry: 5,

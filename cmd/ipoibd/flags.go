@@ -21,11 +21,12 @@ type tuning struct {
 	Mode    datapath.Mode `default:"connected" placeholder:"MODE" predictor:"mode" help:"connected (the default), or datagram for UD alone."`
 	PKey    verbs.PKey    `name:"pkey" default:"0xffff" placeholder:"KEY" help:"Partition, like 0x8001 (${default})."`
 	PathMTU verbs.MTU     `placeholder:"N" help:"Largest packet on a connection, 256 to 4096 (what the device carries)."`
+	Queues  queueCount    `placeholder:"N" help:"Workers, each with a queue of the TAP: 1, 2, 4, 8 or 16 (one for each CPU, up to 8)."`
 
 	NoTCPOffload bool `name:"no-tcp-offload" help:"Have the hosts make and check every TCP checksum, and send one segment a message."`
 
 	SRQPolicy srq.Policy  `group:"Receive buffers" default:"windows" placeholder:"POLICY" predictor:"srq-policy" help:"windows (the default) follows the open TCP windows; flight counts only what ipoibd senders say they will use of them; clamp shrinks them to fit --srq-memory; fixed keeps --srq-size."`
-	SRQSize   bufferCount `group:"Receive buffers" placeholder:"N" help:"The fixed count, or the floor, in buffers of 64KiB (256, or all that --srq-memory holds if less)."`
+	SRQSize   bufferCount `group:"Receive buffers" placeholder:"N" help:"The fixed count, or the floor, in buffers of 64KiB (256, or a floor of 128 for each worker if that is more)."`
 	SRQMemory byteSize    `group:"Receive buffers" default:"256MiB" placeholder:"SIZE" help:"Most memory for them (${default})."`
 
 	RNRTimer   verbs.RNRTimer `group:"Retries" default:"${rnr_timer}" placeholder:"D" help:"How long senders wait when this host has no buffer: a time, or a code (${default})."`
@@ -43,14 +44,10 @@ func (t *tuning) Validate() error {
 }
 
 func (t *tuning) config() datapath.Config {
-	size := int(t.SRQSize)
-	if size == 0 {
-		size = min(srq.DefaultSize, int(t.SRQMemory/srq.SlotSize))
-	}
 	return datapath.Config{
-		Mode: t.Mode, PKey: t.PKey, PathMTU: t.PathMTU, NoOffload: t.NoTCPOffload,
-		RNRTimer: t.RNRTimer, RNRRetry: t.RNRRetry, AckTimeout: t.AckTimeout, Retry: t.Retry,
-		SRQ: srq.Config{Policy: t.SRQPolicy, Size: size, MemoryLimit: int64(t.SRQMemory)},
+		Mode: t.Mode, PKey: t.PKey, NoOffload: t.NoTCPOffload, Workers: int(t.Queues),
+		Tuning: datapath.Tuning{PathMTU: t.PathMTU, RNRTimer: t.RNRTimer, RNRRetry: t.RNRRetry, AckTimeout: t.AckTimeout, Retry: t.Retry},
+		SRQ:    srq.Config{Policy: t.SRQPolicy, Size: int(t.SRQSize), MemoryLimit: int64(t.SRQMemory)},
 	}
 }
 
@@ -61,7 +58,6 @@ type interfaceFlags struct {
 	Addr     []netip.Prefix `placeholder:"CIDR" help:"Address for the interface; also brings it up. Repeatable."`
 	MTU      ipMTU          `placeholder:"N" help:"IP MTU (65520; in datagram mode, what one datagram holds)."`
 	Keep     bool           `help:"Leave the interface, with its addresses and routes, at exit."`
-	Queues   queueCount     `default:"1" placeholder:"N" help:"Queues of the TAP. From 2 up, each has a thread of its own, for hosts with cores to spare (${default})."`
 	Peer     []string       `placeholder:"HOST" help:"Send this host a copy of all broadcasts, where the Ethernet or the card has no multicast. Repeatable; the host's own address is ignored."`
 	Neighbor []neighbor     `placeholder:"IP=ADDRESS" help:"A peer that broadcasts do not reach, as behind a router, by the address that its status shows. Repeatable."`
 	Tuning   tuning         `embed:""`
@@ -69,8 +65,8 @@ type interfaceFlags struct {
 	Allow        []allowed `group:"Embedded engine" placeholder:"PREFIX" help:"Also accept packets from this network or host, beside the device's subnets and the peers. Repeatable."`
 	NoUDPOffload bool      `group:"Embedded engine" help:"Do without UDP GSO and GRO, for a NIC whose segmentation breaks RoCE's checksum."`
 
-	GIDIndex *gidIndex        `group:"Cards" placeholder:"N" help:"Entry of the port's GID table (the RoCEv2 one of its primary address)."`
-	CM       datapath.Carrier `group:"Cards" default:"auto" placeholder:"CARRIER" predictor:"cm" help:"How connections are managed: in-band; qp1, which on a card shuts out the kernel's RDMA connections; or auto (the default) for in-band on a card and qp1 on the embedded engine."`
+	GIDIndex *gidIndex            `group:"Cards" placeholder:"N" help:"Entry of the port's GID table (the RoCEv2 one of its primary address)."`
+	CM       datapath.CMTransport `group:"Cards" default:"auto" placeholder:"WAY" predictor:"cm" help:"How connections are managed: in-band; qp1, which on a card shuts out the kernel's RDMA connections; or auto (the default) for in-band on a card and qp1 on the embedded engine."`
 
 	Pathd        portGID `group:"InfiniBand" placeholder:"GID" help:"Ask the path cache service on this port before the subnet administrator."`
 	PathdKeyFile string  `group:"InfiniBand" placeholder:"FILE" predictor:"file" help:"File with that service's key, if it has one."`
@@ -102,7 +98,7 @@ func (r *interfaceFlags) config() daemon.Config {
 		allow = append(allow, a.Prefix)
 	}
 	return daemon.Config{
-		Name: r.Name, Addrs: r.Addr, MTU: int(r.MTU), Keep: r.Keep, Queues: int(r.Queues),
+		Name: r.Name, Addrs: r.Addr, MTU: int(r.MTU), Keep: r.Keep,
 		Device: r.Device, GIDIndex: (*int)(r.GIDIndex), Peers: peers, Allow: allow, NoOffload: r.NoUDPOffload, CM: r.CM,
 		Pathd: verbs.GID(r.Pathd), PathdKeyFile: r.PathdKeyFile,
 		Interface: ifc,

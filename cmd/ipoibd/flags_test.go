@@ -38,8 +38,8 @@ func runConfig(t *testing.T, flags ...string) daemon.Config {
 }
 
 func defaultConfig() daemon.Config {
-	return daemon.Config{Name: "ibcm0", Device: "eth0", Queues: 1, Interface: datapath.Config{
-		Mode: datapath.Connected, PKey: 0xffff, RNRTimer: 20, RNRRetry: 6, Retry: 6,
+	return daemon.Config{Name: "ibcm0", Device: "eth0", Interface: datapath.Config{
+		Mode: datapath.Connected, PKey: 0xffff, Tuning: datapath.Tuning{RNRTimer: 20, RNRRetry: 6, Retry: 6},
 		SRQ: srq.Config{Policy: srq.Windows, Size: 256, MemoryLimit: 256 << 20},
 	}}
 }
@@ -50,7 +50,7 @@ func TestDefaults(t *testing.T) {
 		t.Errorf("got  %+v\nwant %+v", got, want)
 	}
 	// The doctor reckons with the zero Config.
-	if run, doctor := datapath.MostMemory(got.Interface), datapath.MostMemory(datapath.Config{}); run != doctor {
+	if run, doctor := datapath.MaxMemory(got.Interface), datapath.MaxMemory(datapath.Config{}); run != doctor {
 		t.Errorf("run locks up to %d bytes, and the doctor expects %d", run, doctor)
 	}
 }

@@ -69,6 +69,9 @@ func printStatus(out io.Writer, s datapath.Status, width int) error {
 		line(strings.ToUpper(plain(transport))+" packets", fmt.Sprintf("%d sent (%s), %d received (%s)",
 			t.Sent.Packets, size(t.Sent.Bytes), t.Received.Packets, size(t.Received.Bytes)))
 	}
+	for n, w := range s.Workers {
+		line(fmt.Sprint("Worker ", n), fmt.Sprintf("busy %.1f s; %s sent, %s received; %d QPs", w.BusySeconds, size(w.Sent.Bytes), size(w.Received.Bytes), w.Connections))
+	}
 	line("Drops", describeDrops(s.Drops))
 	if len(s.Guests) > 0 {
 		line("Guests", strconv.Itoa(len(s.Guests)))

@@ -47,8 +47,8 @@ func valueReaders() []kong.Option {
 			"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "warning": slog.LevelWarn, "error": slog.LevelError,
 		}, "debug, info, warn or error")),
 		reads(arg.OneOf(map[string]datapath.Mode{"connected": datapath.Connected, "datagram": datapath.Datagram}, "connected or datagram")),
-		reads(arg.OneOf(map[string]datapath.Carrier{
-			"auto": datapath.AutoCarrier, "qp1": datapath.QP1, "umad": datapath.QP1, "in-band": datapath.InBand, "inband": datapath.InBand,
+		reads(arg.OneOf(map[string]datapath.CMTransport{
+			"auto": datapath.AutoCM, "qp1": datapath.QP1, "umad": datapath.QP1, "in-band": datapath.InBand, "inband": datapath.InBand,
 		}, "auto, qp1 (umad, on a card) or in-band")),
 	}
 }

@@ -57,7 +57,7 @@ type Config struct {
 	// twice that an accepted one. 0 means two minutes.
 	IdleTimeout time.Duration
 	// Familiar, if set, names the ports that a flood of requests must not lock out.
-	// Each may have three connections whatever the other bounds say.
+	// Each may have all the connections that it needs, whatever the other bounds say.
 	Familiar func(verbs.GID) bool
 }
 
@@ -77,6 +77,8 @@ type Interface struct {
 	ReliesOnFlight bool
 	// Offload offers to pass on TCP's checksums and segmentation undone. It holds if both sides offer.
 	Offload bool
+	// Workers, unless 0, is its number of workers, and offers a connection for each class of flows. Class, in a request, is this one's.
+	Workers, Class int
 }
 
 // Dial describes a connection to ask for.

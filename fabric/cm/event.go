@@ -54,6 +54,8 @@ type Peer struct {
 	Flight         int
 	ReliesOnFlight bool
 	Offload        bool
+	// Workers is a power of two, or 0 if it takes only one connection. Class is then 0 too.
+	Workers, Class int
 }
 
 // Cause is why a connection closed: an Ending and, if the peer sent a REJ, its

@@ -3,6 +3,7 @@ package cm
 import (
 	"encoding/binary"
 	"math"
+	"math/bits"
 
 	"github.com/ipoibd/ipoibd/fabric/internal/ibcm"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -31,6 +32,7 @@ func interfaceOf(service ibcm.ServiceID) (qpn verbs.QPN, ok bool) {
 //	12  version:8, feature bits:24
 //	16  burst in bytes:32
 //	20  flight in bytes:32
+//	24  workers:8, class:8
 //
 // Unknown feature bits are ignored, and a later version may only add fields.
 const (
@@ -39,6 +41,7 @@ const (
 
 	// In byte 15.
 	featureReliesOnFlight = 0x01
+	featureClasses        = 0x02
 	featureOffload        = 0x80
 )
 
@@ -56,9 +59,13 @@ func privateData(ifc Interface, burst int) []byte {
 	if ifc.Offload {
 		features |= featureOffload
 	}
+	if ifc.Workers > 0 {
+		features |= featureClasses
+	}
 	b = append(b, version, 0, 0, features)
 	b = binary.BigEndian.AppendUint32(b, uint32(burst))
-	return binary.BigEndian.AppendUint32(b, uint32(ifc.Flight))
+	b = binary.BigEndian.AppendUint32(b, uint32(ifc.Flight))
+	return append(b, byte(ifc.Workers), byte(ifc.Class))
 }
 
 // parsePrivate reads the private area of a CM message, which is always long enough.
@@ -73,6 +80,10 @@ func parsePrivate(b []byte) (p Peer, burst int) {
 		burst, p.Flight = size(16), size(20)
 		p.ReliesOnFlight = b[15]&featureReliesOnFlight != 0
 		p.Offload = b[15]&featureOffload != 0
+	}
+	if p.Marked && b[15]&featureClasses != 0 {
+		// A later version may have more workers. Its classes beyond ours are then refused.
+		p.Workers, p.Class = 1<<(bits.Len8(min(max(b[24], 1), verbs.MaxQueues))-1), int(b[25])
 	}
 	return p, burst
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/ipoibd/ipoibd/tuntap"
 )
 
-// wantCensus is called on the loop.
+// wantCensus is called by the workers.
 func (a *attachment) wantCensus() {
 	select {
 	case a.census <- struct{}{}:
@@ -60,7 +60,5 @@ func (a *attachment) takeCensus(c *census.Census) error {
 	for _, addr := range addrs {
 		own[addr] = true
 	}
-	return a.port.Do(func() {
-		a.ifc.ApplyCensus(began, sockets, func(s srq.Socket) bool { return own[s.Local.Addr()] && !own[s.Remote.Addr()] })
-	})
+	return a.ifc.ApplyCensus(began, sockets, func(s srq.Socket) bool { return own[s.Local.Addr()] && !own[s.Remote.Addr()] })
 }

@@ -30,6 +30,7 @@ func (g *Group) change(configs []Config) error {
 			undo()
 		}
 	}
+	g.setThreads()
 	for _, a := range g.attached {
 		if a.stop == nil && closed(g.started) {
 			g.launch(a)
@@ -106,7 +107,7 @@ func (c *change) wanted(name string) *want {
 
 // suits reports whether a can become w in place.
 func (a *attachment) suits(w *want) bool {
-	return a.port.place == w.place && a.port.settings == w.settings && a.want.Queues == w.Queues && sameQueues(a.want.Interface, w.Interface)
+	return a.port.place == w.place && a.port.settings == w.settings && sameQueues(a.want.Interface, w.Interface)
 }
 
 // obstructed reports whether an interface has to go before w can come.
@@ -190,10 +191,13 @@ func (c *change) add(w *want, old *attachment) (err error) {
 	if err != nil {
 		return err
 	}
-	if a.queues, err = a.tap.SetQueues(w.Queues, !a.made.NoCarrier); err != nil {
+	queues, err := a.openQueues()
+	if err != nil {
 		return &ConfigError{Setting: "queues", Err: err}
 	}
-	a.serve()
+	if err := a.serve(queues); err != nil {
+		return err
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.attached = append(c.attached, a)
@@ -255,10 +259,8 @@ func (c *change) commit() {
 func (a *attachment) update(w *want) {
 	was := a.want.hosts
 	a.want = w
-	_ = a.port.Do(func() { // it fails if the port is ending
-		a.ifc.Reconfigure(w.Interface)
-		if !slices.Equal(was.Peers, w.hosts.Peers) || !slices.Equal(was.Networks, w.hosts.Networks) {
-			a.port.admit(a.ifc, w.hosts)
-		}
-	})
+	a.ifc.Reconfigure(w.Interface)
+	if !slices.Equal(was.Peers, w.hosts.Peers) || !slices.Equal(was.Networks, w.hosts.Networks) {
+		a.port.admit(a.ifc, w.hosts)
+	}
 }

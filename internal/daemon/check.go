@@ -63,26 +63,12 @@ func (c *Config) check() (setting string, _ error) {
 
 // checkSharing returns why c cannot be on one port with others.
 func (c *Config) checkSharing(others []Config) (setting string, _ error) {
-	threads := c.threads()
 	for _, other := range others {
 		if setting, err := c.checkPair(other); err != nil {
 			return setting, err
 		}
-		threads += other.threads()
-	}
-	// Each holds send slots of the port while it waits for a frame, and enough of them would hold all.
-	if threads > tuntap.MaxQueues {
-		return "queues", fmt.Errorf("the interfaces of %s have %d queues with threads of their own, and a port serves up to %d: lower queues", c.Device, threads, tuntap.MaxQueues)
 	}
 	return "", nil
-}
-
-// threads returns how many of the TAP's queues have a goroutine of their own.
-func (c *Config) threads() int {
-	if c.Queues < 2 {
-		return 0
-	}
-	return c.Queues
 }
 
 func (c *Config) checkPair(other Config) (setting string, _ error) {
@@ -125,5 +111,5 @@ func (c *Config) spelling() spelling {
 
 // sameQueues reports whether one datapath interface can go from a to b.
 func sameQueues(a, b datapath.Config) bool {
-	return a.Mode == b.Mode && a.NoOffload == b.NoOffload && a.PKey == b.PKey && a.SRQ.Policy == b.SRQ.Policy && a.SRQ.Size == b.SRQ.Size && a.SRQ.MemoryLimit == b.SRQ.MemoryLimit
+	return a.Mode == b.Mode && a.Workers == b.Workers && a.NoOffload == b.NoOffload && a.PKey == b.PKey && a.SRQ.Policy == b.SRQ.Policy && a.SRQ.Size == b.SRQ.Size && a.SRQ.MemoryLimit == b.SRQ.MemoryLimit
 }

@@ -16,15 +16,13 @@ type Config struct {
 	Addrs []netip.Prefix
 	MTU   int // 0 for what suits the mode
 	Keep  bool
-	// Queues of the TAP. From 2 up, each has a goroutine of its own.
-	Queues int
 
 	Device    string
 	GIDIndex  *int           // cards only
 	Peers     []string       // on Ethernet only
 	Allow     []netip.Prefix // embedded engine only
 	NoOffload bool           // embedded engine only
-	CM        datapath.Carrier
+	CM        datapath.CMTransport
 	// Pathd is the GID of a path cache service, or zero. The file, if named, holds its key.
 	Pathd        verbs.GID
 	PathdKeyFile string
@@ -59,4 +57,4 @@ func Start(c Config) (*Daemon, error) {
 func (d *Daemon) Status() (datapath.Status, error) { return d.only.status() }
 
 // Last returns the interface as it was at the end. Run must have returned.
-func (d *Daemon) Last() datapath.Status { return d.only.last }
+func (d *Daemon) Last() datapath.Status { return d.only.ifc.Last() }

@@ -129,13 +129,13 @@ func (g *Group) Report() (control.Report, error) {
 	return r, nil
 }
 
-// Ping returns once every port's loop has had a turn. It is for any goroutine.
+// Ping returns once every port's loops have had a turn. It is for any goroutine.
 func (g *Group) Ping() error {
 	g.mu.Lock()
 	ports := slices.Clone(g.ports)
 	g.mu.Unlock()
 	for _, p := range ports {
-		_ = p.Do(func() {}) // a loop that has ended is not stuck
+		p.Ping()
 	}
 	if closed(g.ended) {
 		return errEnded
@@ -223,6 +223,9 @@ func (g *Group) tidy() {
 func (g *Group) shutDown() {
 	g.changing.Lock()
 	defer g.changing.Unlock()
+	for _, p := range g.ports {
+		p.fail(nil)
+	}
 	for _, p := range g.ports {
 		p.stop()
 	}

@@ -31,7 +31,7 @@ func partition(n, h int, adjust ...func(*Config)) Config {
 	c := Config{
 		Name: fmt.Sprintf("ibcm%d", n), Device: host.Device, Addrs: lab.Prefixes(fmt.Sprintf("10.%d.0.%d/24", n, h)), NoCensus: true,
 		Interface: datapath.Config{
-			Mode: datapath.Connected, PKey: verbs.PKey(0x8000 + n), RNRTimer: DefaultRNRTimer, RNRRetry: DefaultRNRRetry, Retry: DefaultRetry,
+			Mode: datapath.Connected, PKey: verbs.PKey(0x8000 + n), Tuning: datapath.Tuning{RNRTimer: DefaultRNRTimer, RNRRetry: DefaultRNRRetry, Retry: DefaultRetry},
 		},
 	}
 	for _, f := range adjust {
@@ -153,23 +153,25 @@ func TestCheck(t *testing.T) {
 	}
 }
 
-func TestQueuesLeaveThePortItsSendSlots(t *testing.T) {
-	queues := func(n int) func(*Config) { return func(c *Config) { c.Queues = n } }
-	most := []Config{partition(1, 1, queues(1)), partition(2, 1, queues(32)), partition(3, 1, queues(32))}
-	refused := func(err error) {
-		t.Helper()
-		if e, ok := errors.AsType[*ConfigError](err); !ok || e.Index != 3 || e.Setting != "queues" {
-			t.Errorf("got %#v, want a fault in queues", err)
+func TestInterfacesOfOnePortDifferInWorkers(t *testing.T) {
+	workers := func(n int) func(*Config) { return func(c *Config) { c.Interface.Workers = n } }
+	ha, hb := hosts(t)
+	first := []Config{partition(1, 1, workers(1)), partition(2, 1, workers(3))}
+	a := run(t, ha, first...)
+	run(t, hb, partition(1, 2), partition(2, 2), partition(3, 2))
+	if err := a.Apply(append(first, partition(3, 1, workers(64)))); err != nil {
+		t.Fatal(err)
+	}
+	report, err := a.Report()
+	if err != nil {
+		t.Fatal(err)
+	}
+	for n, want := range []int{1, 2, 16} {
+		a.reach(fmt.Sprintf("10.%d.0.2", n+1))
+		if got := len(report.Interfaces[n].Workers); got != want {
+			t.Errorf("interface %d has %d workers, want %d", n, got, want)
 		}
 	}
-	refused(Check(append(most, partition(4, 1, queues(2)))))
-
-	ha, hb := hosts(t)
-	a := run(t, ha, most...)
-	run(t, hb, partition(1, 2), partition(3, 2))
-	refused(a.Apply(append(most, partition(4, 1, queues(2), onDevice("192.0.2.1")))))
-	a.reach("10.1.0.2")
-	a.reach("10.3.0.2")
 }
 
 func TestChangesKeepTheTAP(t *testing.T) {

@@ -39,10 +39,8 @@ type attachment struct {
 
 	want    *want         // as it was last applied
 	made    tuntap.Config // what the TAP was last given
-	queues  []*tuntap.Queue
 	helpers sync.WaitGroup
 	stop    context.CancelFunc // nil before start
-	last    datapath.Status
 }
 
 // setLink passes on news of the TAP. It is for any goroutine.
@@ -51,7 +49,7 @@ func (i *iface) setLink(link tuntap.Link) {
 	defer i.mu.Unlock()
 	i.link = link
 	if a := i.current; a != nil {
-		_ = a.port.Do(func() { a.ifc.SetLink(link) }) // it fails if the port is ending
+		a.ifc.SetLink(link)
 	}
 }
 
@@ -64,17 +62,14 @@ func (i *iface) close() error {
 }
 
 // serve lets frames pass.
-func (a *attachment) serve() {
+func (a *attachment) serve(queues []datapath.Queue) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.current = a
-	_ = a.port.Do(func() { // if the port is ending, so will the interface
-		a.port.admit(a.ifc, a.want.hosts)
-		a.ifc.Serve(a.tap, a.link)
-		if len(a.queues) > 1 {
-			a.ifc.Spread(a.queues)
-		}
-	})
+	a.port.mu.Lock()
+	defer a.port.mu.Unlock()
+	a.port.hosts[a.ifc] = a.want.hosts
+	return a.ifc.Serve(datapath.Attachment{TAP: a.tap, Queues: queues, Link: a.link, Hosts: new(a.port.withSubnets(a.want.hosts)), Relay: a.port.relay.Load()})
 }
 
 // start runs what follows the links and takes the censuses.
@@ -82,7 +77,7 @@ func (a *attachment) start() {
 	var ctx context.Context
 	ctx, a.stop = context.WithCancel(context.Background())
 	s, _ := a.status() // it fails if the port is ending
-	a.log.Info("ready", "mac", s.MAC, "mtu", s.MTU, "mode", s.Mode, "provider", s.Provider, "device", s.Device, "gid", s.GID, "qpn", s.QPN)
+	a.log.Info("ready", "mac", s.MAC, "mtu", s.MTU, "mode", s.Mode, "provider", s.Provider, "device", s.Device, "gid", s.GID, "qpn", s.QPN, "workers", len(s.Workers))
 	if !a.followed {
 		a.followed = true
 		a.following.Go(a.followTAP)
@@ -115,12 +110,10 @@ func (a *attachment) detach() {
 		a.stop()
 	}
 	a.helpers.Wait()
-	leave := func() { a.last = a.ifc.Status(); delete(a.port.hosts, a.ifc) }
-	switch err := a.port.Do(leave); {
-	case err != nil:
-		<-a.port.stopped
-		a.last = a.ifc.Status()
-	case closed(a.port.started): // or else the start has failed, and the port will be closed
+	a.port.mu.Lock()
+	delete(a.port.hosts, a.ifc)
+	a.port.mu.Unlock()
+	if closed(a.port.started) { // or else the start has failed, and the port will be closed
 		a.ifc.Remove()
 	}
 }

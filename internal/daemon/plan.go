@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -15,10 +16,11 @@ import (
 // want is a config with all that it names looked up.
 type want struct {
 	Config
-	place    provider.Place
-	settings portSettings
-	hosts    datapath.Hosts
-	memory   int // the most that its port allocates, for all of its interfaces
+	place        provider.Place
+	settings     portSettings
+	hosts        datapath.Hosts
+	workersGiven bool // and not the default
+	memory       int  // the most that its port allocates, for all of its interfaces
 }
 
 // plan finds every fault of configs that shows without changing anything.
@@ -31,6 +33,8 @@ func (g *Group) plan(configs []Config) ([]*want, error) {
 	earlier := map[provider.Place][]Config{}
 	for n, c := range configs {
 		w := &want{Config: c}
+		w.Interface.Workers = cmp.Or(c.Interface.Workers, defaultWorkers(c.Interface.SRQ.Policy))
+		w.workersGiven = c.Interface.Workers != 0
 		setting, err := g.lookUp(w)
 		if err == nil {
 			setting, err = w.checkSharing(earlier[w.place])
@@ -39,15 +43,15 @@ func (g *Group) plan(configs []Config) ([]*want, error) {
 			return nil, &ConfigError{n, setting, err}
 		}
 		wants = append(wants, w)
-		earlier[w.place], sharing[w.place] = append(earlier[w.place], c), append(sharing[w.place], c.Interface)
+		earlier[w.place], sharing[w.place] = append(earlier[w.place], c), append(sharing[w.place], w.Interface)
 	}
 	for _, w := range wants {
-		w.memory = int(datapath.MostMemory(sharing[w.place]...))
+		w.memory = int(datapath.MaxMemory(sharing[w.place]...))
 	}
 	var pinned []int
 	for place, all := range sharing {
 		if place.Provider == verbs.IBV {
-			pinned = append(pinned, int(datapath.MostMemory(all...)))
+			pinned = append(pinned, int(datapath.MaxMemory(all...)))
 		}
 	}
 	if len(pinned) > 1 || len(pinned) == 1 && len(g.ports) > 0 { // a port checks its own needs as it opens

@@ -18,7 +18,7 @@ import (
 // portSettings are those that hold for all of a port's interfaces.
 type portSettings struct {
 	noOffload bool
-	cm        datapath.Carrier
+	cm        datapath.CMTransport
 	pathd     verbs.GID
 	pathdKey  pathd.Key
 }
@@ -38,8 +38,9 @@ type port struct {
 
 	following sync.WaitGroup
 	relay     atomic.Pointer[underlay.Plain] // from when an interface first lists peers
-	// The loop's own, on the embedded engine.
-	subnets []netip.Prefix
+
+	mu      sync.Mutex
+	subnets []netip.Prefix                         // of the device beneath the embedded engine
 	hosts   map[*datapath.Interface]datapath.Hosts // as configured
 }
 
@@ -112,11 +113,14 @@ func (p *port) close() error {
 	return p.Close()
 }
 
-// admit lets in an interface's hosts, and the port's subnets. It belongs on the loop.
+// admit lets in an interface's hosts, and the port's subnets.
 func (p *port) admit(ifc *datapath.Interface, hosts datapath.Hosts) {
-	if p.place.Provider == verbs.Soft {
-		p.hosts[ifc] = hosts
-		ifc.SetHosts(datapath.Hosts{Peers: hosts.Peers, Networks: slices.Concat(p.subnets, hosts.Networks)})
-	}
-	ifc.SetRelay(p.relay.Load(), hosts.Peers)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.hosts[ifc] = hosts
+	ifc.SetHosts(p.withSubnets(hosts), p.relay.Load())
+}
+
+func (p *port) withSubnets(hosts datapath.Hosts) datapath.Hosts {
+	return datapath.Hosts{Peers: hosts.Peers, Networks: slices.Concat(p.subnets, hosts.Networks)}
 }

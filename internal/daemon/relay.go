@@ -48,6 +48,6 @@ func (p *port) readRelay(socket *underlay.Plain) {
 			p.fail(err) // that does nothing if the port has ended, and closed the socket
 			return
 		}
-		_ = p.Do(func() { p.ReceiveRelayed(from, packet) }) // it fails if the port is ending
+		p.ReceiveRelayed(from, packet)
 	}
 }

@@ -67,14 +67,15 @@ func (p *port) watchSubnets(home *namespace.Namespace) error {
 }
 
 func (p *port) setSubnets(subnets []netip.Prefix) {
-	_ = p.Do(func() { // it fails if the port is ending
-		if !slices.Equal(subnets, p.subnets) {
-			p.subnets = subnets
-			for ifc, hosts := range p.hosts {
-				p.admit(ifc, hosts)
-			}
-		}
-	})
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if slices.Equal(subnets, p.subnets) {
+		return
+	}
+	p.subnets = subnets
+	for ifc, hosts := range p.hosts {
+		ifc.SetHosts(p.withSubnets(hosts), p.relay.Load())
+	}
 }
 
 // listSubnets returns the networks that the device's addresses put on its link: for a

@@ -37,6 +37,9 @@ func Concerns(ip packet.IP) bool {
 	return isLaterFragment(ip) || len(udp) >= udpHeaderLen && udp[2] == 0 && (udp[3] == serverPort || udp[3] == clientPort)
 }
 
+// IsMessage reports whether ip is, or begins, a packet for a client's or a server's port.
+func IsMessage(ip packet.IP) bool { return Concerns(ip) && !isLaterFragment(ip) }
+
 // ToFabric gives the packet in buf[:n], from the frame eth, its IPoIB form if it is a
 // request of a client behind the TAP. It returns the new length.
 func (t *Translator) ToFabric(link Link, eth packet.Ethernet, buf []byte, n int) (int, error) {

@@ -125,7 +125,7 @@ func gatherEngine(name string) engineFacts {
 }
 
 func gatherCard(name string) cardFacts {
-	c := cardFacts{name: name, library: ibv.CheckLibrary(), mostUsed: datapath.MostMemory(datapath.Config{})}
+	c := cardFacts{name: name, library: ibv.CheckLibrary(), mostUsed: datapath.MaxMemory(datapath.Config{})}
 	c.port, c.gid, c.notFound = ibv.Find(name)
 	c.memory = ibv.CheckMemory(int(c.mostUsed))
 	var limit unix.Rlimit

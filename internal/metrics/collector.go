@@ -3,6 +3,7 @@ package metrics
 import (
 	"runtime/debug"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -122,6 +123,13 @@ func (m subject) ofInterface(s *datapath.Status) {
 		m.put("transmit_bytes_total", float64(t.Sent.Bytes), "Bytes of IP and ARP sent.")
 		m.put("receive_packets_total", float64(t.Received.Packets), "Packets received.")
 		m.put("receive_bytes_total", float64(t.Received.Bytes), "Bytes of IP and ARP received.")
+	}
+	for n, w := range s.Workers {
+		m := m.with("worker", strconv.Itoa(n))
+		m.put("worker_busy_seconds_total", w.BusySeconds, "Time that a worker has spent on packets, those of the port's other interfaces too.")
+		m.put("worker_packets_total", float64(w.Sent.Packets+w.Received.Packets), "Packets that a worker has sent and received.")
+		m.put("worker_bytes_total", float64(w.Sent.Bytes+w.Received.Bytes), "Their bytes of IP and ARP.")
+		m.put("worker_connections", float64(w.Connections), "RC QPs that a worker has.")
 	}
 	for reason, n := range s.Drops {
 		m.with("reason", reason).put("drops_total", float64(n-s.PortDrops[reason]), "Packets that the interface dropped.")

@@ -17,8 +17,8 @@ import (
 func TestSeveralQueues(t *testing.T) {
 	t.Parallel()
 	nodes := jumbo.hosts(t, 3)
-	hub := nodes[0].start("--queues 3")
-	contains(t, hub.run("ip -d link show ibcm0"), "numqueues 3")
+	hub := nodes[0].start("--queues 5")
+	contains(t, hub.run("ip -d link show ibcm0"), "numqueues 4")
 	spokes := []*node{nodes[1].start("--queues 2 --mtu 1500"), nodes[2].start("")}
 	var all sync.WaitGroup
 	for _, spoke := range spokes {
@@ -64,7 +64,7 @@ func TestReloadKeepsTheQueuesOfATAPThatIsOutOfReach(t *testing.T) {
 	b.handOver("ibcm0", inside)
 
 	for _, step := range []struct{ keys, says string }{
-		{"queues = 3", "line 3: interface ibcm0: the interface is in another network namespace"},
+		{"queues = 4", "line 3: interface ibcm0: the interface is in another network namespace"},
 		{"queues = 2\nno-tcp-offload = true", "msg=reloaded"},
 	} {
 		write(step.keys)

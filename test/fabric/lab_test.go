@@ -129,7 +129,7 @@ func (s *subnet) start(number int, adjust ...func(*daemon.Config)) *node {
 		Name: tap, Addrs: []netip.Prefix{netip.PrefixFrom(n.ip4, 24), netip.PrefixFrom(n.ip6, 64)}, NoCensus: true,
 		Interface: datapath.Config{
 			Mode: datapath.Connected, PKey: verbs.DefaultPKey,
-			RNRTimer: daemon.DefaultRNRTimer, RNRRetry: daemon.DefaultRNRRetry, Retry: daemon.DefaultRetry,
+			Tuning: datapath.Tuning{RNRTimer: daemon.DefaultRNRTimer, RNRRetry: daemon.DefaultRNRRetry, Retry: daemon.DefaultRetry},
 		},
 		Log:  slog.New(slog.NewTextHandler(t.Output(), nil)).With("host", number),
 		Open: func(provider.Config) (verbs.Device, error) { return n.card, nil },

@@ -26,12 +26,12 @@ func exchange(a, b *node) {
 
 // hasCarrier checks what status says of a card's carrier, and that its address
 // promises RC only if a kernel's request would be heard.
-func hasCarrier(t *testing.T, card *node, want datapath.Carrier) {
+func hasCarrier(t *testing.T, card *node, want datapath.CMTransport) {
 	t.Helper()
 	if s := card.status(); s.Provider != "ibv" || s.Device != "rxe0:1" || s.CM != want || s.Address.RC() != (want == datapath.QP1) {
 		t.Errorf("%s on %s has the carrier %s and the address %v", s.Provider, s.Device, s.CM, s.Address)
 	}
-	contains(t, card.Run(t, "%s status", lab.Binary), map[datapath.Carrier]string{
+	contains(t, card.Run(t, "%s status", lab.Binary), map[datapath.CMTransport]string{
 		datapath.QP1:    "kernel peers can get RC",
 		datapath.InBand: "kernel peers get datagrams",
 	}[want])
@@ -42,7 +42,7 @@ func TestCardWithEngine(t *testing.T) {
 		name               string
 		kernelCM           bool
 		flags, engineFlags string
-		want               datapath.Carrier
+		want               datapath.CMTransport
 		engineFirst        bool
 	}{
 		{"ib_cm", true, "", patient, datapath.InBand, true},
@@ -82,7 +82,7 @@ func TestIPv6Underlay(t *testing.T) {
 }
 
 func TestTwoCards(t *testing.T) {
-	for _, carriers := range [][2]datapath.Carrier{
+	for _, carriers := range [][2]datapath.CMTransport{
 		{datapath.InBand, datapath.InBand},
 		{datapath.QP1, datapath.QP1},
 		{datapath.QP1, datapath.InBand},

@@ -26,7 +26,7 @@ const (
 	peerUD, peerOut, peerIn verbs.QPN = 0x11, 0x12, 0x13
 )
 
-var defaultMemory = int(datapath.MostMemory(datapath.Config{}))
+var defaultMemory = int(datapath.MaxMemory(datapath.Config{}))
 
 // hub is a datapath on a double of a card, with the host above it and the peers
 // around it. Each peer dials, and once it is connected the host sends it a large packet.

@@ -40,8 +40,11 @@ func newNetwork(c record.Case, offload bool, cpus *testbed.CPUs) (_ *network, er
 		}
 	}()
 	config := daemon.Config{NoCensus: true, NoOffload: !offload, Interface: datapath.Config{
-		Mode: datapath.Connected, PKey: verbs.DefaultPKey, PathMTU: verbs.MTU(bits.Len(uint(c.PathMTU / 256))),
-		RNRTimer: verbs.RNRTimerFromCode(c.RNRTimer), RNRRetry: c.RNRRetry, AckTimeout: c.AckTimeout, Retry: c.Retry,
+		Mode: datapath.Connected, PKey: verbs.DefaultPKey,
+		Tuning: datapath.Tuning{
+			PathMTU:  verbs.MTU(bits.Len(uint(c.PathMTU / 256))),
+			RNRTimer: verbs.RNRTimerFromCode(c.RNRTimer), RNRRetry: c.RNRRetry, AckTimeout: c.AckTimeout, Retry: c.Retry,
+		},
 		SRQ:       srq.Config{Policy: c.Policy, Size: c.SRQSize, MemoryLimit: c.SRQMemory},
 		NoOffload: c.MSS != 0, // or else segments of any size would cross 64 KiB at a time
 	}}

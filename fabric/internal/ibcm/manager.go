@@ -24,11 +24,12 @@ var (
 // Bounds on what the network can fill.
 const (
 	defaultMaxConns = 4096
-	maxHalfOpen     = 256  // requested by peers and not yet established
-	maxPerPeer      = 32   // requested by one port in one partition
-	keptPlaces      = 3    // of those, what a familiar port may have past maxHalfOpen and MaxConns
-	maxEnded        = 4096 // disconnecting or in time-wait; more are forgotten at once
-	maxOutgoing     = 1024 // more are lost, as they might be on the wire
+	maxHalfOpen     = 256 // requested by peers and not yet established
+	maxPerPeer      = 32  // requested by one port in one partition
+	// Of those, what a familiar port may have past maxHalfOpen and MaxConns: one for each worker, and two that are being replaced.
+	keptPlaces  = verbs.MaxQueues + 2
+	maxEnded    = 4096 // disconnecting or in time-wait; more are forgotten at once
+	maxOutgoing = 1024 // more are lost, as they might be on the wire
 	// No event is ever dropped. Past maxBacklog of them no new connection is
 	// admitted, and one that exists adds three at most.
 	maxBacklog = 1024

@@ -1,0 +1,171 @@
+package conn
+
+import (
+	"cmp"
+	"errors"
+	"log/slog"
+	"slices"
+	"time"
+
+	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
+	"github.com/ipoibd/ipoibd/fabric/cm"
+	"github.com/ipoibd/ipoibd/fabric/sa"
+	"github.com/ipoibd/ipoibd/srq"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+const (
+	// A request is repeated every 134 ms, or every ACK timeout of the port or the interface
+	// if that is longer, so a peer that comes back is found at once.
+	minResponseTimeout = verbs.Timeout(15)
+	requestRetries     = 6
+	// ProbeWait is how long large packets wait for the answer to an in-band request. An ipoibd
+	// gives it within milliseconds and a kernel never, so after that they leave as datagrams.
+	ProbeWait = 100 * time.Millisecond
+	// probeBackoff is the first wait before a peer that ignored an in-band request is asked again.
+	probeBackoff = 30 * time.Second
+)
+
+// Dial starts the connection of a class, if it has none and may ask for one.
+func (s *Service) Dial(now time.Time, known *neigh.Peer, class int) {
+	if p := s.peer(known); class < len(p.classes) {
+		p.classes[class].dial(now)
+	}
+}
+
+func (s *Service) responseTimeout() verbs.Timeout {
+	return max(minResponseTimeout, cmp.Or(s.tuning.AckTimeout, s.manager.port.AckTimeout))
+}
+
+func (k *class) dial(now time.Time) {
+	p, s := k.peer, k.peer.service
+	if k.out != nil || !p.Resolved() || now.Before(k.dialAt) {
+		return
+	}
+	defer p.publish()
+	path, err := s.config.Member.Route(now, p.Peer, 0)
+	k.awaitsPath = errors.Is(err, sa.ErrPending)
+	if err != nil && !k.awaitsPath {
+		p.LastError, p.LastErrorAt, k.dialAt = err.Error(), now, now.Add(maxRedial)
+	}
+	if err != nil {
+		return
+	}
+	c := p.newConn(k.number, k)
+	k.out, c.path, p.roundTrip = c, path.Path, path.RoundTrip
+	c.prepare(nil, c.request)
+}
+
+// request sends the REQ, once there is a QP.
+func (c *conn) request(now time.Time, qpn verbs.QPN, err error) {
+	p, s := c.peer, c.peer.service
+	route := cm.Route{QPN: verbs.GSIQPN, QKey: verbs.GSIQKey, Via: verbs.GSIQPN}
+	if s.manager.gsi == nil || !p.Address.RC() {
+		route = cm.Route{QPN: p.Address.QPN, QKey: s.keys.QKey, Via: s.config.QPN}
+	}
+	route.Path, c.limited = p.limitMTU(now, c.path)
+	c.terms.Flight, c.probing, c.askedAt = c.class.flight(), route.Via != verbs.GSIQPN && !p.marked, now
+	d := cm.Dial{
+		Route: route, PeerQPN: p.Address.QPN, Interface: s.terms(), QPN: qpn,
+		AckTimeout: p.ackTimeout(now), Retry: s.tuning.Retry, RNRRetry: s.tuning.RNRRetry,
+		ResponseTimeout: s.responseTimeout(), MaxRetries: requestRetries,
+	}
+	d.Interface.Flight, d.Interface.Class = c.terms.Flight, c.number
+	if err == nil {
+		c.cm, err = s.manager.cm.Dial(now, d)
+	}
+	if err != nil {
+		c.giveUp(now, err.Error(), minRefusal)
+		return
+	}
+	s.manager.conns[c.cm] = c
+	p.publish()
+}
+
+// giveUp closes a dialled connection, and has its class use datagrams for a time.
+func (c *conn) giveUp(now time.Time, why string, wait time.Duration) {
+	c.class.fallBack(now, why, wait)
+	c.close(now)
+}
+
+func (c *conn) replied(now time.Time, e cm.Event) {
+	p, s, k := c.peer, c.peer.service, c.class
+	p.setWorkers(now, e.Peer.Marked, e.Peer.Workers)
+	if c.closed {
+		return // the peer has fewer classes than it had
+	}
+	c.agree(e)
+	p.ackTimer.Reconnected(now, c.endpoint())
+	c.terms.Params.AckTimeout = p.ackTimeout(now)
+	c.terms.Params.Handshake = now.Sub(c.askedAt) % s.responseTimeout().Duration() // since the last repeat
+	if !e.Peer.ReliesOnFlight {
+		c.terms.Flight = 0
+	}
+	c.connect(now, func(now time.Time, _ verbs.QPN, err error) {
+		if err != nil {
+			s.manager.cm.Reject(now, c.cm, cm.NoResources)
+			c.giveUp(now, err.Error(), minRefusal)
+			return
+		}
+		s.manager.cm.Confirm(now, c.cm)
+		s.manager.sendMADs(now)
+		if !k.brokenAt.IsZero() {
+			s.Counters.Reconnects++
+			s.Counters.Reconnecting += now.Sub(k.brokenAt)
+		} else if !slices.ContainsFunc(p.conns(), func(other *conn) bool { return other.ready }) {
+			p.log(slog.LevelInfo, "connected", slog.Int("mtu", c.terms.MTU), slog.Int("path_mtu", c.terms.Params.Path.MTU.Bytes()))
+		}
+		c.ready, k.datagramOnly, k.brokenAt = true, false, time.Time{}
+		c.qp.Start()
+		p.Heard(now)
+		p.publish()
+	})
+}
+
+// disconnected acts on the connection manager's word that c is over.
+func (c *conn) disconnected(now time.Time, cause cm.Cause) {
+	p, s, k := c.peer, c.peer.service, c.class
+	defer c.close(now)
+	if k != nil && cause.Ending == cm.TimedOut {
+		s.config.Member.Stale(now, p.Peer)
+	}
+	switch {
+	case k == nil, c.ready && cause.Ending == cm.Disconnected:
+		return
+	case c.ready && cause.Ending == cm.Idle:
+		k.doublings = 0
+		return
+	case c.ready:
+		c.fail(now, cause.String())
+	case cause.Ending == cm.Stale, cause.Ending == cm.Disconnected, cause.Ending == cm.TimedOut && !c.probing:
+		k.retryLater(now, cause.String())
+	case cause.Ending == cm.NoService && p.Address.RC():
+		// The address promised a listener, so it is out of date. Falling back would
+		// tell the host "too big", which it would still believe of the new one.
+		k.retryLater(now, cause.String())
+	case c.probing:
+		k.fallBack(now, cause.String(), probeBackoff)
+		return // a kernel or a host in datagram mode; silence will tell if it has gone
+	default:
+		k.fallBack(now, cause.String(), minRefusal)
+	}
+	s.config.Solicit(now, p.Peer) // it may have come back with another QPN
+}
+
+// flight returns what the next request declares: the most bytes that
+// one TCP flow will have unacknowledged on the connection, or 0 for no bound.
+func (k *class) flight() int {
+	if flight := int64(k.peer.service.config.Flight) << k.doublings; flight < srq.MaxFlight {
+		return int(flight)
+	}
+	return 0
+}
+
+// outgrown follows the end of a connection whose declaration the next packet would have broken.
+func (k *class) outgrown(declared, need int) {
+	for k.flight() != 0 && k.flight() < need {
+		k.doublings++
+	}
+	k.peer.log(slog.LevelInfo, "a TCP flow has more in flight than was declared, so connecting anew",
+		slog.Int("declared", declared), slog.Int("declaring", k.flight()))
+}

@@ -1,0 +1,318 @@
+package worker
+
+import (
+	"slices"
+	"time"
+
+	"github.com/ipoibd/ipoibd/datapath/internal/acktimer"
+	"github.com/ipoibd/ipoibd/datapath/internal/tx"
+	"github.com/ipoibd/ipoibd/internal/advice"
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/ring"
+	"github.com/ipoibd/ipoibd/verbs"
+)
+
+const (
+	// SendDepth is how many messages a dialled connection has in flight. An accepted one sends nothing.
+	SendDepth = 256
+	// usedEvery is how often the control loop hears that a connection is in use.
+	usedEvery = time.Second
+)
+
+// Terms are what the two ends of a connection have agreed on.
+type Terms struct {
+	Params verbs.RCParams
+	MTU    int // the largest IP packet that the peer takes
+	// Flight is the dialler's declaration, or 0. On its own side it is 0 unless the peer relies on it.
+	Flight  int
+	Offload bool // messages may have work left on them
+}
+
+// Ending is why a worker has ended a connection. The zero value is that it was asked to, or needed the SRQ empty.
+type Ending struct {
+	// Failed says that the QP has, and Status how, if a completion told.
+	Failed bool
+	Status verbs.Status
+	// Flight, unless 0, is what a TCP flow had unacknowledged, beyond the declaration.
+	Flight int
+}
+
+// Owner is the control loop's side of a connection, and is called there.
+type Owner interface {
+	// Handle takes the Used events.
+	Handle(now time.Time, e *Event, _ []byte)
+	Advised(now time.Time, f advice.Finding)
+	Ended(now time.Time, how Ending)
+}
+
+// Conn is an RC QP, from the first set-up call to its Closed event. Its exported methods are the control loop's.
+type Conn struct {
+	link     *Link
+	owner    Owner
+	handle   Handler
+	peer     *peer
+	queue    *sendQueue // nil if the peer dialled
+	qp       verbs.RC
+	adviser  advice.Source // qp again, if it watches its path
+	terms    Terms
+	sending  ring.Ring[tx.Message]
+	used     sample
+	timedAt  time.Time // when the first of sending was posted, if it had no other to wait behind
+	wasSlow  bool      // the last such message
+	retiring *Ending   // it takes no more, and is to end so once it is empty
+
+	tooWide bool // failed for its path MTU, through no fault of its messages
+	busy    bool // a set-up job has the QP
+	closed  bool
+}
+
+// order has the worker call f, unless the connection has ended by then.
+func (c *Conn) order(f func(now time.Time)) {
+	c.link.worker.Post(func() {
+		if !c.closed {
+			f(c.link.worker.Now())
+		}
+	})
+}
+
+// NewConn returns a connection of a class, on the worker that this belongs to, which must have been given the peer.
+func (t *Team) NewConn(mac packet.MAC, class int, dialled bool, owner Owner) *Conn {
+	c := &Conn{link: t.links[t.WorkerOf(class)], owner: owner, handle: owner.Handle}
+	c.order(func(time.Time) {
+		c.peer = c.link.peers.find(mac)
+		c.closed = c.peer == nil // the link is closing
+		if dialled && !c.closed {
+			c.queue = c.peer.queue(class)
+		}
+	})
+	return c
+}
+
+// Prepare makes the QP if there is none, and connects it if given terms. Then it calls done on the
+// control loop, unless the connection has ended. If the peer dialled, that waits for the buffers that it may use.
+func (c *Conn) Prepare(terms *Terms, done func(now time.Time, qpn verbs.QPN, err error)) {
+	c.order(func(time.Time) { c.prepare(terms, done) })
+}
+
+// Start lets a dialled connection send.
+func (c *Conn) Start() {
+	c.order(func(now time.Time) {
+		c.queue.conn = c
+		c.queue.pump(now)
+	})
+}
+
+// Retire ends the connection once what it has sent has completed, so that nothing is lost.
+func (c *Conn) Retire() { c.order(func(now time.Time) { c.retire(now, Ending{}) }) }
+
+// Close ends the connection, with no word to its owner. What the QP still holds goes back to its queue.
+func (c *Conn) Close() { c.order(c.close) }
+
+func (c *Conn) prepare(terms *Terms, done func(time.Time, verbs.QPN, error)) {
+	l, w, qp := c.link, c.link.worker, c.qp
+	if qp == nil && l.srq.vacating {
+		l.srq.deferred = append(l.srq.deferred, func() { c.order(func(time.Time) { c.prepare(terms, done) }) })
+		return
+	}
+	config := verbs.RCConfig{SRQ: l.srq.SRQ(), PKey: l.settings.PKey, SendDepth: 1}
+	if c.queue != nil {
+		config.SendDepth = min(SendDepth, w.port.MaxSendDepth)
+	}
+	var err error
+	c.busy, l.srq.users[c] = true, struct{}{}
+	w.setup(func() {
+		if qp == nil {
+			qp, err = w.config.Queue.CreateRC(config)
+		}
+		if err == nil && terms != nil {
+			err = qp.Connect(terms.Params)
+		}
+	}, func() {
+		c.busy = false
+		var qpn verbs.QPN
+		if qp != nil {
+			c.qp, qpn, w.conns[qp.QPN()] = qp, qp.QPN(), c
+			c.adviser, _ = qp.(advice.Source)
+		}
+		if c.closed {
+			c.release()
+			return
+		}
+		answer := func() { w.tell(func(now time.Time) { done(now, qpn, err) }) }
+		if err != nil || terms == nil || c.accept(*terms) {
+			answer()
+		} else {
+			l.srq.unanswered = append(l.srq.unanswered, answer)
+		}
+	})
+}
+
+// accept takes the terms, and reports whether the peer may be told.
+func (c *Conn) accept(terms Terms) bool {
+	c.terms = terms
+	if c.queue != nil {
+		return true
+	}
+	c.peer.in = append(c.peer.in, c)
+	return c.peer.declare(c.link.worker.Now())
+}
+
+// declare tells the SRQ the loosest declaration among the peer's connections, and
+// reports whether the buffers for it are posted. The last one stands while there
+// is no connection, since the peer cannot send until the next is answered.
+func (p *peer) declare(now time.Time) (ready bool) {
+	flight := 0
+	for _, c := range p.in {
+		if c.terms.Flight == 0 {
+			flight = 0
+			break
+		}
+		flight = max(flight, c.terms.Flight)
+	}
+	return len(p.in) == 0 || p.link.srq.Declare(now, p.id, flight)
+}
+
+func (c *Conn) close(now time.Time) {
+	c.closed = true
+	if q := c.queue; q == nil {
+		c.peer.in = slices.DeleteFunc(c.peer.in, func(other *Conn) bool { return other == c })
+		c.peer.declare(now)
+	} else if q.conn == c {
+		q.conn, q.draining = nil, q.draining+c.sending.Len()
+		c.link.worker.timers.Set(&q.timer, now)
+	}
+	if !c.busy {
+		c.release()
+	}
+}
+
+func (c *Conn) release() {
+	if c.qp != nil {
+		c.qp.Close()
+	} else {
+		delete(c.link.srq.users, c)
+	}
+}
+
+// end is close on the worker's own account.
+func (c *Conn) end(now time.Time, how Ending) {
+	if !c.closed {
+		c.close(now)
+		c.link.worker.tell(func(now time.Time) { c.owner.Ended(now, how) })
+	}
+}
+
+func (c *Conn) retire(now time.Time, how Ending) {
+	c.retiring = &how
+	if c.sending.Len() == 0 {
+		c.end(now, how)
+	}
+}
+
+// takes reports whether m may go on the connection. One that would break its declaration ends it.
+func (c *Conn) takes(now time.Time, m *tx.Message) bool {
+	if c.retiring == nil && c.terms.Flight != 0 && m.Flight > c.terms.Flight {
+		c.retire(now, Ending{Flight: m.Flight})
+	}
+	return c.retiring == nil
+}
+
+// post hands m to the QP, unless that has enough to do.
+func (c *Conn) post(now time.Time, m *tx.Message) bool {
+	if c.adviser != nil && c.adviser.Backlogged() || c.qp.PostSend(0, m.WithTrailer()) != nil {
+		return false
+	}
+	if c.sending.Len() == 0 {
+		c.timedAt = now
+	}
+	c.sending.Push(*m)
+	return true
+}
+
+func (c *Conn) complete(now time.Time, w *verbs.Completion) {
+	l := c.link
+	switch w.Kind {
+	case verbs.Sent:
+		c.sent(now, w.Status)
+	case verbs.Received:
+		slot, message := l.srq.Take(*w)
+		if w.Status != verbs.Success {
+			c.end(now, Ending{Failed: true, Status: w.Status})
+		} else if !l.closing {
+			c.noteUse(now, 0)
+			l.receiveMessage(now, c, message)
+		}
+		l.srq.Release(now, slot)
+	case verbs.Closed:
+		delete(l.worker.conns, w.QPN)
+		delete(l.srq.users, c)
+	default:
+		c.end(now, Ending{Failed: true})
+	}
+}
+
+// noteUse tells of the connection now and then, and of each timed message that bears on the ACK timeout.
+func (c *Conn) noteUse(now time.Time, took time.Duration) {
+	matters := false
+	if took > 0 {
+		slow := took > min(c.terms.Params.AckTimeout, acktimer.Initial).Duration() && c.adviser == nil
+		matters, c.wasSlow = slow || c.wasSlow, slow
+	}
+	if (c.used.due(now, usedEvery) || matters) && !c.link.worker.report(c.handle, Event{Kind: Used, Took: took}, nil) {
+		c.used = sample{}
+	}
+}
+
+func (c *Conn) sent(now time.Time, status verbs.Status) {
+	q, m := c.queue, c.sending.Pop()
+	if c.closed {
+		q.draining--
+	}
+	c.takeAdvice()
+	if status == verbs.Success {
+		c.link.rc.Sent.Count(m.Size)
+		m.Free()
+		var took time.Duration
+		if !c.timedAt.IsZero() {
+			took, c.timedAt = max(now.Sub(c.timedAt), 1), time.Time{}
+		}
+		c.noteUse(now, took)
+		c.peer.noteHeard(now)
+		if c.retiring != nil && c.sending.Len() == 0 {
+			c.end(now, *c.retiring)
+		}
+	} else {
+		c.resend(now, m)
+		c.end(now, Ending{Failed: true, Status: status})
+	}
+	if q.len() > 0 {
+		q.pump(now)
+	} else if q.backlogged {
+		q.rest()
+	}
+}
+
+// resend puts back a message that failed. It may have arrived, but IP allows duplicates. Once more
+// is enough: TCP has its own copy, and a packet that kills QPs must not do so for ever.
+func (c *Conn) resend(now time.Time, m tx.Message) {
+	if c.tooWide {
+		m.Resent, m.Born = false, now // on a long path, finding that out takes all of its life
+	}
+	if m.Resent || c.queue.closed {
+		m.Drop(drop.ConnectionLost)
+		return
+	}
+	m.Resent = true
+	c.queue.urgent.Push(m)
+}
+
+func (c *Conn) takeAdvice() {
+	if c.adviser == nil {
+		return
+	}
+	if f := c.adviser.Advice(); f != nil {
+		c.tooWide = c.tooWide || f.PathMTU != 0
+		c.link.worker.tell(func(now time.Time) { c.owner.Advised(now, *f) })
+	}
+}

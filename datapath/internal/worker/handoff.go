@@ -1,0 +1,86 @@
+package worker
+
+import (
+	"time"
+
+	"github.com/ipoibd/ipoibd/datapath/internal/loop"
+	"github.com/ipoibd/ipoibd/datapath/internal/tx"
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/packet"
+)
+
+// Steering brings nearly every packet to its worker. The rest is copied there: what leaves
+// or came as a datagram while its flow belongs to a worker other than the first, and what
+// waited while its peer was pinned or unpinned. One end of each such copy is the first worker.
+
+// handoff is a packet on its way to another worker, which deals with it whatever its own snapshot says.
+type handoff struct {
+	link  *Link
+	step  step
+	eth   packet.Ethernet
+	state tx.State
+}
+
+type step uint8
+
+const (
+	toQueue    step = iota // from the TAP, for a peer's send queue or a group
+	toDatagram             // ready to leave as a datagram
+	toHost                 // came as a datagram
+)
+
+// Connect gives a further worker its pipes from and to the first. It is for any goroutine that is no loop, before w runs.
+func (w *Worker) Connect(first *Worker) error {
+	const values, bytes = 2048, 4 << 20
+	w.up, w.down = loop.NewPipe[handoff](first.Loop, values, bytes), loop.NewPipe[handoff](w.Loop, values, bytes)
+	w.inbound = append(w.inbound, w.down)
+	return first.Do(func() { first.inbound = append(first.inbound, w.up) })
+}
+
+func (w *Worker) takeHandoffs() {
+	for _, p := range w.inbound {
+		if p.Len() > 0 {
+			now := w.Now()
+			p.Drain(func(h *handoff, wire []byte) { h.link.takeHandoff(now, h, wire) })
+		}
+	}
+}
+
+// handOff copies a packet to the link of another worker.
+func (l *Link) handOff(to int, h handoff, wire []byte) {
+	h.link = l.team[to]
+	pipe := l.worker.up
+	if l.index == 0 {
+		pipe = h.link.worker.down
+	}
+	if !pipe.Push(h, wire) {
+		l.account.Drops[drop.QueueFull]++
+	}
+}
+
+// forward is handOff for a message, which it takes.
+func (l *Link) forward(to int, step step, dst packet.MAC, m tx.Message) {
+	l.handOff(to, handoff{step: step, eth: packet.Ethernet{Dst: dst}, state: m.State}, m.Wire().Data)
+	m.Free()
+}
+
+func (l *Link) takeHandoff(now time.Time, h *handoff, wire []byte) {
+	if l.closing {
+		l.account.Drops[drop.LinkDown]++
+		return
+	}
+	if h.step == toHost {
+		l.deliverIP(now, l.needPeer(h.eth.Src), h.eth, arrival{IP: wire})
+		return
+	}
+	m, ok := l.account.Copy(now, wire)
+	if !ok {
+		return
+	}
+	m.State = h.state
+	if h.step == toDatagram {
+		l.datagrams.unicast(now, l.peers.find(h.eth.Dst), m)
+	} else {
+		l.enqueue(now, h.eth.Dst, m)
+	}
+}

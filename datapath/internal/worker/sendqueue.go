@@ -1,0 +1,278 @@
+package worker
+
+import (
+	"time"
+
+	"github.com/ipoibd/ipoibd/datapath/internal/loop"
+	"github.com/ipoibd/ipoibd/datapath/internal/tx"
+	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/ring"
+	"github.com/ipoibd/ipoibd/internal/timer"
+)
+
+const (
+	// A queue holds at most maxQueued packets, waiting or in flight, and never more
+	// than the pool has left, so slow peers cannot take it all between them. The
+	// newest is dropped.
+	maxQueued = 768
+	// maxUnresolved is that bound while the control loop has said that it does not know the peer's address.
+	maxUnresolved = 8
+)
+
+// sendQueue is the packets of one class of a peer's flows, and the connection that they leave by.
+type sendQueue struct {
+	peer  *peer
+	class int
+	conn  *Conn // nil unless one can send
+	// draining counts the messages that closed QPs have yet to give back. Later ones wait for them.
+	draining int
+
+	// Packets leave from urgent first: those back from a failed QP, fragments, and those that may pass.
+	urgent, queue ring.Ring[tx.Message]
+	backlog       backlog
+	backlogged    bool // is in peers.backlogged
+	gated         bool // is in receiveQueue.gated
+	closed        bool
+
+	timer timer.Timer[*sendQueue]
+	// A connection was last asked for on the word of askedOf.
+	askedOf *Peer
+	askedAt time.Time
+}
+
+func (q *sendQueue) len() int { return q.urgent.Len() + q.queue.Len() }
+
+func (q *sendQueue) front() *ring.Ring[tx.Message] {
+	if q.urgent.Len() > 0 {
+		return &q.urgent
+	}
+	return &q.queue
+}
+
+// state returns the queue's class and its number. While there is only one, all workers' queues follow that.
+func (q *sendQueue) state() (Class, int) {
+	switch classes := q.peer.Classes; {
+	case q.class < len(classes):
+		return classes[q.class], q.class
+	case len(classes) > 0:
+		return classes[0], 0
+	}
+	return Class{}, 0
+}
+
+// send takes a packet from the host.
+func (q *sendQueue) send(now time.Time, m tx.Message) {
+	p, l := q.peer, q.peer.link
+	held, limit := q.len(), min(maxQueued, l.account.Room())
+	if q.conn != nil {
+		held += q.conn.sending.Len()
+	}
+	if !p.Resolved() && p.Classes != nil {
+		limit = min(limit, maxUnresolved)
+	}
+	if held >= limit {
+		if !q.mayPass(&m) {
+			m.Drop(drop.QueueFull)
+			return
+		}
+		q.queue.Pop().Drop(drop.QueueFull)
+	}
+	if !m.Control && p.mayUseSRQ() {
+		segments := m.Segments() // as which it will probably arrive
+		if q.conn != nil && q.conn.terms.Offload {
+			segments = min(segments, 1)
+		}
+		ready, flight := l.srq.OutboundUnfinished(now, p.id, m.IP(), segments)
+		m.Gated, m.Flight = !ready, flight
+	}
+	q.push(now, m)
+}
+
+func (q *sendQueue) push(now time.Time, m tx.Message) {
+	if q.mayPass(&m) {
+		q.urgent.Push(m)
+		q.pump(now)
+		return
+	}
+	q.queue.Push(m)
+	q.pump(now)
+	if q.queue.Len() > 0 {
+		q.backlog.noteWaiting(m.Hash)
+	}
+}
+
+// mayPass reports whether m can go ahead of the queue, and yet behind all of its own flow.
+func (q *sendQueue) mayPass(m *tx.Message) bool {
+	return q.queue.Len() > 0 && m.Size <= passSize && !m.Control && q.urgent.Len() < maxPassing &&
+		!q.gated && q.conn != nil && !q.backlog.isWaiting(m.Hash, q.queue.Len())
+}
+
+// pump sends as much of the queue as can go, in order, and sees that the rest will.
+func (q *sendQueue) pump(now time.Time) {
+	if q.closed {
+		return
+	}
+	wanted := q.len() > 0
+	for q.len() > 0 && q.draining == 0 && q.dispatch(now, q.front()) {
+	}
+	l := q.peer.link
+	if q.len() > 0 && !q.backlogged {
+		q.backlogged, l.peers.backlogged[q] = true, struct{}{}
+	}
+	if q.conn != nil {
+		return // its completions drive the queue
+	}
+	var next time.Time
+	if wanted {
+		next = q.askForConnection(now)
+	}
+	if q.len() == 0 {
+		q.rest()
+		return
+	}
+	if q.draining == 0 {
+		next = timer.Earliest(next, q.front().At(0).Born.Add(tx.Lifetime))
+	}
+	if class, _ := q.state(); class.FragmentAt.After(now) {
+		next = timer.Earliest(next, class.FragmentAt)
+	}
+	if !next.IsZero() {
+		l.worker.timers.Set(&q.timer, next)
+	}
+}
+
+// rest takes an empty queue off the worker's lists.
+func (q *sendQueue) rest() {
+	l := q.peer.link
+	l.worker.timers.Stop(&q.timer)
+	if q.backlogged {
+		q.backlogged = false
+		delete(l.peers.backlogged, q)
+	}
+}
+
+// askForConnection asks once for each snapshot, and again if that seems lost. It returns when to look again.
+func (q *sendQueue) askForConnection(now time.Time) time.Time {
+	p := q.peer
+	class, number := q.state()
+	switch {
+	case p.link.srq == nil || !p.Resolved() || class.Dialled:
+		return time.Time{}
+	case now.Before(class.DialAt):
+		return class.DialAt
+	case q.askedOf != p.Peer || now.Sub(q.askedAt) >= SampleEvery:
+		q.askedOf, q.askedAt = p.Peer, now
+		p.link.report(Event{Kind: Dial, Header: toPeer(p.MAC), Class: uint8(number)}, nil)
+	}
+	return q.askedAt.Add(SampleEvery)
+}
+
+// dispatch disposes of the first packet of from, or reports that it has to wait.
+func (q *sendQueue) dispatch(now time.Time, from *ring.Ring[tx.Message]) bool {
+	p, m, c := q.peer, from.At(0), q.conn
+	l, connected := p.link, c != nil && !m.Control
+	switch {
+	case m.Stale(now) && !p.Resolved():
+		from.Pop().Drop(drop.UnknownNeighbor)
+	case m.Stale(now):
+		from.Pop().Drop(drop.Expired)
+	case !p.Resolved():
+		return false
+	case m.Gated && l.srq.Growing():
+		if !q.gated {
+			q.gated, l.srq.gated = true, append(l.srq.gated, q)
+		}
+		return false
+	case connected && !c.takes(now, m):
+		return false
+	case m.Segments() > 0 && q.mustSegment(now, m):
+		tx.SegmentFront(now, from)
+	case connected && m.Largest() > c.terms.MTU:
+		l.oversize(now, from.Pop(), c.terms.MTU, p.MAC, q.urgent.Push)
+	case connected:
+		return q.post(now, from)
+	case q.goesAsDatagram(now, m):
+		q.sendDatagram(now, from.Pop())
+	default:
+		// A large packet waits for the connection: told "too big", the host
+		// would keep to small ones for ten minutes.
+		return false
+	}
+	return true
+}
+
+func (q *sendQueue) post(now time.Time, from *ring.Ring[tx.Message]) bool {
+	if !q.conn.post(now, from.At(0)) {
+		return false
+	}
+	waited := now.Sub(from.Pop().Born)
+	if from == &q.queue && q.backlog.standing(now, waited) && from.Len() > 0 {
+		from.Pop().Drop(drop.Expired)
+	}
+	return true
+}
+
+// goesAsDatagram reports whether m leaves over UD when no connection takes it. Among several
+// classes it would go by way of other workers, and be overtaken once the connection is there.
+func (q *sendQueue) goesAsDatagram(now time.Time, m *tx.Message) bool {
+	class, _ := q.state()
+	return q.peer.link.srq == nil || class.DatagramOnly || m.Control || loop.Due(class.FragmentAt, now) ||
+		m.Size <= q.peer.datagramMTU(now) && (len(q.peer.Classes) <= 1 || class.Failing)
+}
+
+// mustSegment reports whether a message with work left on it can leave now, but not as it is.
+func (q *sendQueue) mustSegment(now time.Time, m *tx.Message) bool {
+	if c := q.conn; c != nil {
+		return !c.terms.Offload || !m.CanOffload() || m.Largest() > c.terms.MTU
+	}
+	// Datagrams have no window, and a backlog cut into them would overrun every queue
+	// on its way. So what is more than one datagram's worth waits for the next connection,
+	// unless that has failed too.
+	class, _ := q.state()
+	return q.goesAsDatagram(now, m) || class.Failing && m.Largest() <= q.peer.datagramMTU(now)
+}
+
+func (q *sendQueue) sendDatagram(now time.Time, m tx.Message) {
+	p, l := q.peer, q.peer.link
+	send := func(m tx.Message) {
+		if l.datagrams != nil {
+			l.datagrams.unicast(now, p, m)
+		} else {
+			l.forward(0, toDatagram, p.MAC, m)
+		}
+	}
+	mtu := p.datagramMTU(now)
+	// While the peer may yet take a connection, the host must not hear "too big".
+	if class, _ := q.state(); m.Size <= mtu || !class.FragmentAt.IsZero() {
+		m.Split(now, mtu, send)
+	} else {
+		l.oversize(now, m, mtu, p.MAC, send)
+	}
+}
+
+// oversize deals with a unicast packet that is longer than its path allows: it
+// passes its fragments to send, or tells its sender the limit.
+func (l *Link) oversize(now time.Time, m tx.Message, mtu int, from packet.MAC, send func(tx.Message)) {
+	ip := m.IP()
+	if ip.MayFragment() {
+		m.Split(now, mtu, send)
+		return
+	}
+	if scratch, ok := l.account.New(now); ok {
+		if answer := ip.TooBig(scratch.Body(), mtu); answer != nil {
+			l.host.write(packet.Ethernet{Dst: m.From, Src: from, Type: ip.Type()}, arrival{IP: answer})
+		}
+		scratch.Free()
+	}
+	m.Drop(drop.TooBig)
+}
+
+// close drops what waits, and all that a QP gives back later.
+func (q *sendQueue) close(why drop.Reason) {
+	for q.len() > 0 {
+		q.front().Pop().Drop(why)
+	}
+	q.closed = true
+	q.rest()
+}

@@ -1,0 +1,51 @@
+package daemon
+
+import (
+	"errors"
+	"runtime"
+	"sync"
+
+	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/srq"
+	"github.com/ipoibd/ipoibd/tuntap"
+)
+
+// maxDefaultWorkers is about what 100 Gb/s takes. More cost memory and connections, and have to be asked for.
+const maxDefaultWorkers = 8
+
+// cpus is how many the process may use, by its affinity and its cgroup's quota.
+var cpus = sync.OnceValue(func() int { return runtime.GOMAXPROCS(0) })
+
+// defaultWorkers is one for each CPU. A policy that parts its buffers for good among the workers keeps them whole.
+func defaultWorkers(policy srq.Policy) int {
+	if policy == srq.Fixed || policy == srq.Clamp {
+		return 1
+	}
+	return min(cpus(), maxDefaultWorkers)
+}
+
+// openQueues gives the TAP a queue for each worker, or one where it cannot have more.
+func (a *attachment) openQueues() (queues []datapath.Queue, _ error) {
+	w, carrier := a.want, !a.made.NoCarrier
+	opened, err := a.tap.SetQueues(w.Interface.UsableWorkers(), carrier)
+	if errors.Is(err, tuntap.ErrNoSteering) || err != nil && !w.workersGiven {
+		a.log.Info("running one worker", "reason", err)
+		opened, err = a.tap.SetQueues(1, carrier)
+	}
+	for _, q := range opened {
+		queues = append(queues, q)
+	}
+	return queues, err
+}
+
+// setThreads lets every loop have a thread, so that the kernel's scheduler shares out the CPUs. Go's
+// would have a loop that wakes wait for a busy one, which never yields, for up to 10 ms.
+func (g *Group) setThreads() {
+	threads := 1
+	for _, p := range g.ports {
+		threads += p.Loops()
+	}
+	if threads > max(cpus(), runtime.GOMAXPROCS(0)) {
+		runtime.GOMAXPROCS(threads)
+	}
+}
