@@ -42,7 +42,7 @@ test-ib:
 
 # OpenSM on a simulated InfiniBand fabric. Needs root. The lab logs the times that it measures.
 test-fabric:
-	$(GOTEST) -tags fabric -timeout 4m ./test/ibsim/... ./fabric/sa ./fabric/pathd ./internal/pathquery
+	$(GOTEST) -tags fabric -timeout 4m ./test/ibsim/... ./fabric/sa ./fabric/pathd ./internal/app/pathquery
 	go test -tags fabric -timeout 4m -count 1 -parallel 4 -v ./test/fabric
 
 # Traffic under faults, on the built binary. Needs root, nftables and ethtool. Seed 0 picks a new one.

@@ -3,7 +3,7 @@ package arp
 import (
 	"net/netip"
 
-	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

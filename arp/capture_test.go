@@ -8,8 +8,8 @@ import (
 	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
 
-	"github.com/ipoibd/ipoibd/internal/capture"
-	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
+	"github.com/ipoibd/ipoibd/test/capture"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

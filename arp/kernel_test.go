@@ -10,10 +10,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/internal/host"
-	"github.com/ipoibd/ipoibd/internal/need"
-	"github.com/ipoibd/ipoibd/internal/packet"
-	"github.com/ipoibd/ipoibd/internal/poll"
+	"github.com/ipoibd/ipoibd/internal/app/host"
+	"github.com/ipoibd/ipoibd/internal/sys/poll"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
+	"github.com/ipoibd/ipoibd/test/need"
 	"github.com/ipoibd/ipoibd/tuntap"
 )
 

@@ -3,7 +3,7 @@ package arp
 import (
 	"net/netip"
 
-	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
 // Message is what an ARP or NDP packet says of IP addresses. Those that it lacks are the zero Addr.

@@ -11,7 +11,7 @@ import (
 	"errors"
 	"net/netip"
 
-	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
 // Why a packet was not translated. It is then unchanged.

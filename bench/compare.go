@@ -19,8 +19,8 @@ import (
 	"github.com/ipoibd/ipoibd/bench/internal/compare"
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 	"github.com/ipoibd/ipoibd/bench/internal/report"
-	"github.com/ipoibd/ipoibd/internal/arg"
-	"github.com/ipoibd/ipoibd/internal/host"
+	"github.com/ipoibd/ipoibd/internal/app/arg"
+	"github.com/ipoibd/ipoibd/internal/app/host"
 )
 
 type compareCommand struct {

@@ -16,8 +16,8 @@ import (
 	"github.com/prometheus/procfs"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
-	"github.com/ipoibd/ipoibd/internal/need"
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 func loadComparison(t *testing.T, path string) (r record.Comparison) {

@@ -18,7 +18,7 @@ import (
 	"github.com/ipoibd/ipoibd/bench/internal/rig"
 	"github.com/ipoibd/ipoibd/bench/internal/sweep"
 	"github.com/ipoibd/ipoibd/bench/internal/testbed"
-	"github.com/ipoibd/ipoibd/internal/host"
+	"github.com/ipoibd/ipoibd/internal/app/host"
 )
 
 type rnrCommand struct {

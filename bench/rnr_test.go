@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
-	"github.com/ipoibd/ipoibd/internal/host"
-	"github.com/ipoibd/ipoibd/internal/need"
+	"github.com/ipoibd/ipoibd/internal/app/host"
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }

@@ -6,8 +6,8 @@ import (
 	"testing"
 	"time"
 
-	wire "github.com/ipoibd/ipoibd/internal/roce"
-	"github.com/ipoibd/ipoibd/internal/underlay"
+	"github.com/ipoibd/ipoibd/internal/sys/underlay"
+	wire "github.com/ipoibd/ipoibd/internal/wire/roce"
 )
 
 func TestEveryPeerIsToldWhenAllConnectionsEnd(t *testing.T) {

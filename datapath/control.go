@@ -11,9 +11,9 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
 	"github.com/ipoibd/ipoibd/datapath/internal/subnet"
 	"github.com/ipoibd/ipoibd/datapath/internal/worker"
-	"github.com/ipoibd/ipoibd/internal/drop"
-	"github.com/ipoibd/ipoibd/internal/poll"
-	"github.com/ipoibd/ipoibd/internal/timer"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/base/timer"
+	"github.com/ipoibd/ipoibd/internal/sys/poll"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

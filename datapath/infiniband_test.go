@@ -8,10 +8,10 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/arp"
-	"github.com/ipoibd/ipoibd/internal/drop"
-	"github.com/ipoibd/ipoibd/internal/ibswitch"
-	"github.com/ipoibd/ipoibd/internal/packet"
-	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
+	"github.com/ipoibd/ipoibd/internal/wire/samad"
+	"github.com/ipoibd/ipoibd/test/ibswitch"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -6,8 +6,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/drop"
-	"github.com/ipoibd/ipoibd/internal/underlay/sim"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/test/netsim"
 )
 
 func TestPathMTUStepsDownAndUpAgain(t *testing.T) {
@@ -58,7 +58,7 @@ func TestBrokenSegmentationIsFoundByRequestAndReply(t *testing.T) {
 	r, a, b := pair(t, asIs, asIs)
 	r.until(t, a, b)
 	r.until(t, b, a)
-	r.Runs = sim.RunsVanish
+	r.Runs = netsim.RunsVanish
 	var took time.Duration
 	for range 20 {
 		start := r.now
@@ -79,7 +79,7 @@ func TestBrokenSegmentationIsFoundByRequestAndReply(t *testing.T) {
 
 func slowPair(t *testing.T) (r *rig, a, b *node) {
 	r, a, b = pair(t, asIs, asIs)
-	r.Link(b.underlay).Ingress = sim.Bottleneck{Rate: 100e6 / 8, Queue: 64 << 10}
+	r.Link(b.underlay).Ingress = netsim.Bottleneck{Rate: 100e6 / 8, Queue: 64 << 10}
 	r.until(t, a, b)
 	b.take()
 	return r, a, b

@@ -5,7 +5,7 @@ import (
 	"log/slog"
 
 	"github.com/ipoibd/ipoibd/datapath/internal/bridge"
-	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
 const (

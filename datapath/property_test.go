@@ -9,8 +9,8 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/ipoibd/ipoibd/internal/packet"
-	"github.com/ipoibd/ipoibd/internal/underlay/sim"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
+	"github.com/ipoibd/ipoibd/test/netsim"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -55,7 +55,7 @@ func anyHistoryHeals(t *testing.T, newRig func(seed uint64) *rig) {
 					r.subnet.upset(t, r.nodes[anyNode.Draw(t, "host")].plug)
 					return
 				}
-				r.Faults = sim.Faults{Delay: r.Delay, Jitter: 3 * ms, Loss: chance.Draw(t, "loss"), Duplicate: chance.Draw(t, "duplicate") / 2, Reorder: chance.Draw(t, "reorder")}
+				r.Faults = netsim.Faults{Delay: r.Delay, Jitter: 3 * ms, Loss: chance.Draw(t, "loss"), Duplicate: chance.Draw(t, "duplicate") / 2, Reorder: chance.Draw(t, "reorder")}
 			},
 			"freeze or thaw": func(t *rapid.T) {
 				n := r.nodes[anyNode.Draw(t, "host")]
@@ -83,7 +83,7 @@ func anyHistoryHeals(t *testing.T, newRig func(seed uint64) *rig) {
 			},
 		})
 
-		r.Faults = sim.Faults{Delay: r.Delay}
+		r.Faults = netsim.Faults{Delay: r.Delay}
 		if r.subnet != nil {
 			r.subnet.heal()
 		}

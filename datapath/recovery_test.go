@@ -7,8 +7,8 @@ import (
 
 	"github.com/gopacket/gopacket/layers"
 
-	wire "github.com/ipoibd/ipoibd/internal/roce"
-	"github.com/ipoibd/ipoibd/internal/underlay"
+	"github.com/ipoibd/ipoibd/internal/sys/underlay"
+	wire "github.com/ipoibd/ipoibd/internal/wire/roce"
 )
 
 func overUD(p underlay.Packet) bool {

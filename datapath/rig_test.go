@@ -10,10 +10,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/drop"
-	"github.com/ipoibd/ipoibd/internal/packet"
-	"github.com/ipoibd/ipoibd/internal/timer"
-	"github.com/ipoibd/ipoibd/internal/underlay/sim"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/base/timer"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
+	"github.com/ipoibd/ipoibd/test/netsim"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
 	"github.com/ipoibd/ipoibd/verbs/soft"
@@ -29,7 +29,7 @@ func must[T any](v T, err error) T {
 
 // rig runs whole ports on a simulated network and a stepped clock.
 type rig struct {
-	*sim.Network
+	*netsim.Network
 	now    time.Time
 	random *rand.Rand
 	nodes  []*node
@@ -37,7 +37,7 @@ type rig struct {
 }
 
 func newRig(seed uint64) *rig {
-	r := &rig{Network: sim.New(seed), now: time.Unix(1000, 0), random: rand.New(rand.NewPCG(seed, 1))}
+	r := &rig{Network: netsim.New(seed), now: time.Unix(1000, 0), random: rand.New(rand.NewPCG(seed, 1))}
 	r.Delay = 20 * time.Microsecond
 	return r
 }

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
 // scene is a hub with TCP flows spread over its peers.

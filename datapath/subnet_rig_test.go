@@ -8,8 +8,8 @@ import (
 
 	"github.com/ipoibd/ipoibd/arp"
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/internal/ibswitch"
-	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/internal/wire/samad"
+	"github.com/ipoibd/ipoibd/test/ibswitch"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -3,7 +3,7 @@ package srq
 import (
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/timer"
+	"github.com/ipoibd/ipoibd/internal/base/timer"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
 
-	"github.com/ipoibd/ipoibd/internal/capture"
+	"github.com/ipoibd/ipoibd/test/capture"
 )
 
 // header describes a segment, which gopacket then writes.

@@ -5,13 +5,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/underlay/sim"
+	"github.com/ipoibd/ipoibd/test/netsim"
 	"github.com/ipoibd/ipoibd/verbs"
 	"github.com/ipoibd/ipoibd/verbs/soft"
 )
 
 func TestShrinksOnTheEmbeddedEngine(t *testing.T) {
-	dev, err := soft.New(sim.New(1).Attach(netip.MustParseAddr("198.51.100.1"), 9000), nil, 1)
+	dev, err := soft.New(netsim.New(1).Attach(netip.MustParseAddr("198.51.100.1"), 9000), nil, 1)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/internal/host/ifaddr"
+	"github.com/ipoibd/ipoibd/internal/sys/ifaddr"
 )
 
 // Check returns what is wrong with c in itself, for which Open would refuse it.

@@ -14,8 +14,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/internal/namespace"
-	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/sys/namespace"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
 // The MTUs that Linux allows a TAP.

@@ -11,8 +11,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/internal/namespace"
-	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/sys/namespace"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
 // ErrOutOfReach is wrapped by the errors of a device that was moved to a network

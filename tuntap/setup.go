@@ -15,8 +15,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/internal/host/ifaddr"
-	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/sys/ifaddr"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
 // setup brings a link to its Config. It changes only what differs, so that a

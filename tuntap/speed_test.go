@@ -3,7 +3,7 @@ package tuntap
 import (
 	"testing"
 
-	"github.com/ipoibd/ipoibd/internal/need"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 func TestSpeedAsEthtoolShowsIt(t *testing.T) {

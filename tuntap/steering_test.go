@@ -15,10 +15,10 @@ import (
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/internal/host"
-	"github.com/ipoibd/ipoibd/internal/need"
-	"github.com/ipoibd/ipoibd/internal/packet"
-	"github.com/ipoibd/ipoibd/internal/poll"
+	"github.com/ipoibd/ipoibd/internal/app/host"
+	"github.com/ipoibd/ipoibd/internal/sys/poll"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 var pinnedMAC = packet.MAC{2, 0, 0, 0, 1, 2}

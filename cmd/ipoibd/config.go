@@ -10,8 +10,8 @@ import (
 	"github.com/alecthomas/kong"
 
 	"github.com/ipoibd/ipoibd/datapath"
-	"github.com/ipoibd/ipoibd/internal/conffile"
-	"github.com/ipoibd/ipoibd/internal/daemon"
+	"github.com/ipoibd/ipoibd/internal/app/conffile"
+	"github.com/ipoibd/ipoibd/internal/app/daemon"
 )
 
 const (

@@ -20,8 +20,8 @@ import (
 
 	"github.com/ipoibd/ipoibd/arp"
 	"github.com/ipoibd/ipoibd/datapath"
-	"github.com/ipoibd/ipoibd/internal/conffile"
-	"github.com/ipoibd/ipoibd/internal/daemon"
+	"github.com/ipoibd/ipoibd/internal/app/conffile"
+	"github.com/ipoibd/ipoibd/internal/app/daemon"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
 )

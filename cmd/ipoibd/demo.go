@@ -7,8 +7,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/demo"
-	"github.com/ipoibd/ipoibd/internal/host"
+	"github.com/ipoibd/ipoibd/internal/app/demo"
+	"github.com/ipoibd/ipoibd/internal/app/host"
 )
 
 type demoCommand struct {

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/ipoibd/ipoibd/internal/doctor"
+	"github.com/ipoibd/ipoibd/internal/app/doctor"
 )
 
 type doctorCommand struct {

@@ -12,7 +12,7 @@ import (
 
 	"github.com/coreos/go-systemd/v22/journal"
 
-	"github.com/ipoibd/ipoibd/internal/loglimit"
+	"github.com/ipoibd/ipoibd/internal/app/loglimit"
 )
 
 type logFormat string

@@ -15,8 +15,8 @@ import (
 	"github.com/coreos/go-systemd/v22/journal"
 
 	"github.com/ipoibd/ipoibd/bench"
-	"github.com/ipoibd/ipoibd/internal/conffile"
-	"github.com/ipoibd/ipoibd/internal/daemon"
+	"github.com/ipoibd/ipoibd/internal/app/conffile"
+	"github.com/ipoibd/ipoibd/internal/app/daemon"
 )
 
 type commands struct {

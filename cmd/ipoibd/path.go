@@ -12,7 +12,7 @@ import (
 	"text/tabwriter"
 
 	"github.com/ipoibd/ipoibd/fabric/sa"
-	"github.com/ipoibd/ipoibd/internal/pathquery"
+	"github.com/ipoibd/ipoibd/internal/app/pathquery"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"github.com/ipoibd/ipoibd/fabric/pathd"
-	"github.com/ipoibd/ipoibd/internal/pathquery"
+	"github.com/ipoibd/ipoibd/internal/app/pathquery"
 )
 
 type pathdCommand struct {

@@ -10,7 +10,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
-	"github.com/ipoibd/ipoibd/internal/conffile"
+	"github.com/ipoibd/ipoibd/internal/app/conffile"
 )
 
 type runCommand struct {

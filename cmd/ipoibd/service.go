@@ -10,8 +10,8 @@ import (
 
 	systemd "github.com/coreos/go-systemd/v22/daemon"
 
-	"github.com/ipoibd/ipoibd/internal/daemon"
-	"github.com/ipoibd/ipoibd/internal/metrics"
+	"github.com/ipoibd/ipoibd/internal/app/daemon"
+	"github.com/ipoibd/ipoibd/internal/app/metrics"
 )
 
 // service is the running daemon, with what it owes to a service manager and to Prometheus.

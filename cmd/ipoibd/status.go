@@ -16,7 +16,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/ipoibd/ipoibd/datapath"
-	"github.com/ipoibd/ipoibd/internal/control"
+	"github.com/ipoibd/ipoibd/internal/app/control"
 )
 
 type statusCommand struct {

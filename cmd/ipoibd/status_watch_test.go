@@ -10,7 +10,7 @@ import (
 	"unicode"
 
 	"github.com/ipoibd/ipoibd/datapath"
-	"github.com/ipoibd/ipoibd/internal/control"
+	"github.com/ipoibd/ipoibd/internal/app/control"
 	"github.com/ipoibd/ipoibd/srq"
 )
 

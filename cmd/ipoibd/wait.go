@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/datapath"
-	"github.com/ipoibd/ipoibd/internal/daemon"
-	"github.com/ipoibd/ipoibd/internal/underlay"
+	"github.com/ipoibd/ipoibd/internal/app/daemon"
+	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 	"github.com/ipoibd/ipoibd/verbs"
 	"github.com/ipoibd/ipoibd/verbs/ibv"
 )

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/internal/capture"
+	"github.com/ipoibd/ipoibd/test/capture"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

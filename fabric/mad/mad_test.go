@@ -5,7 +5,7 @@ import (
 	"errors"
 	"testing"
 
-	"github.com/ipoibd/ipoibd/internal/capture"
+	"github.com/ipoibd/ipoibd/test/capture"
 )
 
 func TestCapturedHeaders(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 	"time"
 	"unique"
 
-	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/internal/wire/samad"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/internal/wire/samad"
 )
 
 const peersEach = 32

@@ -9,7 +9,7 @@ import (
 	"github.com/ipoibd/ipoibd/fabric/internal/rmpp"
 	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/fabric/sa"
-	"github.com/ipoibd/ipoibd/internal/timer"
+	"github.com/ipoibd/ipoibd/internal/base/timer"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -8,7 +8,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/fabric/internal/pathmad"
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/internal/wire/samad"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -4,7 +4,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/internal/wire/samad"
 )
 
 // checkGap is the least time between checks that trouble sets off.

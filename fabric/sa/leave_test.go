@@ -8,7 +8,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/internal/wire/samad"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -3,7 +3,7 @@ package sa
 import (
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/internal/wire/samad"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -13,7 +13,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/arp"
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/internal/wire/samad"
 	"github.com/ipoibd/ipoibd/test/ibsim"
 	"github.com/ipoibd/ipoibd/verbs"
 )

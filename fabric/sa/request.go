@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/internal/wire/samad"
 )
 
 // A request is sent four times, and waits 250 ms, 500 ms, 1 s and 1 s.

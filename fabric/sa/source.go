@@ -4,7 +4,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/internal/wire/samad"
 )
 
 // The records that a [Source] hands over.

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/internal/wire/samad"
 )
 
 // An SA that refuses a trap will hardly change its mind.

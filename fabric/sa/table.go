@@ -6,7 +6,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/fabric/internal/rmpp"
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/internal/wire/samad"
 )
 
 // newTables returns what receives the answers to GetTable. The SA sends them by RMPP,

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/internal/dl"
+	"github.com/ipoibd/ipoibd/internal/sys/dl"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

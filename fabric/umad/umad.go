@@ -12,7 +12,7 @@ import (
 	"unsafe"
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/internal/dl"
+	"github.com/ipoibd/ipoibd/internal/sys/dl"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

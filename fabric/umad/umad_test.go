@@ -6,7 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/internal/dl/abi"
+	"github.com/ipoibd/ipoibd/test/abi"
 )
 
 // Traffic is tested with package ibv, against the kernel's own MAD layer.

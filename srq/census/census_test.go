@@ -15,9 +15,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/internal/host"
-	"github.com/ipoibd/ipoibd/internal/need"
+	"github.com/ipoibd/ipoibd/internal/app/host"
 	"github.com/ipoibd/ipoibd/srq"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 func must[T any](v T, err error) func(*testing.T) T {

@@ -12,9 +12,9 @@ import (
 
 	"github.com/docker/go-units"
 
-	"github.com/ipoibd/ipoibd/internal/host"
-	"github.com/ipoibd/ipoibd/internal/need"
+	"github.com/ipoibd/ipoibd/internal/app/host"
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 // bridging returns n running hosts. The first bridged of them have their addresses

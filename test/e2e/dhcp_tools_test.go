@@ -13,9 +13,9 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"github.com/ipoibd/ipoibd/internal/host"
-	"github.com/ipoibd/ipoibd/internal/need"
+	"github.com/ipoibd/ipoibd/internal/app/host"
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 // The stock DHCP programs. None reads or writes the machine's own settings or leases.

@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/need"
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 const vrrpInstance = `

@@ -11,9 +11,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/datapath"
-	"github.com/ipoibd/ipoibd/internal/host"
-	"github.com/ipoibd/ipoibd/internal/need"
+	"github.com/ipoibd/ipoibd/internal/app/host"
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 // awaitStatus waits until the daemon's status is as what says.

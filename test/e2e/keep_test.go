@@ -9,8 +9,8 @@ import (
 
 	"github.com/docker/go-units"
 
-	"github.com/ipoibd/ipoibd/internal/need"
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 func TestRestartUnderIperf3ResetsNothing(t *testing.T) {

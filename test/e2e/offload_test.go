@@ -6,8 +6,8 @@ import (
 
 	"github.com/docker/go-units"
 
-	"github.com/ipoibd/ipoibd/internal/need"
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 // meanFrame returns the mean size of the frames that ibcm0 has received.

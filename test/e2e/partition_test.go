@@ -12,8 +12,8 @@ import (
 	"testing"
 
 	"github.com/ipoibd/ipoibd/datapath"
-	"github.com/ipoibd/ipoibd/internal/control"
-	"github.com/ipoibd/ipoibd/internal/traffic"
+	"github.com/ipoibd/ipoibd/internal/app/control"
+	"github.com/ipoibd/ipoibd/internal/app/traffic"
 	"github.com/ipoibd/ipoibd/test/lab"
 )
 

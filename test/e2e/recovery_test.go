@@ -4,8 +4,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/need"
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 // outage is something that takes a host off the link for a while.

@@ -7,7 +7,7 @@ import (
 	"github.com/docker/go-units"
 
 	"github.com/ipoibd/ipoibd/datapath"
-	"github.com/ipoibd/ipoibd/internal/need"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 // bulk returns how much a transfer sends: 1 GiB with IPOIBD_TEST_FULL=1, and otherwise less.

@@ -8,10 +8,10 @@ import (
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/fabric/pathd"
-	"github.com/ipoibd/ipoibd/internal/drop"
-	"github.com/ipoibd/ipoibd/internal/ibswitch"
-	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/wire/samad"
 	"github.com/ipoibd/ipoibd/test/ibsim/pathdsim"
+	"github.com/ipoibd/ipoibd/test/ibswitch"
 )
 
 // ibsim carries no MAD that is too long, so these are handed to the simulated card.

@@ -15,10 +15,10 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/pathd"
-	"github.com/ipoibd/ipoibd/internal/daemon"
-	"github.com/ipoibd/ipoibd/internal/ibswitch"
-	"github.com/ipoibd/ipoibd/internal/traffic"
+	"github.com/ipoibd/ipoibd/internal/app/daemon"
+	"github.com/ipoibd/ipoibd/internal/app/traffic"
 	"github.com/ipoibd/ipoibd/test/ibsim/pathdsim"
+	"github.com/ipoibd/ipoibd/test/ibswitch"
 )
 
 // With TCP running, pathd tells of one new LID and then of all, and outlasts a restart of the SM.

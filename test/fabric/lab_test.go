@@ -24,13 +24,13 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/datapath"
-	"github.com/ipoibd/ipoibd/internal/control"
-	"github.com/ipoibd/ipoibd/internal/daemon"
-	"github.com/ipoibd/ipoibd/internal/host"
-	"github.com/ipoibd/ipoibd/internal/ibswitch"
-	"github.com/ipoibd/ipoibd/internal/need"
-	"github.com/ipoibd/ipoibd/internal/provider"
+	"github.com/ipoibd/ipoibd/internal/app/control"
+	"github.com/ipoibd/ipoibd/internal/app/daemon"
+	"github.com/ipoibd/ipoibd/internal/app/host"
+	"github.com/ipoibd/ipoibd/internal/app/provider"
 	"github.com/ipoibd/ipoibd/test/ibsim"
+	"github.com/ipoibd/ipoibd/test/ibswitch"
+	"github.com/ipoibd/ipoibd/test/need"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -7,8 +7,8 @@ import (
 	"testing"
 
 	"github.com/ipoibd/ipoibd/fabric/pathd"
-	"github.com/ipoibd/ipoibd/internal/ibswitch"
 	"github.com/ipoibd/ipoibd/test/ibsim/pathdsim"
+	"github.com/ipoibd/ipoibd/test/ibswitch"
 )
 
 // Each host with IPv6 makes groups of its own, so a report of each to every host would be N² again.

@@ -10,9 +10,9 @@ import (
 
 	"github.com/ipoibd/ipoibd/arp"
 	"github.com/ipoibd/ipoibd/datapath"
-	"github.com/ipoibd/ipoibd/internal/daemon"
-	"github.com/ipoibd/ipoibd/internal/drop"
-	"github.com/ipoibd/ipoibd/internal/ibswitch"
+	"github.com/ipoibd/ipoibd/internal/app/daemon"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/test/ibswitch"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

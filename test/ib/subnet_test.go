@@ -7,9 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/ipoibd/ipoibd/internal/need"
 	"github.com/ipoibd/ipoibd/test/interop/rig"
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 const (

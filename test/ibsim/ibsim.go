@@ -14,7 +14,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/ipoibd/ipoibd/internal/need"
+	"github.com/ipoibd/ipoibd/test/need"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -11,9 +11,9 @@ import (
 	"testing"
 
 	"github.com/ipoibd/ipoibd/datapath"
-	"github.com/ipoibd/ipoibd/internal/need"
 	"github.com/ipoibd/ipoibd/test/interop/rig"
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 // lacking returns a prefix behind which rxe has NO_MULTICAST or NO_SRQ.

@@ -11,9 +11,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/need"
 	"github.com/ipoibd/ipoibd/test/interop/rig"
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

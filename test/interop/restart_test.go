@@ -13,10 +13,10 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/datapath"
-	"github.com/ipoibd/ipoibd/internal/capture"
-	"github.com/ipoibd/ipoibd/internal/need"
+	"github.com/ipoibd/ipoibd/test/capture"
 	"github.com/ipoibd/ipoibd/test/interop/rig"
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 // A card gives a restarted daemon a new QPN, and so a new MAC. The hosts trust

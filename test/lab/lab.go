@@ -18,8 +18,8 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/datapath"
-	"github.com/ipoibd/ipoibd/internal/control"
-	"github.com/ipoibd/ipoibd/internal/host"
+	"github.com/ipoibd/ipoibd/internal/app/control"
+	"github.com/ipoibd/ipoibd/internal/app/host"
 )
 
 // Binary is the path of ipoibd, while Main runs.

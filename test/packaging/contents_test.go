@@ -16,8 +16,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/ipoibd/ipoibd/internal/need"
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 const (

@@ -16,10 +16,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/internal/host"
-	"github.com/ipoibd/ipoibd/internal/need"
-	"github.com/ipoibd/ipoibd/internal/traffic"
+	"github.com/ipoibd/ipoibd/internal/app/host"
+	"github.com/ipoibd/ipoibd/internal/app/traffic"
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 const patience = 30 * time.Second

@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/traffic"
+	"github.com/ipoibd/ipoibd/internal/app/traffic"
 	"github.com/ipoibd/ipoibd/test/lab"
 )
 

@@ -1,7 +1,7 @@
 package ibv
 
 import (
-	"github.com/ipoibd/ipoibd/internal/dl"
+	"github.com/ipoibd/ipoibd/internal/sys/dl"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/ipoibd/ipoibd/internal/dl/abi"
+	"github.com/ipoibd/ipoibd/test/abi"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

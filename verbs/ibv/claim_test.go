@@ -5,7 +5,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/ipoibd/ipoibd/internal/underlay"
+	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 )
 
 func TestCardTakesTheUDPPort(t *testing.T) {

@@ -17,9 +17,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/internal/dl"
-	"github.com/ipoibd/ipoibd/internal/drop"
-	"github.com/ipoibd/ipoibd/internal/namespace"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/sys/dl"
+	"github.com/ipoibd/ipoibd/internal/sys/namespace"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

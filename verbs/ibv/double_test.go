@@ -13,7 +13,7 @@ import (
 	"github.com/ebitengine/purego"
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/internal/dl"
+	"github.com/ipoibd/ipoibd/internal/sys/dl"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

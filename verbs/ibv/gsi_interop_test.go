@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/umad"
-	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -19,8 +19,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/conformance"
-	"github.com/ipoibd/ipoibd/internal/poll"
+	"github.com/ipoibd/ipoibd/internal/sys/poll"
+	"github.com/ipoibd/ipoibd/test/conformance"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/internal/need"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 // The judge is mlock, which Linux holds to the same limit and capability as a card's registrations.

@@ -6,8 +6,8 @@ import (
 	"net/netip"
 	"testing"
 
-	hosts "github.com/ipoibd/ipoibd/internal/host"
-	"github.com/ipoibd/ipoibd/internal/need"
+	hosts "github.com/ipoibd/ipoibd/internal/app/host"
+	"github.com/ipoibd/ipoibd/test/need"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"unsafe"
 
-	"github.com/ipoibd/ipoibd/internal/dl"
+	"github.com/ipoibd/ipoibd/internal/sys/dl"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

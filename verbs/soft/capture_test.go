@@ -6,8 +6,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/capture"
-	"github.com/ipoibd/ipoibd/internal/roce"
+	"github.com/ipoibd/ipoibd/internal/wire/roce"
+	"github.com/ipoibd/ipoibd/test/capture"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

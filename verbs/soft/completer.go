@@ -3,8 +3,8 @@ package soft
 import (
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/drop"
-	"github.com/ipoibd/ipoibd/internal/roce"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/wire/roce"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

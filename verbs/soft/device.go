@@ -13,12 +13,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/internal/drop"
-	"github.com/ipoibd/ipoibd/internal/poll"
-	"github.com/ipoibd/ipoibd/internal/ring"
-	"github.com/ipoibd/ipoibd/internal/roce"
-	"github.com/ipoibd/ipoibd/internal/timer"
-	"github.com/ipoibd/ipoibd/internal/underlay"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/base/ring"
+	"github.com/ipoibd/ipoibd/internal/base/timer"
+	"github.com/ipoibd/ipoibd/internal/sys/poll"
+	"github.com/ipoibd/ipoibd/internal/sys/underlay"
+	"github.com/ipoibd/ipoibd/internal/wire/roce"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

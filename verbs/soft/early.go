@@ -4,7 +4,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/roce"
+	"github.com/ipoibd/ipoibd/internal/wire/roce"
 )
 
 const (

@@ -3,7 +3,7 @@ package soft
 import (
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/ring"
+	"github.com/ipoibd/ipoibd/internal/base/ring"
 )
 
 // reorderPackets may overtake a packet before it is taken for lost (RFC 9002 §6.1).

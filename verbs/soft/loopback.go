@@ -4,9 +4,9 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/ring"
-	"github.com/ipoibd/ipoibd/internal/roce"
-	"github.com/ipoibd/ipoibd/internal/underlay"
+	"github.com/ipoibd/ipoibd/internal/base/ring"
+	"github.com/ipoibd/ipoibd/internal/sys/underlay"
+	"github.com/ipoibd/ipoibd/internal/wire/roce"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -7,9 +7,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/advice"
-	"github.com/ipoibd/ipoibd/internal/underlay/sim"
+	"github.com/ipoibd/ipoibd/test/netsim"
 	"github.com/ipoibd/ipoibd/verbs"
+	"github.com/ipoibd/ipoibd/verbs/advice"
 )
 
 const (
@@ -37,7 +37,7 @@ type sender struct {
 	findings  []advice.Finding
 }
 
-func newBulk(seed uint64, faults sim.Faults, narrows sim.Bottleneck) *bulk {
+func newBulk(seed uint64, faults netsim.Faults, narrows netsim.Bottleneck) *bulk {
 	b := &bulk{rig: newRig(seed), message: buffer(messageSize)}
 	b.Filter, b.Faults = nil, faults
 	b.receiver = b.add(addrA)
@@ -99,7 +99,7 @@ func TestStrayLossCostsOnlyWhatWasLost(t *testing.T) {
 			rate          int
 			oneWay, lasts time.Duration
 		}{{10 * hundredMbit, 100 * time.Microsecond, 200 * ms}, {hundredMbit, 20 * ms, 3 * time.Second}} {
-			b := newBulk(1, sim.Faults{Delay: c.oneWay, Loss: 0.01}, sim.Bottleneck{Rate: c.rate, Queue: 1 << 20})
+			b := newBulk(1, netsim.Faults{Delay: c.oneWay, Loss: 0.01}, netsim.Bottleneck{Rate: c.rate, Queue: 1 << 20})
 			s := b.join(mtu, asEngine)
 			filled := b.flow(c.lasts)[0] / float64(c.rate)
 			t.Logf("MTU %v, %v each way: filled %.2f, resent %.3f", mtu, c.oneWay, filled, s.resent())
@@ -114,7 +114,7 @@ func TestBottleneckIsFilled(t *testing.T) {
 	for _, mtu := range []verbs.MTU{verbs.MTU1024, verbs.MTU4096} {
 		for _, oneWay := range []time.Duration{50 * time.Microsecond, 20 * ms} {
 			for _, queue := range []int{32 << 10, 600 << 10} {
-				b := newBulk(1, sim.Faults{Delay: oneWay}, sim.Bottleneck{Rate: hundredMbit, Queue: queue})
+				b := newBulk(1, netsim.Faults{Delay: oneWay}, netsim.Bottleneck{Rate: hundredMbit, Queue: queue})
 				s := b.join(mtu, asEngine)
 				b.flow(50 * oneWay)
 				filled := b.flow(time.Second + 100*oneWay)[0] / hundredMbit
@@ -130,7 +130,7 @@ func TestBottleneckIsFilled(t *testing.T) {
 func TestLatecomerGetsItsShare(t *testing.T) {
 	for _, oneWay := range []time.Duration{50 * time.Microsecond, 20 * ms} {
 		for _, queue := range []int{64 << 10, 300 << 10} {
-			b := newBulk(1, sim.Faults{Delay: oneWay}, sim.Bottleneck{Rate: hundredMbit, Queue: queue})
+			b := newBulk(1, netsim.Faults{Delay: oneWay}, netsim.Bottleneck{Rate: hundredMbit, Queue: queue})
 			b.join(verbs.MTU4096, asEngine)
 			b.flow(time.Second)
 			b.join(verbs.MTU4096, asEngine)
@@ -148,7 +148,7 @@ func TestLatecomerGetsItsShare(t *testing.T) {
 func TestManySendersShareTheReceiversSocket(t *testing.T) {
 	for _, senders := range []int{8, 32} {
 		const rate = 10 * hundredMbit
-		b := newBulk(1, sim.Faults{Delay: 50 * time.Microsecond}, sim.Bottleneck{Rate: rate, Queue: 5 << 18})
+		b := newBulk(1, netsim.Faults{Delay: 50 * time.Microsecond}, netsim.Bottleneck{Rate: rate, Queue: 5 << 18})
 		for range senders {
 			b.join(verbs.MTU4096, asEngine)
 			b.flow(5 * ms)
@@ -167,7 +167,7 @@ func TestManySendersShareTheReceiversSocket(t *testing.T) {
 // Hosts that wait for a CPU lengthen round trips and miss their time to send, with no queue in the network.
 func TestBusyHostsFillALongPath(t *testing.T) {
 	for _, mtu := range []verbs.MTU{verbs.MTU1024, verbs.MTU4096} {
-		b := newBulk(1, sim.Faults{Delay: 20 * ms}, sim.Bottleneck{Rate: hundredMbit, Queue: 600 << 10})
+		b := newBulk(1, netsim.Faults{Delay: 20 * ms}, netsim.Bottleneck{Rate: hundredMbit, Queue: 600 << 10})
 		s, random := b.join(mtu, asEngine), rand.New(rand.NewPCG(1, 1))
 		const lasts = 2 * time.Second
 		delivered := 0
@@ -186,7 +186,7 @@ func TestBusyHostsFillALongPath(t *testing.T) {
 // The socket of a receiver that is short of CPU holds more delay than a new connection's retries add up to.
 func TestNewConnectionOutwaitsASlowReceiversQueue(t *testing.T) {
 	const rate, burst = 8e6, 4 << 20
-	b := newBulk(1, sim.Faults{Delay: 50 * time.Microsecond}, sim.Bottleneck{Rate: rate, Queue: 2 * burst})
+	b := newBulk(1, netsim.Faults{Delay: 50 * time.Microsecond}, netsim.Bottleneck{Rate: rate, Queue: 2 * burst})
 	b.receiver.port.Burst = burst
 	for range 32 {
 		b.join(verbs.MTU4096, func(p *verbs.RCParams) { p.Burst = burst })

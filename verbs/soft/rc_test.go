@@ -8,10 +8,10 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/ipoibd/ipoibd/internal/drop"
-	"github.com/ipoibd/ipoibd/internal/roce"
-	"github.com/ipoibd/ipoibd/internal/underlay"
-	"github.com/ipoibd/ipoibd/internal/underlay/sim"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/sys/underlay"
+	"github.com/ipoibd/ipoibd/internal/wire/roce"
+	"github.com/ipoibd/ipoibd/test/netsim"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -24,7 +24,7 @@ func TestRCDeliversOnceAndInOrderOrFails(t *testing.T) {
 		chance := rapid.SampledFrom([]float64{0, 0.01, 0.05, 0.3})
 		r, random := newRig(seed), rand.NewChaCha8([32]byte{byte(seed)})
 		r.Filter = nil
-		r.Faults = sim.Faults{
+		r.Faults = netsim.Faults{
 			Delay: rapid.SampledFrom([]time.Duration{0, 50 * time.Microsecond, 20 * time.Millisecond}).Draw(t, "delay"),
 			Loss:  chance.Draw(t, "loss"), Duplicate: chance.Draw(t, "duplicate"), Reorder: chance.Draw(t, "reorder"),
 			Jitter: 6 * time.Millisecond,
@@ -34,7 +34,7 @@ func TestRCDeliversOnceAndInOrderOrFails(t *testing.T) {
 		mtu := verbs.MTU(rapid.IntRange(1, 5).Draw(t, "mtu"))
 
 		burst := rapid.SampledFrom([]int{0, 16 << 10, 1 << 20}).Draw(t, "burst of a peer that is an engine")
-		r.Runs = rapid.SampledFrom([]sim.Runs{sim.RunsArrive, sim.RunsArrive, sim.RunsVanish, sim.RunsKeepFirst}).Draw(t, "runs")
+		r.Runs = rapid.SampledFrom([]netsim.Runs{netsim.RunsArrive, netsim.RunsArrive, netsim.RunsVanish, netsim.RunsKeepFirst}).Draw(t, "runs")
 
 		type flow struct {
 			tx, rx   verbs.RC
@@ -91,7 +91,7 @@ func TestRCDeliversOnceAndInOrderOrFails(t *testing.T) {
 				case first && c.Status == verbs.Success:
 					succeeded++
 				case first && c.Status == verbs.RNRRetryExceeded && starved:
-				case first && c.Status == verbs.RetryExceeded && (r.Loss+r.Reorder+r.Duplicate > 0 || r.Runs != sim.RunsArrive):
+				case first && c.Status == verbs.RetryExceeded && (r.Loss+r.Reorder+r.Duplicate > 0 || r.Runs != netsim.RunsArrive):
 				case !first && c.Status == verbs.Flushed:
 				default:
 					t.Fatalf("send %d ended with %v", sent, c.Status)
@@ -138,7 +138,7 @@ func stream(t *testing.T, r *rig, count int, adjust func(*verbs.RCParams)) *node
 func TestDefaultRetriesSurviveOrdinaryLoss(t *testing.T) {
 	for seed := range uint64(10) {
 		r := newRig(seed)
-		r.Filter, r.Faults = nil, sim.Faults{Delay: 50 * time.Microsecond, Loss: 0.01}
+		r.Filter, r.Faults = nil, netsim.Faults{Delay: 50 * time.Microsecond, Loss: 0.01}
 		if a := stream(t, r, 50, func(*verbs.RCParams) {}); a.retransmits == 0 || a.retransmits > 50*64 {
 			t.Errorf("seed %d: %d packets resent for %d", seed, a.retransmits, 50*64)
 		}

@@ -4,10 +4,10 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/roce"
-	"github.com/ipoibd/ipoibd/internal/timer"
-	"github.com/ipoibd/ipoibd/internal/underlay"
-	"github.com/ipoibd/ipoibd/internal/underlay/sim"
+	"github.com/ipoibd/ipoibd/internal/base/timer"
+	"github.com/ipoibd/ipoibd/internal/sys/underlay"
+	"github.com/ipoibd/ipoibd/internal/wire/roce"
+	"github.com/ipoibd/ipoibd/test/netsim"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -30,7 +30,7 @@ func check(err error) {
 
 // rig runs engines on a simulated network and a stepped clock.
 type rig struct {
-	*sim.Network
+	*netsim.Network
 	now   time.Time
 	nodes []*node
 	wire  []seen // all that was sent
@@ -48,7 +48,7 @@ type node struct {
 }
 
 func newRig(seed uint64) *rig {
-	r := &rig{Network: sim.New(seed), now: time.Unix(1000, 0)}
+	r := &rig{Network: netsim.New(seed), now: time.Unix(1000, 0)}
 	r.Filter = func(p underlay.Packet) bool {
 		var s seen
 		s.payload = must(s.Parse(p.Data))

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/ring"
+	"github.com/ipoibd/ipoibd/internal/base/ring"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -9,11 +9,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ipoibd/ipoibd/internal/conformance"
-	"github.com/ipoibd/ipoibd/internal/host"
-	"github.com/ipoibd/ipoibd/internal/need"
-	"github.com/ipoibd/ipoibd/internal/poll"
-	"github.com/ipoibd/ipoibd/internal/underlay/sim"
+	"github.com/ipoibd/ipoibd/internal/app/host"
+	"github.com/ipoibd/ipoibd/internal/sys/poll"
+	"github.com/ipoibd/ipoibd/test/conformance"
+	"github.com/ipoibd/ipoibd/test/need"
+	"github.com/ipoibd/ipoibd/test/netsim"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -31,7 +31,7 @@ func openPair(t *testing.T, prefixA, prefixB string, noOffload bool) (a, b *Devi
 func TestConformance(t *testing.T) {
 	for name, open := range map[string]func(*testing.T) (a, b verbs.Device){
 		"simulated": func(*testing.T) (a, b verbs.Device) {
-			n := sim.New(0)
+			n := netsim.New(0)
 			return must(New(n.Attach(addrA, 9000), nil, 1)), must(New(n.Attach(addrB, 9000), nil, 2))
 		},
 		"ipv4":       func(t *testing.T) (a, b verbs.Device) { return openPair(t, "192.0.2.1/24", "192.0.2.2/24", false) },

@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/advice"
-	"github.com/ipoibd/ipoibd/internal/roce"
+	"github.com/ipoibd/ipoibd/internal/wire/roce"
 	"github.com/ipoibd/ipoibd/verbs"
+	"github.com/ipoibd/ipoibd/verbs/advice"
 )
 
 const (

@@ -7,9 +7,9 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/ipoibd/ipoibd/internal/roce"
-	"github.com/ipoibd/ipoibd/internal/underlay"
-	"github.com/ipoibd/ipoibd/internal/underlay/sim"
+	"github.com/ipoibd/ipoibd/internal/sys/underlay"
+	"github.com/ipoibd/ipoibd/internal/wire/roce"
+	"github.com/ipoibd/ipoibd/test/netsim"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -19,8 +19,8 @@ func asCard(*verbs.RCParams) {}
 
 func TestNarrowHopIsFound(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		faults := sim.Faults{Delay: anyDelay.Draw(t, "delay"), MTU: rapid.IntRange(340, 4100).Draw(t, "mtu"), TellsMTU: rapid.Bool().Draw(t, "told")}
-		b := newBulk(0, faults, sim.Bottleneck{})
+		faults := netsim.Faults{Delay: anyDelay.Draw(t, "delay"), MTU: rapid.IntRange(340, 4100).Draw(t, "mtu"), TellsMTU: rapid.Bool().Draw(t, "told")}
+		b := newBulk(0, faults, netsim.Bottleneck{})
 		size := rapid.IntRange(4096, 20000).Draw(t, "size")
 		mtu := verbs.MTU4096
 		for ; ; b.run(time.Second) {
@@ -47,8 +47,8 @@ func TestOrdinaryTroubleIsNoFinding(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		chance := rapid.SampledFrom([]float64{0, 0.01, 0.05})
 		b := newBulk(rapid.Uint64().Draw(t, "seed"),
-			sim.Faults{Delay: anyDelay.Draw(t, "delay"), Loss: chance.Draw(t, "loss"), Reorder: chance.Draw(t, "reorder"), Duplicate: chance.Draw(t, "duplicate"), Jitter: ms},
-			sim.Bottleneck{Rate: hundredMbit, Queue: rapid.IntRange(16<<10, 1<<20).Draw(t, "queue")})
+			netsim.Faults{Delay: anyDelay.Draw(t, "delay"), Loss: chance.Draw(t, "loss"), Reorder: chance.Draw(t, "reorder"), Duplicate: chance.Draw(t, "duplicate"), Jitter: ms},
+			netsim.Bottleneck{Rate: hundredMbit, Queue: rapid.IntRange(16<<10, 1<<20).Draw(t, "queue")})
 		s := b.join(verbs.MTU4096, rapid.SampledFrom([]func(*verbs.RCParams){asEngine, asCard}).Draw(t, "peer"))
 		for range 3 {
 			b.nodes = []*node{s.node} // the receiver is frozen, and its socket fills
@@ -68,16 +68,16 @@ func TestOrdinaryTroubleIsNoFinding(t *testing.T) {
 
 func TestBrokenSegmentationIsLeftOut(t *testing.T) {
 	for name, c := range map[string]struct {
-		runs sim.Runs
+		runs netsim.Runs
 		peer func(*verbs.RCParams)
 	}{
-		"vanish, toward an engine":  {sim.RunsVanish, asEngine},
-		"vanish, toward a card":     {sim.RunsVanish, asCard},
-		"first only, toward engine": {sim.RunsKeepFirst, asEngine},
-		"first only, toward a card": {sim.RunsKeepFirst, asCard},
+		"vanish, toward an engine":  {netsim.RunsVanish, asEngine},
+		"vanish, toward a card":     {netsim.RunsVanish, asCard},
+		"first only, toward engine": {netsim.RunsKeepFirst, asEngine},
+		"first only, toward a card": {netsim.RunsKeepFirst, asCard},
 	} {
 		t.Run(name, func(t *testing.T) {
-			b := newBulk(0, sim.Faults{Delay: 50 * time.Microsecond}, sim.Bottleneck{Rate: hundredMbit, Queue: 1 << 20})
+			b := newBulk(0, netsim.Faults{Delay: 50 * time.Microsecond}, netsim.Bottleneck{Rate: hundredMbit, Queue: 1 << 20})
 			s := b.join(verbs.MTU4096, c.peer)
 			b.flow(20 * ms)
 			b.Runs = c.runs
@@ -85,7 +85,7 @@ func TestBrokenSegmentationIsLeftOut(t *testing.T) {
 			if filled := b.flow(200 * ms)[0] / hundredMbit; filled < 0.8 || len(s.findings) != 1 || s.findings[0].PathMTU != 0 {
 				t.Fatalf("filled %.2f, ended with %v, found %v", filled, s.failure, s.findings)
 			}
-			b.Runs = sim.RunsArrive
+			b.Runs = netsim.RunsArrive
 			b.run(singlyFor)
 			if s.Flush(b.now); s.link.singly != nil {
 				t.Error("segmentation is not tried again")
@@ -96,7 +96,7 @@ func TestBrokenSegmentationIsLeftOut(t *testing.T) {
 
 // Whatever is lost, a card is sent nothing that it would not send itself.
 func TestCardGetsPlainRC(t *testing.T) {
-	b := newBulk(0, sim.Faults{Delay: 50 * time.Microsecond, Loss: 0.05}, sim.Bottleneck{Rate: hundredMbit, Queue: 1 << 20})
+	b := newBulk(0, netsim.Faults{Delay: 50 * time.Microsecond, Loss: 0.05}, netsim.Bottleneck{Rate: hundredMbit, Queue: 1 << 20})
 	naks := 0
 	b.Filter = func(p underlay.Packet) bool {
 		var h roce.Header

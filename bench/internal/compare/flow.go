@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/bench/internal/testbed"
-	"github.com/ipoibd/ipoibd/internal/traffic"
+	"github.com/ipoibd/ipoibd/internal/app/traffic"
 )
 
 // flow is a TCP connection that sends all it can. Unlike one of iperf3's, its progress can be read at any moment.

@@ -12,7 +12,7 @@ import (
 	"unicode"
 
 	"github.com/ipoibd/ipoibd/bench/internal/testbed"
-	"github.com/ipoibd/ipoibd/internal/host"
+	"github.com/ipoibd/ipoibd/internal/app/host"
 )
 
 const (

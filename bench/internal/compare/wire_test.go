@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
-	"github.com/ipoibd/ipoibd/internal/host"
-	"github.com/ipoibd/ipoibd/internal/need"
+	"github.com/ipoibd/ipoibd/internal/app/host"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 // onWire runs f on the bare underlay of a measure.

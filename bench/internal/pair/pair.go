@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
-	"github.com/ipoibd/ipoibd/internal/provider"
+	"github.com/ipoibd/ipoibd/internal/app/provider"
 )
 
 const (

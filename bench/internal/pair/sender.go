@@ -6,7 +6,7 @@ import (
 	"math/rand/v2"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/ring"
+	"github.com/ipoibd/ipoibd/internal/base/ring"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -10,7 +10,7 @@ import (
 	"github.com/docker/go-units"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
-	"github.com/ipoibd/ipoibd/internal/arg"
+	"github.com/ipoibd/ipoibd/internal/app/arg"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
 )

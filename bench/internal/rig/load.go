@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
-	"github.com/ipoibd/ipoibd/internal/station"
-	"github.com/ipoibd/ipoibd/internal/traffic"
+	"github.com/ipoibd/ipoibd/internal/app/station"
+	"github.com/ipoibd/ipoibd/internal/app/traffic"
 )
 
 const (

@@ -10,8 +10,8 @@ import (
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 	"github.com/ipoibd/ipoibd/bench/internal/testbed"
-	"github.com/ipoibd/ipoibd/internal/host"
-	"github.com/ipoibd/ipoibd/internal/traffic"
+	"github.com/ipoibd/ipoibd/internal/app/host"
+	"github.com/ipoibd/ipoibd/internal/app/traffic"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -6,7 +6,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 	"github.com/ipoibd/ipoibd/bench/internal/testbed"
-	"github.com/ipoibd/ipoibd/internal/station"
+	"github.com/ipoibd/ipoibd/internal/app/station"
 )
 
 const sampleEvery = 20 * time.Millisecond

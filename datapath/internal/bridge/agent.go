@@ -4,7 +4,7 @@ import (
 	"net/netip"
 
 	"github.com/ipoibd/ipoibd/arp"
-	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
 // Agent is the station as which an interface speaks to its own guests. It cannot use the

@@ -14,7 +14,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/arp"
-	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/tuntap"
 )
 

@@ -14,9 +14,9 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/worker"
 	"github.com/ipoibd/ipoibd/fabric/cm"
 	"github.com/ipoibd/ipoibd/fabric/sa"
-	"github.com/ipoibd/ipoibd/internal/advice"
-	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/verbs"
+	"github.com/ipoibd/ipoibd/verbs/advice"
 )
 
 // conn is the control loop's side of a connection.

@@ -10,8 +10,8 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/loop"
 	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
 	"github.com/ipoibd/ipoibd/datapath/internal/worker"
-	"github.com/ipoibd/ipoibd/internal/advice"
 	"github.com/ipoibd/ipoibd/verbs"
+	"github.com/ipoibd/ipoibd/verbs/advice"
 )
 
 const (

@@ -13,7 +13,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/ud"
 	"github.com/ipoibd/ipoibd/datapath/internal/worker"
 	"github.com/ipoibd/ipoibd/fabric/cm"
-	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -5,8 +5,8 @@ import (
 
 	"github.com/ipoibd/ipoibd/datapath/internal/recall"
 	"github.com/ipoibd/ipoibd/datapath/internal/worker"
-	"github.com/ipoibd/ipoibd/internal/drop"
-	"github.com/ipoibd/ipoibd/internal/timer"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/base/timer"
 )
 
 // Peer is another interface on the link.

@@ -9,7 +9,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/bridge"
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/datapath/internal/worker"
-	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/tuntap"
 )
 

@@ -9,8 +9,8 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/datapath/internal/ud"
 	"github.com/ipoibd/ipoibd/fabric/sa"
-	"github.com/ipoibd/ipoibd/internal/drop"
-	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
 )

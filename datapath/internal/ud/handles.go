@@ -6,7 +6,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/datapath/internal/loop"
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
-	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
 )

@@ -7,7 +7,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/datapath/internal/ud"
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/internal/drop"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

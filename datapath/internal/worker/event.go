@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/datapath/internal/loop"
-	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
 )

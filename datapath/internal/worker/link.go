@@ -5,9 +5,9 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
-	"github.com/ipoibd/ipoibd/internal/drop"
-	"github.com/ipoibd/ipoibd/internal/packet"
-	"github.com/ipoibd/ipoibd/internal/timer"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/base/timer"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"

@@ -3,7 +3,7 @@ package worker
 import (
 	"time"
 
-	"github.com/ipoibd/ipoibd/internal/packet"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
 // maxFlushTurns covers a TAP's default queue of 1000 frames.

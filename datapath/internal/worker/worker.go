@@ -16,8 +16,8 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/loop"
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/datapath/internal/ud"
-	"github.com/ipoibd/ipoibd/internal/poll"
-	"github.com/ipoibd/ipoibd/internal/timer"
+	"github.com/ipoibd/ipoibd/internal/base/timer"
+	"github.com/ipoibd/ipoibd/internal/sys/poll"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -21,8 +21,8 @@ import (
 	"github.com/gopacket/gopacket/pcapgo"
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/internal/capture"
-	"github.com/ipoibd/ipoibd/internal/need"
+	"github.com/ipoibd/ipoibd/test/capture"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 // cmPayload returns the CM MAD in a packet that runs from BTH to ICRC, or nil.

@@ -4,7 +4,7 @@ import (
 	"bytes"
 	"testing"
 
-	"github.com/ipoibd/ipoibd/internal/capture"
+	"github.com/ipoibd/ipoibd/test/capture"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

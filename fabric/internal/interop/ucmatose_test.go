@@ -16,9 +16,9 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/internal/ibcm"
-	"github.com/ipoibd/ipoibd/internal/need"
 	"github.com/ipoibd/ipoibd/test/interop/rig"
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 

@@ -6,7 +6,7 @@ import (
 	"errors"
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/internal/wire/samad"
 )
 
 // What marks a MAD as the service's.

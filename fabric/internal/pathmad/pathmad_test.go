@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/internal/samad"
+	"github.com/ipoibd/ipoibd/internal/wire/samad"
 )
 
 // golden is the layout in docs/pathd.md, written out.

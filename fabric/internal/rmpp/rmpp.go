@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
-	"github.com/ipoibd/ipoibd/internal/timer"
+	"github.com/ipoibd/ipoibd/internal/base/timer"
 )
 
 // Errors for the caller to count.

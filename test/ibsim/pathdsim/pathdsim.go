@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/pathd"
-	"github.com/ipoibd/ipoibd/internal/timer"
+	"github.com/ipoibd/ipoibd/internal/base/timer"
 	"github.com/ipoibd/ipoibd/test/ibsim"
 	"github.com/ipoibd/ipoibd/verbs"
 )

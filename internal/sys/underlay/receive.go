@@ -1,0 +1,99 @@
+package underlay
+
+import (
+	"net/netip"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/wire/roce"
+)
+
+const (
+	receiveMessages = 16
+	receiveBytes    = 1 << 16 // a merged run is at most one IP packet
+)
+
+// inbox holds the result of one recvmmsg, and walks it packet by packet.
+type inbox struct {
+	icrc      roce.ICRC
+	messages  [receiveMessages]message
+	envelopes [receiveMessages]envelope
+	vectors   [receiveMessages]unix.Iovec
+	buffers   []byte // mapped, so that a link that is idle costs no memory
+
+	next, count int // messages walked, and read
+	src, dst    netip.Addr
+	rest        []byte // of the message being walked
+	segment     int
+}
+
+func (in *inbox) init() (err error) {
+	in.buffers, err = unix.Mmap(-1, 0, receiveMessages*receiveBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return os.NewSyscallError("mmap", err)
+	}
+	_ = unix.Madvise(in.buffers, unix.MADV_NOHUGEPAGE) // kernels without huge pages refuse this
+	for i := range in.messages {
+		in.vectors[i].Base = &in.buffers[i*receiveBytes]
+		in.vectors[i].SetLen(receiveBytes)
+		in.messages[i].Iov = &in.vectors[i]
+		in.messages[i].SetIovlen(1)
+		in.envelopes[i].enclose(&in.messages[i])
+	}
+	return nil
+}
+
+func (in *inbox) pending() bool { return len(in.rest) > 0 || in.next < in.count }
+
+// Receive implements [Link]. It reads each socket once for each Wait, so that a
+// flood cannot keep the caller from its other work.
+func (u *UDP) Receive(_ time.Time, p *Packet) bool {
+	in := &u.in
+	for in.pending() || u.read() {
+		if len(in.rest) == 0 {
+			in.openMessage()
+		}
+		n := min(in.segment, len(in.rest))
+		packet := in.rest[:n]
+		in.rest = in.rest[n:]
+		if n < roce.BTHLen+roce.ICRCLen || n > roce.MaxPacketLen {
+			u.drops[drop.Malformed]++
+			continue
+		}
+		id, ok := in.icrc.Check(packet)
+		if !ok {
+			u.drops[drop.BadICRC]++
+			continue
+		}
+		*p = Packet{Src: in.src, Dst: in.dst, Data: packet[:n-roce.ICRCLen], Foreign: id >= maxRunPackets}
+		return true
+	}
+	return false
+}
+
+func (in *inbox) openMessage() {
+	m, v := &in.messages[in.next], &in.envelopes[in.next]
+	src := v.source()
+	in.src, in.rest, in.segment = src.Addr(), in.buffers[in.next*receiveBytes:][:m.n], v.segmentSize(m)
+	in.icrc.SetFlow(src, netip.AddrPortFrom(in.dst, roce.UDPPort))
+	v.enclose(m) // the kernel shortened its lengths
+	in.next++
+}
+
+// read refills the inbox from the first socket that has something.
+func (u *UDP) read() bool {
+	for _, s := range u.sockets {
+		if !s.ready {
+			continue
+		}
+		s.ready = false
+		if n, errno := s.move(unix.SYS_RECVMMSG, u.in.messages[:]); errno == 0 {
+			u.in.next, u.in.count, u.in.dst = 0, n, s.addr
+			return n > 0
+		}
+	}
+	return false
+}

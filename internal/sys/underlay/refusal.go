@@ -1,0 +1,79 @@
+package underlay
+
+import (
+	"cmp"
+	"encoding/binary"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/wire/roce"
+)
+
+// mostTooLarge bounds the hosts that a refusal is remembered for. A QP that misses its own soon causes another.
+const mostTooLarge = 1024
+
+// refusals is what the kernel's errors have taught, until the engine asks.
+type refusals struct {
+	tooLarge map[netip.Addr]int
+	offload  error
+}
+
+// TooLarge implements [IP].
+func (r *refusals) TooLarge(dst netip.Addr) int {
+	defer delete(r.tooLarge, dst)
+	return r.tooLarge[dst]
+}
+
+// OffloadError implements [IP].
+func (r *refusals) OffloadError() (err error) {
+	err, r.offload = r.offload, nil
+	return err
+}
+
+// refused deals with a run that the kernel did not take. The errors for a
+// segmentation that it cannot do also stand for packets that are too large, so
+// the run is tried again one by one, and that tells which it was.
+func (u *UDP) refused(r *run, m *message, errno unix.Errno) {
+	if r.packets > 1 && (errno == unix.EIO || errno == unix.EINVAL || errno == unix.EMSGSIZE) {
+		cause := errno
+		if errno = u.sendSingly(r, m); errno == 0 {
+			if u.out.segment {
+				u.out.segment, u.offload = false, cause
+			}
+			return
+		}
+	}
+	// To the transport this is loss: it resends, and slows down.
+	u.drops[drop.SendFailed] += uint64(r.packets)
+	if errno == unix.EMSGSIZE {
+		if u.tooLarge == nil || len(u.tooLarge) == mostTooLarge {
+			u.tooLarge = map[netip.Addr]int{}
+		}
+		u.tooLarge[r.dst] = min(cmp.Or(u.tooLarge[r.dst], r.payload), r.payload)
+	}
+}
+
+// sendSingly sends the packets of a run until one is refused, and leaves in r.packets how many remain.
+func (u *UDP) sendSingly(r *run, m *message) unix.Errno {
+	icrc := &u.out.icrc
+	icrc.SetFlow(r.source.name(), netip.AddrPortFrom(r.dst, roce.UDPPort))
+	var vector unix.Iovec
+	one := []message{*m}
+	one[0].Iov = &vector
+	one[0].SetIovlen(1)
+	one[0].SetControllen(0)
+	for packet := range slices.Chunk(m.gather(), r.size) {
+		end := len(packet) - roce.ICRCLen
+		binary.LittleEndian.PutUint32(packet[end:], icrc.Sum(0, packet[:end], nil)) // each now has IP ID 0
+		vector.Base = &packet[0]
+		vector.SetLen(len(packet))
+		if _, errno := r.source.move(unix.SYS_SENDMMSG, one); errno != 0 {
+			return errno
+		}
+		r.packets--
+	}
+	return 0
+}
