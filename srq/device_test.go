@@ -286,6 +286,9 @@ func newRig(t fataler, o order, slow bool, cfg Config) *rig {
 		t.Fatalf("%v", err)
 	}
 	r.dev.inSetup = false
+	if err := r.Start(r.now); err != nil {
+		t.Fatalf("%v", err)
+	}
 	return r
 }
 

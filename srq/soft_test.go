@@ -18,6 +18,9 @@ func TestShrinksOnTheEmbeddedEngine(t *testing.T) {
 	defer func() { _ = dev.Close() }()
 	now := epoch
 	q, err := New(now, dev, Config{Setup: inline})
+	if err == nil {
+		err = q.Start(now)
+	}
 	if err != nil {
 		t.Fatal(err)
 	}

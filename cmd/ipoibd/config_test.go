@@ -65,7 +65,7 @@ func TestFirstFormatOpens(t *testing.T) {
 		Name: "storage", Device: "eth0", Addrs: []netip.Prefix{p("198.51.100.1/24"), p("2001:db8::1/64")}, MTU: 9000, Keep: true,
 		Peers: []string{"192.0.2.2", "node3.example"}, Allow: []netip.Prefix{p("203.0.113.0/24"), p("192.0.2.7/32")}, NoOffload: true,
 		Interface: datapath.Config{
-			Mode: datapath.Connected, PKey: 0x8001, PathMTU: verbs.MTU2048, RNRTimer: 12, RNRRetry: 3, AckTimeout: 14, Retry: 5,
+			Mode: datapath.Connected, PKey: 0x8001, Tuning: datapath.Tuning{PathMTU: verbs.MTU2048, RNRTimer: 12, RNRRetry: 3, AckTimeout: 14, Retry: 5},
 			SRQ: srq.Config{Policy: srq.Fixed, Size: 512, MemoryLimit: 64 << 20},
 		},
 	}
@@ -125,7 +125,7 @@ func TestFileAsPeopleSaveIt(t *testing.T) {
 
 func TestKeysMeanWhatFlagsMean(t *testing.T) {
 	for flags, lines := range map[string][]string{
-		"":              {"", "keep = false", `keep = "No"`, "addr = []", `peer = ""`, "srq-size = 256", `cm = "AUTO"`},
+		"":              {"", "keep = false", `keep = "No"`, "addr = []", `peer = ""`, `cm = "AUTO"`},
 		"--keep":        {"keep = true", `keep = "true"`, "Keep = TRUE", `KEEP = " Yes "`, "keep = 1"},
 		"--pkey 0x8001": {"pkey = 0x8001", "pkey = 32769", "pkey = 8001", `pkey = "8001"`, `pkey = "0X8001"`, "P_Key = 0X8001", `pkey = "32769"`},
 		"--pkey 0x7fff": {"pkey = 0x7fff", "pkey = 0x7FFF", "pkey = 7fff", "pkey = 32767"},
