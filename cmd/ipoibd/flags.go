@@ -86,7 +86,6 @@ func (r *interfaceFlags) validate() error {
 func (r *interfaceFlags) config() daemon.Config {
 	peers := slices.DeleteFunc(slices.Clone(r.Peer), func(s string) bool { return s == "" }) // as after a last comma
 	ifc := r.Tuning.config()
-	ifc.FixedMTU = r.MTU != 0
 	for _, n := range r.Neighbor {
 		if ifc.Neighbors == nil {
 			ifc.Neighbors = map[netip.Addr]arp.Address{}

@@ -34,7 +34,7 @@ func (g *Group) plan(configs []Config) ([]*want, error) {
 	for n, c := range configs {
 		w := &want{Config: c}
 		w.Interface.Workers = cmp.Or(c.Interface.Workers, defaultWorkers(c.Interface.SRQ.Policy))
-		w.workersGiven = c.Interface.Workers != 0
+		w.workersGiven, w.Interface.FixedMTU = c.Interface.Workers != 0, c.MTU != 0
 		setting, err := g.lookUp(w)
 		if err == nil {
 			setting, err = w.checkSharing(earlier[w.place])
