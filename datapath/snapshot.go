@@ -14,37 +14,22 @@ import (
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
-// snapshotStep is how many peers Snapshot looks at in one turn of the control loop.
-const snapshotStep = 256
-
 // Snapshot returns the status of an interface that is being served, and otherwise [ErrClosed]. Its drops include the port's.
 func (i *Interface) Snapshot() (Status, error) {
 	var s Status
-	var peers []*neigh.Peer
 	var own, port drop.Counts
 	served := false
-	i.do(func(_ time.Time, l *link) {
-		s, peers, own, port, served = l.status(), slices.Clone(l.peers.All()), l.drops, i.port.control.drops, true
+	i.do(func(now time.Time, l *link) {
+		s, own, port, served = l.status(now), l.drops, i.port.control.drops, true
 	})
 	if !served {
 		return Status{}, ErrClosed
 	}
-	queued, err := i.addWorkers(&s, &own, &port)
-	if err != nil {
+	if err := i.addWorkers(&s, &own, &port); err != nil {
 		return Status{}, err
 	}
 	own.Add(port)
 	s.Drops, s.PortDrops = own.ByName(), port.ByName()
-
-	for some := range slices.Chunk(peers, snapshotStep) {
-		i.do(func(now time.Time, l *link) {
-			for _, p := range some {
-				if p.Resolved() && l.peers.Find(p.MAC) == p {
-					s.Peers = append(s.Peers, l.peerStatus(now, p, queued[p.MAC]))
-				}
-			}
-		})
-	}
 	slices.SortFunc(s.Peers, func(a, b PeerStatus) int {
 		return cmp.Or(bytes.Compare(a.GID[:], b.GID[:]), cmp.Compare(a.QPN, b.QPN))
 	})
@@ -54,9 +39,9 @@ func (i *Interface) Snapshot() (Status, error) {
 // Last returns the status that the interface had as its port was asked to stop, if it was.
 func (i *Interface) Last() Status { return *cmp.Or(i.last.Load(), &Status{}) }
 
-// addWorkers adds what the workers have counted, and returns how many packets wait for each peer.
-func (i *Interface) addWorkers(s *Status, own, port *drop.Counts) (queued map[packet.MAC]int, _ error) {
-	queued = map[packet.MAC]int{}
+// addWorkers adds what the workers have counted.
+func (i *Interface) addWorkers(s *Status, own, port *drop.Counts) error {
+	queued := map[packet.MAC]int{}
 	links, transport := i.team.Links(), i.port.device.PortCounters()
 	var rc, ud Traffic
 	var parts []srq.Stats
@@ -70,7 +55,7 @@ func (i *Interface) addWorkers(s *Status, own, port *drop.Counts) (queued map[pa
 			}
 		})
 		if err != nil {
-			return nil, err
+			return err
 		}
 		s.SendBuffers += all.SendBuffers
 		port.Add(all.Counters.Drops)
@@ -98,7 +83,10 @@ func (i *Interface) addWorkers(s *Status, own, port *drop.Counts) (queued map[pa
 	}
 	s.Traffic, s.PortCounters = map[Transport]Traffic{RC: rc, UD: ud}, transport.PortWide
 	s.Counters.RNRNaksSent, s.Counters.RNRNaksReceived, s.Counters.Retransmits = transport.RNRNaksSent, transport.RNRNaksReceived, transport.Retransmits
-	return queued, nil
+	for n := range s.Peers {
+		s.Peers[n].Queued = queued[s.Peers[n].MAC]
+	}
+	return nil
 }
 
 func addCounters(sum *verbs.Counters, c verbs.Counters) {
@@ -112,8 +100,14 @@ func addCounters(sum *verbs.Counters, c verbs.Counters) {
 	sum.Retransmits = add(sum.Retransmits, c.Retransmits)
 }
 
-// status is the control loop's part, without the peers.
-func (l *link) status() Status {
+// status is the control loop's part.
+func (l *link) status(now time.Time) Status {
+	peers := []PeerStatus{}
+	for _, p := range l.peers.All() {
+		if p.Resolved() {
+			peers = append(peers, l.peerStatus(now, p))
+		}
+	}
 	c, address, port, counters := &l.config, l.owner.address, l.owner.port, l.conns.Counters
 	return Status{
 		Name: l.state.Name, Provider: port.info.Provider, Device: port.info.Name,
@@ -126,15 +120,15 @@ func (l *link) status() Status {
 			RNRRetryExceeded: counters.RNRRetryExceeded, RetryExceeded: counters.RetryExceeded,
 			Reconnects: counters.Reconnects, ReconnectSeconds: counters.Reconnecting.Seconds(),
 		},
-		Peers: []PeerStatus{}, Guests: l.guests.Status(),
+		Peers: peers, Guests: l.guests.Status(),
 	}
 }
 
-func (l *link) peerStatus(now time.Time, p *neigh.Peer, queued int) PeerStatus {
+func (l *link) peerStatus(now time.Time, p *neigh.Peer) PeerStatus {
 	c := l.conns.Status(now, p)
 	s := PeerStatus{
 		MAC: p.MAC, GID: p.Address.GID, QPN: p.Address.QPN, IPs: p.IPs(), LID: l.member.LIDOf(p), Transport: UD, State: c.State,
-		PathMTU: cmp.Or(c.PathMTU, l.terms.MTU.Bytes()), MTU: min(cmp.Or(c.MTU, l.datagramMTU()), l.state.MTU), Queued: queued,
+		PathMTU: cmp.Or(c.PathMTU, l.terms.MTU.Bytes()), MTU: min(cmp.Or(c.MTU, l.datagramMTU()), l.state.MTU),
 		FlightBytes: c.Flight, Outbound: c.Outbound, Inbound: c.Inbound, Connections: c.Out + c.In, LastError: p.LastError,
 	}
 	if c.RC {

@@ -1,13 +1,14 @@
 package srq
 
 import (
+	"sync/atomic"
 	"time"
 
 	"github.com/ipoibd/ipoibd/internal/base/timer"
 )
 
 const (
-	// maxFlows bounds the ledger. When it is full a closed flow makes room, else
+	// maxFlows bounds the ledger, all its parts together. When it is full a closed flow makes room, else
 	// the one that has been idle longest, else the new flow is refused.
 	maxFlows = 1 << 17
 	// maxTentative bounds the flows that no peer has answered; the oldest makes
@@ -65,6 +66,7 @@ func (l *flowList) remove(f *flow) {
 // segments and the census make entries.
 type ledger struct {
 	flows   map[flowKey]*flow
+	all     *atomic.Int64  // counts the flows of every part
 	peers   map[Peer]*flow // the first of each peer's flows
 	lists   [stages]flowList
 	most    int    // the most entries that flows has held
@@ -81,9 +83,11 @@ type ledger struct {
 	}
 }
 
-func newLedger() *ledger {
-	return &ledger{flows: map[flowKey]*flow{}, peers: map[Peer]*flow{}, declared: map[Peer]int32{}}
+func newLedger(all *atomic.Int64) *ledger {
+	return &ledger{all: all, flows: map[flowKey]*flow{}, peers: map[Peer]*flow{}, declared: map[Peer]int32{}}
 }
+
+func (l *ledger) full() bool { return l.all.Load() >= maxFlows }
 
 // slots returns how many buffers the flows call for.
 func (l *ledger) slots() int64 {
@@ -192,7 +196,7 @@ func (l *ledger) admit(key flowKey, peer Peer, spare *flow) *flow {
 	case l.lists[tentative].len >= maxTentative:
 		victim = l.lists[tentative].oldest
 		l.refused++
-	case len(l.flows) < maxFlows:
+	case !l.full():
 	case l.lists[closed].len > 0:
 		victim = l.lists[closed].oldest
 	default:
@@ -216,6 +220,7 @@ func (l *ledger) admit(key flowKey, peer Peer, spare *flow) *flow {
 func (l *ledger) add(f *flow, key flowKey, peer Peer) {
 	*f = flow{key: key}
 	l.flows[key] = f
+	l.all.Add(1)
 	l.most = max(l.most, len(l.flows))
 	l.lists[tentative].push(f)
 	l.joinPeer(f, peer)
@@ -240,6 +245,7 @@ func (l *ledger) remove(f *flow) {
 	l.lists[f.stage].remove(f)
 	l.leavePeer(f)
 	delete(l.flows, f.key)
+	l.all.Add(-1)
 }
 
 func (l *ledger) joinPeer(f *flow, peer Peer) {

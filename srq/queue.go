@@ -85,10 +85,11 @@ type Config struct {
 	// host's sockets. It must not block. The result goes to [Queue.ApplyCensus].
 	Census func()
 
-	// Of a part: the slots that it has for itself, the further ones that all parts share, and the limit of the whole.
+	// Of a part: the slots that it has for itself, the further ones that all parts share, and the whole's limit and count of flows.
 	own    int
 	shared *atomic.Int64
 	whole  int64
+	flows  *atomic.Int64
 }
 
 // Queue owns an SRQ, its buffers and the ledger of windows.
@@ -148,7 +149,7 @@ func New(now time.Time, dev verbs.Queue, cfg Config) (*Queue, error) {
 	}
 	cfg.Size = min(cmp.Or(cfg.Size, DefaultSize), depth)
 
-	q := &Queue{cfg: cfg, dev: dev, ledger: newLedger(), depth: depth, floor: cfg.Size}
+	q := &Queue{cfg: cfg, dev: dev, ledger: newLedger(cmp.Or(cfg.flows, new(atomic.Int64))), depth: depth, floor: cfg.Size}
 	if q.srq, err = dev.CreateSRQ(depth, cfg.ID); err != nil {
 		return nil, fmt.Errorf("creating an SRQ of %d buffers: %w", depth, err)
 	}

@@ -32,13 +32,14 @@ func (c *Config) Split(n int) []Config {
 	}
 	share := func(total, part int) int { return (total + n - 1 - part) / n }
 	own := (max(limit/n/2, share(size, 0)+chunkSlots) + chunkSlots - 1) / chunkSlots * chunkSlots
-	shared := new(atomic.Int64)
+	shared, flows := new(atomic.Int64), new(atomic.Int64)
 	shared.Store(int64(limit - n*own))
 
 	parts := make([]Config, n)
 	for i := range parts {
 		p := &parts[i]
 		*p = *c
+		p.flows = flows
 		p.Size, p.MemoryLimit, p.whole = share(size, i), int64(share(limit, i))*SlotSize, cmp.Or(c.MemoryLimit, DefaultMemoryLimit)
 		if c.Policy != Fixed && c.Policy != Clamp && limit > n*own {
 			p.own, p.shared, p.MemoryLimit = own, shared, int64(limit-(n-1)*own)*SlotSize
@@ -102,7 +103,7 @@ func (q *Queue) Import(now time.Time, peer Peer, flows []Flow) {
 	l := q.ledger
 	for _, old := range flows {
 		switch f := l.flows[old.flow.key]; {
-		case f == nil && len(l.flows) < maxFlows:
+		case f == nil && !l.full():
 			f = new(flow)
 			l.add(f, old.flow.key, peer)
 			f.connection, f.heard = old.flow.connection, old.flow.heard
