@@ -58,3 +58,24 @@ func TestWhatACardCannotEnforceIsRefused(t *testing.T) {
 		contains(t, guest.Run(t, "! %s run --device rxe0 %s 2>&1", lab.Binary, flags), want)
 	}
 }
+
+// The first list of peers opens the port for their copies, and a second daemon cannot have it.
+func TestACardGainsPeers(t *testing.T) {
+	guest := rig.Guest(t)
+	filter(t, rig.Switch(t), "bridge", "forward", "ip daddr 224.0.0.0/4 udp dport 4791 counter drop")
+	card, engine := &node{Machine: guest, t: t, ip: overlayAddr(guest)}, onEngine(t, patient+" --peer "+guest.IPv4.String())
+	const file = "/tmp/peers.toml"
+	guest.Run(t, `printf '[[interface]]\nname = "ibcm0"\ndevice = "rxe0"\naddr = "%v/24"\n' >%s`, card.ip, file)
+	card.process = guest.Start(t, "echo pid=$$; exec %s run --config %s", lab.Binary, file)
+	card.process.Await(t, rig.Patience, "msg=ready")
+	if out, err := engine.Try(t, "ping -c 1 -w 1 %v", card.ip); err == nil {
+		t.Fatalf("without the list: %s", out)
+	}
+
+	guest.Run(t, `echo 'peer = "%v"' >>%s && kill -HUP %d`, engine.IPv4, file, card.pid())
+	lab.Eventually(t, rig.Patience, func() error {
+		_, err := engine.Try(t, "ping -c 1 -w 5 %v", card.ip)
+		return err
+	})
+	contains(t, guest.Run(t, "! %s run ibcm1 --device rxe0 --peer %v 2>&1", lab.Binary, engine.IPv4), "UDP port 61791", "one config file")
+}
