@@ -52,8 +52,8 @@ func (d *device) setMemoryAside(memory, most int) (completions int, _ error) {
 	}
 	d.unallocated.Store(int64(memory))
 	openDevices.put(d.common, d.common)
-	if checkMemlock(2*QueueMemory) != nil {
-		return min(most, QueueMemory/2/entryBytes-1), nil
+	if ample := checkMemlock(2*QueueMemory) == nil; !ample {
+		most = min(most, QueueMemory/2/entryBytes-1)
 	}
 	return most, nil
 }
