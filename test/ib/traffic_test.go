@@ -60,6 +60,12 @@ func TestTraffic(t *testing.T) {
 	} {
 		t.Run(p.name, func(t *testing.T) {
 			d, peer := p.start(newSubnet(t))
+			if p.sends == datapath.RC {
+				await(t, func() error {
+					d.reach(peer.ip4, p.largest())
+					return equal(d.status().Peers[0].State, datapath.PeerConnected)
+				})
+			}
 			for _, way := range [][2]*iface{{d.iface, peer}, {peer, d.iface}} {
 				from, to := way[0], way[1]
 				for _, addr := range []netip.Addr{to.ip4, to.ip6} {
