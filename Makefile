@@ -4,7 +4,7 @@ NFPM := go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
 ARCHES ?= amd64 arm64
 DIST ?= dist
 
-.PHONY: build demo package test test-interop test-ib test-fabric test-package lint bench soak test-soak
+.PHONY: build demo package test test-interop test-ib test-fabric test-race test-package lint bench soak test-soak
 
 build:
 	CGO_ENABLED=0 go build -o bin/ipoibd ./cmd/ipoibd
@@ -44,6 +44,18 @@ test-ib:
 test-fabric:
 	$(GOTEST) -tags fabric -timeout 4m ./test/ibsim/... ./fabric/sa ./fabric/pathd ./internal/pathquery
 	go test -tags fabric -timeout 4m -count 1 -parallel 4 -v ./test/fabric
+
+# The race detector, on the packages that share memory between goroutines; the protocol machines and
+# their simulations have only one. The datapath's loops and verbs/ibv are covered inside the built binary,
+# by tests that change or read a daemon while it carries traffic. Needs what test-ib does.
+RACE_PACKAGES := ./cmd/... ./tuntap ./fabric/umad ./srq/census ./bench/internal/pair \
+	$(addprefix ./internal/,arpfilter control daemon dl host loglimit metrics namespace poll relay stall underlay)
+RACE_E2E := Queues|Reload|SIGHUP|TestStatus$$|Metrics|MoveToAnother|CarrierGoes|GuestMoves|ExitLeaves|BroadcastAndMulticast
+
+test-race:
+	$(GOTEST) -race -timeout 10m $(RACE_PACKAGES)
+	$(GOTEST) -race -timeout 10m -run '$(RACE_E2E)' ./test/e2e
+	$(GOTEST) -race -timeout 10m -tags ib -run 'TestPartition/two_daemons|TestHandshakeWithKernel' ./test/ib
 
 # Traffic under faults, on the built binary. Needs root, nftables and ethtool. Seed 0 picks a new one.
 SOAK_TIME ?= 20m

@@ -52,9 +52,12 @@ func TestPathdFollowsTheSubnet(t *testing.T) {
 	step("every LID", true, s.MoveAllLIDs)
 	step("SM restart", false, s.RestartSM)
 	flow.finish()
-	if s, reports := a.status().Subnet, service.Stats().Reports; s.PathdError != "" || reports == 0 {
-		t.Errorf("pathd is not in use, after %d reports: %+v", reports, *s)
-	}
+	await(t, func() error {
+		if s, reports := a.status().Subnet, service.Stats().Reports; s.PathdError != "" || reports == 0 {
+			return fmt.Errorf("pathd is not in use, after %d reports: %+v", reports, *s)
+		}
+		return nil
+	})
 }
 
 // With TCP running, a subnet splits in two, each with an SM, and merges again.
