@@ -98,18 +98,26 @@ func (c *Config) UsableWorkers() int {
 	return 1 << (bits.Len(uint(max(min(c.Workers, verbs.MaxQueues, c.SRQ.MaxParts()), 1))) - 1)
 }
 
+// MaxWorkers returns how many workers a port with these interfaces has.
+func MaxWorkers(interfaces ...Config) int {
+	workers := 1
+	for _, c := range interfaces {
+		workers = max(workers, c.UsableWorkers())
+	}
+	return workers
+}
+
 // MaxMemory returns the most that a port with these interfaces allocates from its device.
 func MaxMemory(interfaces ...Config) int64 {
 	const agents = 3 // of the connection manager, the administrator's client and pathd's
-	total, workers := int64(agents*worker.AgentMemory), 1
+	total := int64(agents * worker.AgentMemory)
 	for _, c := range interfaces {
 		total += worker.UDMemory
-		workers = max(workers, c.UsableWorkers())
 		if c.Mode != Datagram {
 			total += cmp.Or(c.SRQ.MemoryLimit, srq.DefaultMemoryLimit)
 		}
 	}
-	for n := range workers {
+	for n := range MaxWorkers(interfaces...) {
 		total += int64(worker.SendSlots(n)) * srq.SlotSize
 	}
 	return total

@@ -29,7 +29,6 @@ func (g *Group) plan(configs []Config) ([]*want, error) {
 		return nil, err
 	}
 	var wants []*want
-	sharing := map[provider.Place][]datapath.Config{}
 	earlier := map[provider.Place][]Config{}
 	for n, c := range configs {
 		w := &want{Config: c}
@@ -43,13 +42,15 @@ func (g *Group) plan(configs []Config) ([]*want, error) {
 			return nil, &ConfigError{n, setting, err}
 		}
 		wants = append(wants, w)
-		earlier[w.place], sharing[w.place] = append(earlier[w.place], c), append(sharing[w.place], w.Interface)
+		earlier[w.place] = append(earlier[w.place], c)
 	}
-	for _, w := range wants {
-		w.memory = int(datapath.MaxMemory(sharing[w.place]...))
-	}
+	g.fitWorkers(wants)
+	ports := byPort(wants)
 	var pinned []int
-	for place, all := range sharing {
+	for _, w := range wants {
+		w.memory = int(datapath.MaxMemory(ports[w.place]...))
+	}
+	for place, all := range ports {
 		if place.Provider == verbs.IBV {
 			pinned = append(pinned, int(datapath.MaxMemory(all...)))
 		}
@@ -58,6 +59,14 @@ func (g *Group) plan(configs []Config) ([]*want, error) {
 		return wants, ibv.CheckMemory(pinned...)
 	}
 	return wants, nil
+}
+
+func byPort(wants []*want) map[provider.Place][]datapath.Config {
+	ports := map[provider.Place][]datapath.Config{}
+	for _, w := range wants {
+		ports[w.place] = append(ports[w.place], w.Interface)
+	}
+	return ports
 }
 
 func (g *Group) lookUp(w *want) (setting string, err error) {

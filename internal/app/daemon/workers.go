@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"errors"
 	"runtime"
 	"sync"
@@ -8,6 +9,8 @@ import (
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/tuntap"
+	"github.com/ipoibd/ipoibd/verbs"
+	"github.com/ipoibd/ipoibd/verbs/ibv"
 )
 
 // maxDefaultWorkers is about what 100 Gb/s takes. More cost memory and connections, and have to be asked for.
@@ -22,6 +25,41 @@ func defaultWorkers(policy srq.Policy) int {
 		return 1
 	}
 	return min(cpus(), maxDefaultWorkers)
+}
+
+// fitWorkers halves the workers on cards until the limit on locked memory has room for them, or there is one.
+func (g *Group) fitWorkers(wants []*want) {
+	var short error
+	for limit := verbs.MaxQueues / 2; limit > 0; limit /= 2 {
+		err := checkWorkers(wants)
+		if err == nil {
+			break
+		}
+		for _, w := range wants {
+			if w.place.Provider == verbs.IBV && w.Interface.UsableWorkers() > limit {
+				w.Interface.Workers, short = limit, cmp.Or(short, err)
+			}
+		}
+	}
+	if short != nil && checkWorkers(wants) == nil {
+		g.log.Info("running fewer workers", "reason", short)
+	}
+}
+
+// checkWorkers counts each further worker's queue as a port with no buffers of its own.
+func checkWorkers(wants []*want) error {
+	var pinned []int
+	for place, all := range byPort(wants) {
+		if place.Provider == verbs.IBV {
+			queues := make([]int, datapath.MaxWorkers(all...))
+			queues[0] = int(datapath.MaxMemory(all...))
+			pinned = append(pinned, queues...)
+		}
+	}
+	if len(pinned) == 0 {
+		return nil
+	}
+	return ibv.CheckMemory(pinned...)
 }
 
 // openQueues gives the TAP a queue for each worker, or one where it cannot have more.
