@@ -4,7 +4,7 @@ NFPM := go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
 ARCHES ?= amd64 arm64
 DIST ?= dist
 
-.PHONY: build demo package test test-interop test-ib test-fabric test-race test-package lint bench soak test-soak
+.PHONY: build demo package test test-interop test-ib test-fabric test-race test-upgrade test-package lint bench soak test-soak
 
 build:
 	CGO_ENABLED=0 go build -o bin/ipoibd ./cmd/ipoibd
@@ -47,15 +47,27 @@ test-fabric:
 
 # The race detector, on the packages that share memory between goroutines; the protocol machines and
 # their simulations have only one. The datapath's loops and verbs/ibv are covered inside the built binary,
-# by tests that change or read a daemon while it carries traffic. Needs what test-ib does.
-RACE_PACKAGES := ./cmd/... ./tuntap ./fabric/umad ./srq/census ./bench/internal/pair \
-	$(addprefix ./internal/,arpfilter control daemon dl host loglimit metrics namespace poll relay stall underlay)
-RACE_E2E := Queues|Reload|SIGHUP|TestStatus$$|Metrics|MoveToAnother|CarrierGoes|GuestMoves|ExitLeaves|BroadcastAndMulticast
+# by tests that change or read a daemon while it carries traffic, and by a short soak. Needs what test-ib does.
+RACE_PACKAGES := ./cmd/... ./tuntap ./fabric/umad ./srq/census ./bench/internal/pair ./datapath/internal/loop \
+	$(addprefix ./internal/app/,control daemon host loglimit metrics stall) \
+	$(addprefix ./internal/sys/,arpfilter dl namespace poll underlay) ./internal/wire/relay
+RACE_E2E := Queues|Workers|InOrder|Reload|SIGHUP|TestStatus$$|Metrics|MoveToAnother|CarrierGoes|GuestMoves|ExitLeaves|BroadcastAndMulticast
 
 test-race:
 	$(GOTEST) -race -timeout 10m $(RACE_PACKAGES)
 	$(GOTEST) -race -timeout 10m -run '$(RACE_E2E)' ./test/e2e
-	$(GOTEST) -race -timeout 10m -tags ib -run 'TestPartition/two_daemons|TestHandshakeWithKernel' ./test/ib
+	$(GOTEST) -race -timeout 10m -tags ib -run 'TestPartition/two_daemons|TestHandshakeWithKernel|TestWorkers' ./test/ib
+	$(GOTEST) -race -timeout 10m -tags soak -run 'TestSoak$$' ./test/soak -soak.time 20s
+
+# This tree beside the last release, which is built from git's history. Needs root.
+RELEASE ?= a3e66f8
+
+test-upgrade:
+	rm -rf bin/release && mkdir -p bin/release
+	git archive $(RELEASE) | tar -x -C bin/release
+	cd bin/release && CGO_ENABLED=0 go build -buildvcs=false -o ../ipoibd-release ./cmd/ipoibd
+	rm -r bin/release
+	$(GOTEST) -tags upgrade -run Upgrade ./test/e2e -release $(CURDIR)/bin/ipoibd-release
 
 # Traffic under faults, on the built binary. Needs root, nftables and ethtool. Seed 0 picks a new one.
 SOAK_TIME ?= 20m
@@ -74,8 +86,8 @@ test-package:
 	go test -tags packaging -timeout 15m -count 1 -v ./test/packaging
 
 lint:
-	go vet -tags interop,ib,fabric,soak,packaging ./...
-	golangci-lint run --build-tags interop,ib,fabric,soak,packaging
+	go vet -tags interop,ib,fabric,soak,packaging,upgrade ./...
+	golangci-lint run --build-tags interop,ib,fabric,soak,packaging,upgrade
 
 # Needs root, iperf3, sockperf and socat.
 bench: build

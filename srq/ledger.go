@@ -87,7 +87,14 @@ func newLedger(all *atomic.Int64) *ledger {
 	return &ledger{all: all, flows: map[flowKey]*flow{}, peers: map[Peer]*flow{}, declared: map[Peer]int32{}}
 }
 
-func (l *ledger) full() bool { return l.all.Load() >= maxFlows }
+// reserve takes room for a flow that is about to be added, if there is any.
+func (l *ledger) reserve() bool {
+	if l.all.Add(1) > maxFlows {
+		l.all.Add(-1)
+		return false
+	}
+	return true
+}
 
 // slots returns how many buffers the flows call for.
 func (l *ledger) slots() int64 {
@@ -196,7 +203,7 @@ func (l *ledger) admit(key flowKey, peer Peer, spare *flow) *flow {
 	case l.lists[tentative].len >= maxTentative:
 		victim = l.lists[tentative].oldest
 		l.refused++
-	case !l.full():
+	case l.reserve():
 	case l.lists[closed].len > 0:
 		victim = l.lists[closed].oldest
 	default:
@@ -206,7 +213,7 @@ func (l *ledger) admit(key flowKey, peer Peer, spare *flow) *flow {
 		}
 	}
 	if victim != nil {
-		l.remove(victim)
+		l.unlink(victim)
 		spare = victim
 	}
 	if spare == nil {
@@ -220,7 +227,6 @@ func (l *ledger) admit(key flowKey, peer Peer, spare *flow) *flow {
 func (l *ledger) add(f *flow, key flowKey, peer Peer) {
 	*f = flow{key: key}
 	l.flows[key] = f
-	l.all.Add(1)
 	l.most = max(l.most, len(l.flows))
 	l.lists[tentative].push(f)
 	l.joinPeer(f, peer)
@@ -242,10 +248,15 @@ func (l *ledger) recount(f *flow, s share) {
 }
 
 func (l *ledger) remove(f *flow) {
+	l.unlink(f)
+	l.all.Add(-1)
+}
+
+// unlink takes f out, and keeps its room for another.
+func (l *ledger) unlink(f *flow) {
 	l.lists[f.stage].remove(f)
 	l.leavePeer(f)
 	delete(l.flows, f.key)
-	l.all.Add(-1)
 }
 
 func (l *ledger) joinPeer(f *flow, peer Peer) {

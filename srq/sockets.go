@@ -86,7 +86,7 @@ func (l *ledger) applyCensus(now, began time.Time, sockets []Socket, owner func(
 		}
 		switch peer, ok := owner(s); {
 		case !ok:
-		case l.full():
+		case !l.reserve():
 			l.refused++
 		default:
 			f := new(flow)

@@ -103,7 +103,7 @@ func (q *Queue) Import(now time.Time, peer Peer, flows []Flow) {
 	l := q.ledger
 	for _, old := range flows {
 		switch f := l.flows[old.flow.key]; {
-		case f == nil && !l.full():
+		case f == nil && l.reserve():
 			f = new(flow)
 			l.add(f, old.flow.key, peer)
 			f.connection, f.heard = old.flow.connection, old.flow.heard

@@ -36,9 +36,9 @@ type profile struct {
 var profiles = []profile{
 	{name: "default", steady: true},
 	{name: "clamp", settings: "srq-policy = 'clamp'\nsrq-memory = '16MiB'\nqueues = 2\nretry = 1", steady: true},
-	{name: "queues", settings: "queues = 2\nretry = 1"},
-	{name: "mtu1500", settings: "mtu = 1500\nretry = 1"},
-	{name: "no-offload", settings: "no-tcp-offload = true\nretry = 0", single: true},
+	{name: "queues", settings: "queues = 4\nretry = 1"},
+	{name: "mtu1500", settings: "mtu = 1500\nqueues = 4\nretry = 1"},
+	{name: "no-offload", settings: "no-tcp-offload = true\nqueues = 1\nretry = 0", single: true},
 	{name: "bridge", settings: "srq-policy = 'fixed'\nsrq-size = 16\nrnr-retry = 1\nretry = 0", bridged: true},
 }
 

@@ -1,0 +1,66 @@
+//go:build upgrade
+
+package e2e
+
+import (
+	"flag"
+	"fmt"
+	"testing"
+
+	"github.com/docker/go-units"
+
+	"github.com/ipoibd/ipoibd/test/lab"
+)
+
+var release = flag.String("release", "", "the binary of the last release, which `make test-upgrade` builds")
+
+func (n *node) startRelease(flags ...string) {
+	n.t.Helper()
+	n.daemon = lab.Start(n.t, n.Host, *release, append([]string{"run", "--device", "eth0", "--addr", n.v4 + "/24", "--addr", n.v6 + "/64"}, flags...)...)
+	n.logs("msg=ready")
+}
+
+func TestUpgradeMeetsTheRelease(t *testing.T) {
+	t.Parallel()
+	for _, queues := range []int{1, 2, 4} {
+		t.Run(fmt.Sprint(queues, " workers"), func(t *testing.T) {
+			t.Parallel()
+			nodes := jumbo.hosts(t, 2)
+			a, b := nodes[0].start(fmt.Sprint("--queues ", queues)), nodes[1]
+			b.startRelease()
+			for range 8 {
+				transfer(a, b, b.v4, 2*units.MiB)
+				transfer(b, a, a.v6, 2*units.MiB)
+			}
+			s := a.status()
+			if s.Peers[0].Connections != 2 || s.Workers[0].Sent.Bytes < 16*units.MiB || s.Workers[0].Received.Bytes < 16*units.MiB {
+				t.Errorf("there should be one connection each way, on the first worker: %+v", s)
+			}
+		})
+	}
+}
+
+// One host after the other is upgraded under TCP, and the second is put back.
+func TestUpgradeAHostAtATime(t *testing.T) {
+	t.Parallel()
+	nodes := jumbo.hosts(t, 2)
+	a, b := nodes[0], nodes[1]
+	a.startRelease("--keep")
+	b.startRelease("--keep", "--queues", "2")
+	macs := a.mac() + b.mac()
+	f := startFlows(a, b, 8)
+	defer f.close()
+	f.resume()
+	for _, step := range []func(){
+		func() { a.stop(); a.start("--keep") },
+		func() { b.stop(); b.start("--keep --queues 4") },
+		func() { b.kill(); b.startRelease("--keep", "--queues", "2") },
+	} {
+		step()
+		f.pause()
+		f.resume()
+	}
+	if f.pause(); a.mac()+b.mac() != macs {
+		t.Error("a MAC has changed")
+	}
+}
