@@ -95,6 +95,18 @@ func (r rates) volume(then, now datapath.Volume) string {
 	return fmt.Sprintf("%10s %7s pkt/s", bits, r.events(then.Packets, now.Packets))
 }
 
+// busy gives each worker's part of a core.
+func (r rates) busy(then, now []datapath.WorkerStatus) string {
+	if r <= 0 || len(then) != len(now) {
+		return "-"
+	}
+	var parts []string
+	for n, w := range now {
+		parts = append(parts, fmt.Sprintf("%.0f%%", 100*max(w.BusySeconds-then[n].BusySeconds, 0)/time.Duration(r).Seconds()))
+	}
+	return strings.Join(parts, " ")
+}
+
 func watchHead(then, s datapath.Status, per rates) string {
 	var text strings.Builder
 	line := func(label, value string) { printField(&text, fmt.Sprintf("    %-14s", label+":"), value, 0) }
@@ -110,6 +122,9 @@ func watchHead(then, s datapath.Status, per rates) string {
 		line("Retransmits/s", per.known(was.Retransmits, is.Retransmits))
 		line("QP failures/s", fmt.Sprintf("%s; reconnects %s",
 			per.events(was.RNRRetryExceeded+was.RetryExceeded, is.RNRRetryExceeded+is.RetryExceeded), per.events(was.Reconnects, is.Reconnects)))
+	}
+	if len(s.Workers) > 0 {
+		line("Workers busy", per.busy(then.Workers, s.Workers))
 	}
 	var drops []string
 	for _, reason := range slices.Sorted(maps.Keys(s.Drops)) {

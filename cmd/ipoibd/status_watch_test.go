@@ -25,6 +25,8 @@ func TestWatchFrame(t *testing.T) {
 	}
 	later.Counters.Retransmits, later.Counters.RNRNaksSent = new(uint64(108)), nil
 	later.Drops["queue_full"] += 6
+	earlier := sampleStatus()
+	earlier.Workers, later.Workers = []datapath.WorkerStatus{{BusySeconds: 1}, {}}, []datapath.WorkerStatus{{BusySeconds: 2.5}, {}}
 	const want = `2030-01-02 03:04:02
 
 Interface 'ibcm0' on eth0: Active
@@ -35,13 +37,14 @@ Interface 'ibcm0' on eth0: Active
     RNR NAKs/s:    unknown sent, 0 received
     Retransmits/s: 50
     QP failures/s: 0; reconnects 0
+    Workers busy:  75% 0%
     Drops/s:       queue_full 3
     Peers:         2; guests 1
     PEER               VIA  STATE      MTU    QUEUED  LAST ERROR
     02:00:00:00:00:03  ud   backoff    1020   0       1m15s ago: no answer
     198.51.100.2       rc   connected  65520  0       -
 `
-	if got := watchFrame(sampleAt(0, sampleStatus()), sampleAt(2, later), 0); got != want {
+	if got := watchFrame(sampleAt(0, earlier), sampleAt(2, later), 0); got != want {
 		t.Errorf("got\n%s\nwant\n%s", got, want)
 	}
 	for name, before := range map[string]jsonReport{"first": {}, "restarted": sampleAt(0, later)} {
