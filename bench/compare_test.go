@@ -72,7 +72,7 @@ func TestCompareOtherLoads(t *testing.T) {
 
 func TestCompareWorkers(t *testing.T) {
 	r := compare(t, "--measures workers,pinned-send,pinned-receive --paths workers2", map[string][]record.Figure{
-		"workers":     {record.Goodput, record.SentPerCPU, record.ReceivedPerCPU},
+		"workers":     {record.Goodput, record.SentPerCPU, record.ReceivedPerCPU, record.BusiestWorker},
 		"pinned-send": {record.Goodput, record.SentPerCPU}, "pinned-receive": {record.Goodput, record.ReceivedPerCPU},
 	})
 	if settings := r.Measures[0].Paths[0].Settings; !strings.Contains(settings, "--queues 2") {

@@ -176,7 +176,7 @@ func TestBadFileIsNamedWithItsLine(t *testing.T) {
 		{"\r\n" + oneTable + "\r\nmtu = 5\r\n", 5, "you may mean path-mtu 4096"},
 		{oneTable + "pkey = 10", 3, "0x0010 or 0x000a"},
 		{oneTable + "pkey = 0x8000", 3, "names no partition"},
-		{oneTable + "retry = 6", 3, "forever"},
+		{oneTable + "retry = 7", 3, "forever"},
 		{oneTable + "retry = -1", 3, "0 to 6"},
 		{oneTable + "mtu = 9000.5", 3, "not a number"},
 		{oneTable + "mtu = [9000]", 3, "one value"},
@@ -244,7 +244,7 @@ func TestFlagsBesideAConfigFile(t *testing.T) {
 func TestCheckShowsEveryKey(t *testing.T) {
 	lines := strings.Split(mustMean(t, oneTable+`ack-timeout = "60ms"`).String(), "\n")
 	for _, want := range []string{
-		`name = "ibcm0"`, "mtu = 65520", `pkey = "0xffff"`, "retry = 7", `srq-memory = "256MiB"`, "keep = false", `cm = "auto"`,
+		`name = "ibcm0"`, "mtu = 65520", `pkey = "0xffff"`, "retry = 6", `srq-memory = "256MiB"`, "keep = false", `cm = "auto"`,
 		"rnr-timer = 20 # 10.24ms", "ack-timeout = 14 # 67.109ms", "# path-mtu is not set (what the device carries)", `log-level = "info"`,
 	} {
 		if !slices.Contains(lines, want) {

@@ -31,8 +31,9 @@ func sampleStatus() datapath.Status {
 			datapath.RC: {Sent: datapath.Volume{Packets: 32, Bytes: 2 << 20}, Received: datapath.Volume{Packets: 16, Bytes: 1 << 10}},
 			datapath.UD: {},
 		},
-		Guests: []datapath.GuestStatus{{IP: netip.MustParseAddr("198.51.100.77"), MAC: packet.MAC{2, 0, 0, 0, 0, 0x77}}},
-		Drops:  map[string]uint64{"queue_full": 4, "bad_mad": 1, "stray_mad": 0},
+		Workers: []datapath.WorkerStatus{{BusySeconds: 1, Connections: 2, Traffic: datapath.Traffic{Sent: datapath.Volume{Bytes: 2 << 20}}}, {}},
+		Guests:  []datapath.GuestStatus{{IP: netip.MustParseAddr("198.51.100.77"), MAC: packet.MAC{2, 0, 0, 0, 0, 0x77}}},
+		Drops:   map[string]uint64{"queue_full": 4, "bad_mad": 1, "stray_mad": 0},
 		Peers: []datapath.PeerStatus{
 			{
 				MAC: packet.MAC{2, 0, 0, 0, 0, 2}, GID: gid("192.0.2.2"), QPN: 0x11, Transport: datapath.RC, State: datapath.PeerConnected, PathMTU: 4096, MTU: 65520,
@@ -72,6 +73,8 @@ func TestStatusText(t *testing.T) {
     QP failures:   1 IBV_WC_RNR_RETRY_EXC_ERR, 2 IBV_WC_RETRY_EXC_ERR; reconnects 3
     RC packets:    32 sent (2MiB), 16 received (1KiB)
     UD packets:    0 sent (0B), 0 received (0B)
+    Worker 0:      busy 1.0 s; 2MiB sent, 0B received; 2 QPs
+    Worker 1:      busy 0.0 s; 0B sent, 0B received; 0 QPs
     Drops:         bad_mad 1, queue_full 4
     Guests:        1
         02:00:00:00:00:77  198.51.100.77

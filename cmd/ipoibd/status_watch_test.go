@@ -25,8 +25,7 @@ func TestWatchFrame(t *testing.T) {
 	}
 	later.Counters.Retransmits, later.Counters.RNRNaksSent = new(uint64(108)), nil
 	later.Drops["queue_full"] += 6
-	earlier := sampleStatus()
-	earlier.Workers, later.Workers = []datapath.WorkerStatus{{BusySeconds: 1}, {}}, []datapath.WorkerStatus{{BusySeconds: 2.5}, {}}
+	later.Workers[0].BusySeconds += 1.5
 	const want = `2030-01-02 03:04:02
 
 Interface 'ibcm0' on eth0: Active
@@ -44,7 +43,7 @@ Interface 'ibcm0' on eth0: Active
     02:00:00:00:00:03  ud   backoff    1020   0       1m15s ago: no answer
     198.51.100.2       rc   connected  65520  0       -
 `
-	if got := watchFrame(sampleAt(0, earlier), sampleAt(2, later), 0); got != want {
+	if got := watchFrame(sampleAt(0, sampleStatus()), sampleAt(2, later), 0); got != want {
 		t.Errorf("got\n%s\nwant\n%s", got, want)
 	}
 	for name, before := range map[string]jsonReport{"first": {}, "restarted": sampleAt(0, later)} {
@@ -59,7 +58,7 @@ func TestWatchFitsTheScreen(t *testing.T) {
 	s.Peers = append(slices.Repeat(s.Peers[:1], 999), s.Peers[1])
 	s.Peers[999].LastError = strings.Repeat("語", 100)
 	both := sampleAt(0, s, s)
-	if got := watchFrame(both, both, 40); strings.Count(got, "\n") != 40 || strings.Count(got, "ago: 語") != 2 || !strings.Contains(got, "and 993 more") {
+	if got := watchFrame(both, both, 40); strings.Count(got, "\n") != 40 || strings.Count(got, "ago: 語") != 2 || !strings.Contains(got, "and 994 more") {
 		t.Errorf("got\n%s", got)
 	}
 	for _, screen := range [][2]int{{1, 1}, {20, 5}, {80, 24}, {80, 50}} {

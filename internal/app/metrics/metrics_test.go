@@ -47,6 +47,7 @@ func sample(name string) datapath.Status {
 		},
 		Subnet:    &datapath.SubnetStatus{SAAnswers: true, Paths: 28, Groups: 29, PathQueries: 30, Timeouts: 31, Notices: 32, Reregistrations: 33, Pathd: gid("fe80::1")},
 		Traffic:   map[datapath.Transport]datapath.Traffic{datapath.RC: {Sent: datapath.Volume{Packets: 34, Bytes: 35}, Received: datapath.Volume{Packets: 36, Bytes: 37}}},
+		Workers:   []datapath.WorkerStatus{{BusySeconds: 1.5, Connections: 2, Traffic: datapath.Traffic{Sent: datapath.Volume{Packets: 40, Bytes: 50}, Received: datapath.Volume{Packets: 1, Bytes: 2}}}},
 		Drops:     map[string]uint64{"queue_full": 138},
 		PortDrops: map[string]uint64{"queue_full": 100},
 		Peers:     []datapath.PeerStatus{{State: datapath.PeerBackoff, Queued: 4}, {State: datapath.PeerBackoff, Queued: 5}},
@@ -145,7 +146,11 @@ srq_refused_flows_total{I} 21
 srq_target_buffers{I} 12
 srq_uncovered_bytes{I} 17
 transmit_bytes_total{I,transport="rc"} 35
-transmit_packets_total{I,transport="rc"} 34`
+transmit_packets_total{I,transport="rc"} 34
+worker_busy_seconds_total{I,worker="0"} 1.5
+worker_bytes_total{I,worker="0"} 52
+worker_connections{I,worker="0"} 2
+worker_packets_total{I,worker="0"} 41`
 	text := scrape(t, sample("ibcm0"))
 	ours := series(text, "ipoibd_")
 	short := strings.NewReplacer("ipoibd_", "", `interface="ibcm0"`, "I", `device="eth0",gid="::ffff:192.0.2.1"`, "P")
