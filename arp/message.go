@@ -61,7 +61,8 @@ func describeNDP(b []byte) (m Message) {
 	}
 	target := func() netip.Addr { return ownable(netip.AddrFrom16([16]byte(ip[start+targetAt:]))) }
 	option := byte(optionSource)
-	switch m.Claims = ownable(ip.Src()); ip[start] {
+	m.Claims = ownable(ip.Src())
+	switch ip[start] {
 	case neighborSolicitation:
 		m.Seeks = target()
 	case neighborAdvertisement:

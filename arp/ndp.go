@@ -153,7 +153,8 @@ func ndpToHost(b []byte, r receiver) (int, Learned, error) {
 		if o.offset == 0 {
 			break
 		}
-		if addresses[i] = readAddress(ip[o.offset+fabricOptionLen-addressLen:]); !addresses[i].IsUnicast() {
+		addresses[i] = readAddress(ip[o.offset+fabricOptionLen-addressLen:])
+		if !addresses[i].IsUnicast() {
 			return 0, Learned{}, ErrMalformed
 		}
 	}

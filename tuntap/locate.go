@@ -80,7 +80,8 @@ func (d *Device) locate() (space, *netlink.LinkAttrs, error) {
 		d.place.ended = time.Now()
 	}
 	in := d.home
-	if link, _ = in.link(0, id.name); !id.matches(link) {
+	link, _ = in.link(0, id.name)
+	if !id.matches(link) {
 		if in, err = d.search(); err == nil {
 			link, _ = in.link(0, id.name)
 		}

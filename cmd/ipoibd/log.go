@@ -111,7 +111,8 @@ func (q *logQueue) drain(w io.Writer, direct *slog.Logger) {
 	defer close(q.written)
 	for open := true; open; {
 		line := <-q.lines
-		if open = line != nil; open {
+		open = line != nil
+		if open {
 			_, _ = w.Write(line) // there is nowhere else to say so
 		}
 		if (!open || len(q.lines) == 0) && q.lost.Load() > 0 {

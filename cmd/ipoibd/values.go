@@ -105,7 +105,8 @@ func parseAllowed(text string) (allowed, error) {
 		return allowed{}, fmt.Errorf("%q is not a network or an address: write it like 192.0.2.0/24 or 192.0.2.7", text)
 	}
 	const mappedBits = 96
-	if p = p.Masked(); p.Addr().Is4In6() {
+	p = p.Masked()
+	if p.Addr().Is4In6() {
 		p = netip.PrefixFrom(p.Addr().Unmap(), p.Bits()-mappedBits)
 	}
 	if p.Addr().IsMulticast() || p.IsSingleIP() && p.Addr().IsUnspecified() {
@@ -142,7 +143,8 @@ func (n neighbor) String() string { return fmt.Sprintf("%v=%v", n.ip, n.address)
 func parseNeighbor(text string) (n neighbor, err error) {
 	ip, address, paired := strings.Cut(text, "=")
 	n.ip, err = netip.ParseAddr(strings.TrimSpace(ip))
-	if n.ip = n.ip.Unmap().WithZone(""); err != nil || !paired || n.ip.IsMulticast() || n.ip.IsUnspecified() {
+	n.ip = n.ip.Unmap().WithZone("")
+	if err != nil || !paired || n.ip.IsMulticast() || n.ip.IsUnspecified() {
 		return n, fmt.Errorf("%q is not a host's IP address and its link address: write IP=ADDRESS, with the address that `ipoibd status` shows there", text)
 	}
 	if err = n.address.UnmarshalText([]byte(address)); err == nil && !n.address.IsUnicast() {

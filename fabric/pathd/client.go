@@ -150,7 +150,8 @@ func (c *Client) Receive(now time.Time, from verbs.Source, b []byte) error {
 	if rmpp.Active(b) && h.Method == mad.MethodGetTable.Response() {
 		// A table that is no longer wanted is acknowledged too, which frees the server of it.
 		var err error
-		if b, err = c.tables.Receive(now, from.LID, b); b == nil {
+		b, err = c.tables.Receive(now, from.LID, b)
+		if b == nil {
 			if call != nil && err == nil {
 				c.calls.timers.Set(&call.timer, now.Add(answerWait))
 			}

@@ -139,7 +139,8 @@ func (s *Server) reportNext(now time.Time) {
 		if !ok {
 			return
 		}
-		if p.reporting = p.awaitsNotice(); p.reporting {
+		p.reporting = p.awaitsNotice()
+		if p.reporting {
 			s.report(now, p, p.subscription)
 		}
 	}
@@ -157,9 +158,10 @@ func (s *Server) report(now time.Time, p *port, sub *subscription) {
 	s.calls.start(&m.Message, p.lid, now.Add(reportWait), func(now time.Time, answer pathmad.Message) {
 		s.reporting--
 		p.reporting = false
+		sub.tries++
 		if answer.Status == samad.OK {
 			sub.tries = 0
-		} else if sub.tries++; sub.tries < reportTries {
+		} else if sub.tries < reportTries {
 			sub.owed.add(part)
 		} else if p.subscription == sub {
 			s.unsubscribe(p)

@@ -138,7 +138,8 @@ func (s *Server) serveTable(now time.Time, r request) {
 	m := s.response(r, samad.OK)
 	m.Stride = samad.PathLen
 	for record := range s.pathsFrom(r.source) {
-		if m.Data = record.Append(m.Data); len(m.Data) == maxTable*samad.PathLen {
+		m.Data = record.Append(m.Data)
+		if len(m.Data) == maxTable*samad.PathLen {
 			break
 		}
 	}

@@ -85,7 +85,8 @@ func (s *Server) Receive(now time.Time, from verbs.Source, b []byte) error {
 	back := verbs.Path{DLID: from.LID, PKey: from.PKey, SL: from.SL}
 	if rmpp.Active(b) {
 		var err error
-		if b, err = s.tables.Receive(now, back, b); b == nil {
+		b, err = s.tables.Receive(now, back, b)
+		if b == nil {
 			return err
 		}
 	}

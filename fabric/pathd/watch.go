@@ -162,7 +162,8 @@ func (s *Server) sweep(start time.Time, suspects []verbs.GID) {
 	s.age(start)
 	s.subscribeToSA(start, true)
 	s.ask(start, question{source: s.self.GID, pkey: verbs.DefaultPKey}, func(now time.Time, got result) {
-		if s.noTables = got.status != samad.OK; s.noTables {
+		s.noTables = got.status != samad.OK
+		if s.noTables {
 			s.probeAll(now, slices.AppendSeq(suspects, maps.Keys(s.ports)))
 			return
 		}
@@ -182,14 +183,19 @@ func (s *Server) sweep(start time.Time, suspects []verbs.GID) {
 }
 
 // probeAll probes a few ports at a time, and gives up if the SA stops answering.
-func (s *Server) probeAll(now time.Time, todo queue[verbs.GID]) {
+func (s *Server) probeAll(now time.Time, todo []verbs.GID) {
 	lanes, complete := probeLanes, true
 	var next func(time.Time, bool)
 	next = func(now time.Time, ok bool) {
 		complete = complete && ok
-		if gid, more := todo.pop(); more && complete {
+		if complete && len(todo) > 0 {
+			gid := todo[0]
+			todo = todo[1:]
 			s.probe(now, gid, next)
-		} else if lanes--; lanes == 0 {
+			return
+		}
+		lanes--
+		if lanes == 0 {
 			s.endLook(now, complete)
 		}
 	}

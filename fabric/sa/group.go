@@ -141,7 +141,8 @@ func (g *group) settle(r samad.MemberRecord, err error) {
 		if g.attached != 0 {
 			emit(Detach, g.attached)
 		}
-		if g.attached = r.MLID; g.attached != 0 {
+		g.attached = r.MLID
+		if g.attached != 0 {
 			emit(Attach, g.attached)
 		}
 	}

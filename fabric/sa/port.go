@@ -27,7 +27,8 @@ func (c *Client) Port() verbs.PortState { return c.port }
 // changed. It drops all paths, then joins and subscribes again. A link keeps its
 // carrier meanwhile, so that connections which still work go on.
 func (c *Client) Reregister(now time.Time) {
-	if c.status.Reregistrations++; !c.started {
+	c.status.Reregistrations++
+	if !c.started {
 		c.status.Reregistrations, c.started = 0, true
 	}
 	c.status.Silent = false

@@ -45,7 +45,8 @@ func (c *Client) Supply(now time.Time, key PathKey, r PathRecord) {
 	}
 	e := c.paths.entries[key]
 	if e == nil && len(c.paths.entries) < c.cfg.maxPaths {
-		if e, _ = c.paths.add(now, key); e != nil {
+		e, _ = c.paths.add(now, key)
+		if e != nil {
 			e.err, e.path.Path = nil, r.Path() // nobody waits, so there is no news
 			c.paths.byUse.MoveToBack(e.place)
 			c.paths.learn(now, e, r, true)

@@ -32,13 +32,15 @@ func (d *device) addressVector(p verbs.Path) (attr cAHAttr, err error) {
 	roce := d.port.LinkLayer == verbs.Ethernet
 	attr = cAHAttr{sl: p.SL, rate: p.Rate, port: uint8(d.info.Number)}
 	if !roce {
-		if attr.dlid = p.DLID; p.DLID == 0 {
+		attr.dlid = p.DLID
+		if p.DLID == 0 {
 			return attr, fmt.Errorf("the path to %v has no LID", p.DGID)
 		}
 		lmc, _ := d.sysfs.number("lid_mask_count")
 		attr.pathBits = uint8(p.SLID) & (1<<lmc - 1)
 	}
-	if attr.global = roce || d.needsGRH || p.Global || p.HopLimit > 0 || p.DGID.IsMulticast(); !attr.global {
+	attr.global = roce || d.needsGRH || p.Global || p.HopLimit > 0 || p.DGID.IsMulticast()
+	if !attr.global {
 		return attr, nil
 	}
 	attr.dgid, attr.flowLabel, attr.trafficClass, attr.hopLimit = p.DGID, p.FlowLabel, p.TrafficClass, p.HopLimit

@@ -191,7 +191,8 @@ func (d dir) findGID(e GIDEntry) (uint8, error) {
 		return uint8(e.Index), nil
 	}
 	for _, now := range d.gids() {
-		if e.Index = now.Index; now == e {
+		e.Index = now.Index
+		if now == e {
 			return uint8(e.Index), nil
 		}
 	}

@@ -173,7 +173,8 @@ func (d *device) Poll(_ time.Time, out []verbs.Completion) int {
 
 func (d *device) handOut(out []verbs.Completion) int {
 	n := copy(out, d.ready[d.next:])
-	if d.next += n; d.next == len(d.ready) {
+	d.next += n
+	if d.next == len(d.ready) {
 		d.ready, d.next, d.heard = d.ready[:0], 0, len(d.retired)
 	}
 	return n

@@ -61,7 +61,8 @@ func (q *queuePair) create(init cQPInitAttr) (err error) {
 	for _, inline := range inlineSizes {
 		attempt := init
 		attempt.maxInline, q.inline = inline, int(inline)
-		if q.qp, err = object(lib.createQP.Call(d.pd, uintptr(unsafe.Pointer(&attempt)))); !errors.Is(err, unix.EINVAL) {
+		q.qp, err = object(lib.createQP.Call(d.pd, uintptr(unsafe.Pointer(&attempt))))
+		if !errors.Is(err, unix.EINVAL) {
 			break
 		}
 	}

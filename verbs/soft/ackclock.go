@@ -61,7 +61,8 @@ func (c *ackClock) queue() time.Duration { return min(c.low, c.lowBefore) - c.fl
 func (c *ackClock) expired() { c.misses = min(c.misses+1, int(verbs.RetryForever)) }
 
 func (c *ackClock) progressed() {
-	if c.probes = 0; c.misses > 0 {
+	c.probes = 0
+	if c.misses > 0 {
 		c.carried, c.misses = min(c.timeout(), mostCarried), 0
 	}
 }
@@ -69,7 +70,8 @@ func (c *ackClock) progressed() {
 // sample takes the round trip of a packet that was sent only once.
 func (c *ackClock) sample(at, trip time.Duration) {
 	c.latest, c.carried = trip, 0
-	if c.low = min(c.low, trip); at >= c.lowUntil {
+	c.low = min(c.low, trip)
+	if at >= c.lowUntil {
 		c.low, c.lowBefore, c.lowUntil = trip, cmp.Or(c.low, trip), at+trip/2
 	}
 	if c.floor == 0 || trip < c.floor {

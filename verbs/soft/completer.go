@@ -87,7 +87,8 @@ func (q *rc) acknowledge(now time.Time, n int, bitmap []byte) {
 	}
 	if f.newest.serial != newest && !f.newest.resent {
 		first := q.clock.floor == 0
-		if q.clock.sample(at, at-f.newest.at); first && q.clock.floor >= paceBurst {
+		q.clock.sample(at, at-f.newest.at)
+		if first && q.clock.floor >= paceBurst {
 			q.window.blind = f.serial
 		}
 	}

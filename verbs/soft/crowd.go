@@ -28,7 +28,8 @@ func (c *crowd) count(l *load, bytes int) {
 		*l = load{period: c.period}
 	}
 	if l.bytes < crowdBytes {
-		if l.bytes += max(bytes, leastPacketCost); l.bytes >= crowdBytes {
+		l.bytes += max(bytes, leastPacketCost)
+		if l.bytes >= crowdBytes {
 			c.present++
 		}
 	}

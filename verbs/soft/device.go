@@ -278,7 +278,8 @@ func (d *Device) Flush(now time.Time) {
 		if q.qpn != d.lastQPN && d.lastQPN != 0 {
 			d.sharedUntil = now.Add(sharedFor)
 		}
-		if d.lastQPN = q.qpn; now.Before(d.sharedUntil) {
+		d.lastQPN = q.qpn
+		if now.Before(d.sharedUntil) {
 			most = sharedFlushBytes
 		}
 		q.inTurn = false

@@ -61,7 +61,8 @@ func (q *rc) advance() {
 // arrivals, so that the owner can repost buffers between them.
 func (d *Device) release(now time.Time) {
 	q := d.unblocked
-	if d.unblocked = nil; q.state == connected {
+	d.unblocked = nil
+	if q.state == connected {
 		e := *q.early.At(0)
 		q.accept(now, e.op, true, e.payload[:e.size])
 	}

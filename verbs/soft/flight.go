@@ -59,7 +59,8 @@ func (f *flight) mark(i int, as fate) {
 	t := f.At(i)
 	f.count[t.fate]--
 	f.count[as]++
-	if t.fate = as; as == lost {
+	t.fate = as
+	if as == lost {
 		f.firstLost = min(f.firstLost, i)
 	}
 }

@@ -29,7 +29,8 @@ func (d *Device) Alloc(size int) (verbs.Region, error) {
 	}
 	// With huge pages one small message would make 2 MiB resident. Kernels without them refuse this.
 	_ = unix.Madvise(data, unix.MADV_NOHUGEPAGE)
-	for d.lastKey++; d.lastKey == 0 || d.regions[d.lastKey] != nil; {
+	d.lastKey++
+	for d.lastKey == 0 || d.regions[d.lastKey] != nil {
 		d.lastKey++
 	}
 	r := &region{d, d.lastKey, data, make([]bool, size/page+1)}

@@ -123,11 +123,13 @@ func (q *rc) transmit(now time.Time) (cost int) {
 	}
 	if q.probeOwed {
 		// The wait for an answer starts when the probe leaves, which on a busy host can be much later.
-		if cost = q.probe(at); cost > 0 && q.clock.misses > 0 {
+		cost = q.probe(at)
+		if cost > 0 && q.clock.misses > 0 {
 			q.await(now)
 		}
 	}
-	for w.wake(at, q.clock.floor); cost < turnBytes && q.canTransmit(); {
+	w.wake(at, q.clock.floor)
+	for cost < turnBytes && q.canTransmit() {
 		if w.holds(at, q.clock.floor) {
 			q.device.paced.Set(&q.pacer, q.epoch.Add(w.due+paceStep))
 			break
@@ -152,14 +154,18 @@ func (q *rc) emit(at time.Duration, i int, probe bool) int {
 	last, payload := index == s.packets-1, s.data[index*q.mtu:min((index+1)*q.mtu, len(s.data))]
 	if psn != q.high {
 		q.device.retransmits++
-	} else if q.high = psn.Add(1); last {
-		q.cursor++
+	} else {
+		q.high = psn.Add(1)
+		if last {
+			q.cursor++
+		}
 	}
 	t := q.flight.sent(i, at, len(payload))
 
 	h := q.header(roce.SendOpcode(index == 0, last), psn)
 	q.unasked++
-	if h.AckReq = last || probe || !q.canTransmit() || q.unasked >= q.window.askEvery(q.clock.floor >= paceBurst); h.AckReq {
+	h.AckReq = last || probe || !q.canTransmit() || q.unasked >= q.window.askEvery(q.clock.floor >= paceBurst)
+	if h.AckReq {
 		q.unasked = 0
 	}
 	if probe {
@@ -177,7 +183,8 @@ func (q *rc) emit(at time.Duration, i int, probe bool) int {
 // already, and the second draws an ACK or shows the next gap. Nothing is taken
 // for lost until then, so a peer that was only slow costs two packets.
 func (q *rc) probe(at time.Duration) (cost int) {
-	if q.probeOwed = false; q.flight.Len() == 0 || q.rnr == waiting {
+	q.probeOwed = false
+	if q.flight.Len() == 0 || q.rnr == waiting {
 		return 0
 	}
 	last := q.flight.lastFlying()

@@ -57,7 +57,8 @@ func (q *rc) accept(now time.Time, op roce.Opcode, asks bool, payload []byte) {
 		return
 	}
 	if starts {
-		if q.buffer, q.receiving = d.claim(now, q.srq, len(payload) == 0); !q.receiving {
+		q.buffer, q.receiving = d.claim(now, q.srq, len(payload) == 0)
+		if !q.receiving {
 			d.rnrNaksSent++
 			q.nak(roce.RNRNak(q.params.RNRTimer))
 			return
@@ -101,7 +102,8 @@ func (q *rc) oweAck(by time.Time) {
 
 // sendAck is called by Flush as it takes the QP off Device.acking.
 func (q *rc) sendAck(now time.Time) {
-	if q.ackAt = (time.Time{}); !q.ackOwed {
+	q.ackAt = time.Time{}
+	if !q.ackOwed {
 		return
 	}
 	d, s := q.device, roce.Ack

@@ -114,7 +114,8 @@ func (d *Device) trim(now time.Time) {
 			*b.resident = false
 			s.bare.Push(b)
 		}
-		if s.unused = s.warm.Len(); s.unused > 0 {
+		s.unused = s.warm.Len()
+		if s.unused > 0 {
 			d.trimAt = now.Add(trimPeriod)
 		}
 	}

@@ -38,8 +38,9 @@ type watch struct {
 var _ advice.Source = (*rc)(nil)
 
 // Advice implements [advice.Source].
-func (q *rc) Advice() (f *advice.Finding) {
-	if f, q.watch.finding = q.watch.finding, nil; f != nil {
+func (q *rc) Advice() *advice.Finding {
+	if f := q.watch.finding; f != nil {
+		q.watch.finding = nil
 		return f
 	}
 	if err := q.device.link.ip.OffloadError(); err != nil {
@@ -67,7 +68,8 @@ func (w *watch) arrived(t *transmission) {
 }
 
 func (w *watch) answered() {
-	if w.heard = true; w.echoing {
+	w.heard = true
+	if w.echoing {
 		w.echoing = false
 		w.echoes++
 	}

@@ -72,7 +72,8 @@ func (w *window) share(packets int) {
 
 // arrived takes note of n packets, of inFlight.
 func (w *window) arrived(n, inFlight int, f *flight, c *ackClock) {
-	if w.loss *= lossMemory / float64(lossMemory+n); w.loss < someLoss {
+	w.loss *= lossMemory / float64(lossMemory+n)
+	if w.loss < someLoss {
 		w.loss = 0
 	}
 	switch queue := c.queue(); {

@@ -118,10 +118,10 @@ func (m *Manager) redirect(ari *cursor, path *verbs.Path, route *Route) bool {
 	to.DGID = path.DGID
 	if m.onRoCE() {
 		to.DLID = 0
-	} else if path.DLID = to.DLID; !isUnicast(to.DLID) {
-		return false
+	} else {
+		path.DLID = to.DLID
 	}
-	return route.Via == verbs.GSIQPN && m.canReach(path.DGID) && pkey.Full() == path.PKey.Full() &&
+	return (m.onRoCE() || isUnicast(to.DLID)) && route.Via == verbs.GSIQPN && m.canReach(path.DGID) && pkey.Full() == path.PKey.Full() &&
 		(route.QPN == verbs.GSIQPN || isOrdinary(route.QPN))
 }
 

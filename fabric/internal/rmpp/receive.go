@@ -71,7 +71,8 @@ func (e *Endpoint[P]) store(t *transfer[P], h header, b []byte) error {
 		e.stats.Bytes += more
 	}
 	copy(t.message[start:start+size], b[t.dataAt:])
-	for t.ahead |= 1 << (h.segment - t.have - 1); t.ahead&1 != 0; t.ahead >>= 1 {
+	t.ahead |= 1 << (h.segment - t.have - 1)
+	for ; t.ahead&1 != 0; t.ahead >>= 1 {
 		t.have++
 	}
 	return nil
@@ -94,7 +95,8 @@ func (e *Endpoint[P]) finish(now time.Time, t *transfer[P]) ([]byte, error) {
 	e.stats.Received++
 	t.message, t.done = bytes.Clone(message[:t.dataAt]), true
 	e.timers.Set(&t.timer, now.Add(linger))
-	if e.finished = append(e.finished, t); len(e.finished) > maxFinished {
+	e.finished = append(e.finished, t)
+	if len(e.finished) > maxFinished {
 		e.forget(e.finished[0])
 	}
 	return message, nil

@@ -58,7 +58,8 @@ func (e *Endpoint[P]) nextSegment() (to P, m mad.MAD, ok bool) {
 	t := e.ready[0]
 	e.ready[0], e.ready = nil, e.ready[1:]
 	t.sent++
-	if t.queued = t.maySend(); t.queued {
+	t.queued = t.maySend()
+	if t.queued {
 		e.ready = append(e.ready, t)
 	}
 
@@ -102,7 +103,8 @@ func (e *Endpoint[P]) receiveAck(now time.Time, t *transfer[P], h header) error 
 
 // repeat goes back to the first segment that is not acknowledged.
 func (e *Endpoint[P]) repeat(now time.Time, t *transfer[P]) {
-	if t.retries++; t.retries > maxRetries {
+	t.retries++
+	if t.retries > maxRetries {
 		e.abort(t, statusRetries)
 		return
 	}

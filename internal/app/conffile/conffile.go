@@ -226,7 +226,8 @@ func (r *reader) value(key Text, n *unstable.Node) Text {
 }
 
 func (r *reader) text(s string, line int) Text {
-	if s = strings.TrimSpace(s); strings.Map(printable, s) != s {
+	s = strings.TrimSpace(s)
+	if strings.Map(printable, s) != s {
 		r.fail(line, "%+q has a character that is invisible, or is not UTF-8: type it again", s)
 	}
 	return Text{s, line}

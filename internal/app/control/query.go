@@ -98,7 +98,8 @@ func callUnbadged(seen map[string]bool) (calls []*call) {
 			break
 		}
 		name := string(table[at[2]:at[3]])
-		if table = table[at[1]:]; seen[name] {
+		table = table[at[1]:]
+		if seen[name] {
 			continue
 		}
 		seen[name] = true
@@ -138,14 +139,16 @@ func dial(name string, patient bool) (*os.File, error) {
 
 func (c *call) read() {
 	defer func() { _ = c.conn.Close() }()
-	if c.err = c.conn.SetDeadline(time.Now().Add(timeout)); c.err != nil {
+	c.err = c.conn.SetDeadline(time.Now().Add(timeout))
+	if c.err != nil {
 		return
 	}
 	switch text, err := io.ReadAll(io.LimitReader(c.conn, maxReport)); {
 	case err != nil || len(text) == 0:
 		c.err = cmp.Or(err, io.EOF)
 	default:
-		if c.err = json.Unmarshal(text, &c.answer); c.Busy {
+		c.err = json.Unmarshal(text, &c.answer)
+		if c.Busy {
 			c.err = errBusy
 		}
 	}

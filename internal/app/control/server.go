@@ -107,7 +107,8 @@ func (s *Server) dismiss(user uint32) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.crowd--
-	if s.clients[user]--; s.clients[user] == 0 {
+	s.clients[user]--
+	if s.clients[user] == 0 {
 		delete(s.clients, user)
 	}
 }

@@ -68,7 +68,8 @@ func gatherHost(links []netlink.Link) hostFacts {
 	running, _ := control.Query() // a daemon that does not answer is for `status` to report
 	h := hostFacts{tapDriver: tuntap.CheckDriver(), netAdmin: mayChangeLinks(), daemons: running.Interfaces}
 	var c *census.Census
-	if c, h.census = census.Open(); h.census == nil {
+	c, h.census = census.Open()
+	if h.census == nil {
 		_ = c.Close()
 	}
 	for _, link := range links {
@@ -99,7 +100,8 @@ func mayChangeLinks() bool {
 
 func gatherEngine(name string) engineFacts {
 	e := engineFacts{name: name}
-	if e.endpoint, e.notFound = provider.FindEndpoint(name); e.notFound != nil {
+	e.endpoint, e.notFound = provider.FindEndpoint(name)
+	if e.notFound != nil {
 		return e
 	}
 	if w, err := tuntap.Watch(e.endpoint.Index); err == nil {
@@ -107,16 +109,19 @@ func gatherEngine(name string) engineFacts {
 		e.carrier = link.Carrier
 		w.Close()
 	}
-	if e.claimed = ibv.CheckUDPPort(e.endpoint); e.claimed != nil {
+	e.claimed = ibv.CheckUDPPort(e.endpoint)
+	if e.claimed != nil {
 		return e
 	}
 	link, err := underlay.Listen(e.endpoint, true)
-	if e.udp = err; err != nil {
+	e.udp = err
+	if err != nil {
 		return e
 	}
 	defer func() { _ = link.Close() }()
 	engine, err := soft.New(link, nil, 0)
-	if e.tooThin = err; err != nil {
+	e.tooThin = err
+	if err != nil {
 		return e
 	}
 	port := engine.Port()
@@ -133,15 +138,18 @@ func gatherCard(name string) cardFacts {
 	c.memlock = limit.Cur
 
 	device, err := ibv.Open(ibv.Config{Device: name, Memory: int(c.mostUsed)})
-	if c.open = err; err == nil {
+	c.open = err
+	if err == nil {
 		port := device.Port()
 		c.pathMTU, c.noSRQ, c.noMulticast = port.MTU, provider.CheckSRQ(port), provider.CheckMulticast(port)
 		_ = device.Close()
 	}
-	if c.umad = c.port.UMAD.Err; c.umad == nil && (c.port.Active() || c.port.LinkLayer == verbs.InfiniBand) {
+	c.umad = c.port.UMAD.Err
+	if c.umad == nil && (c.port.Active() || c.port.LinkLayer == verbs.InfiniBand) {
 		// An agent with no class and no methods cannot keep QP 1 from a daemon that is starting.
 		var agent *umad.Agent
-		if agent, c.umad = umad.Open(umad.Config{Device: c.port.Device, Port: c.port.Number}); c.umad == nil {
+		agent, c.umad = umad.Open(umad.Config{Device: c.port.Device, Port: c.port.Number})
+		if c.umad == nil {
 			_ = agent.Close()
 		}
 	}

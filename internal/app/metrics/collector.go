@@ -44,7 +44,6 @@ func (report collector) Collect(out chan<- prometheus.Metric) {
 		gid    verbs.GID
 	}
 	seen := map[port]bool{}
-	first := func(p port) bool { defer func() { seen[p] = true }(); return !seen[p] }
 
 	for _, s := range r.Interfaces {
 		name := valid(s.Name)
@@ -54,10 +53,12 @@ func (report collector) Collect(out chan<- prometheus.Metric) {
 		subject{out: out}.with("interface", name).ofInterface(&s)
 
 		device := subject{out: out}.with("device", s.Device)
-		if first(port{s.Device, s.GID}) {
+		if p := (port{s.Device, s.GID}); !seen[p] {
+			seen[p] = true
 			device.with("gid", s.GID.String()).ofPort(&s)
 		}
-		if s.PortCounters && first(port{device: s.Device}) { // a card has one count for all its GIDs
+		if p := (port{device: s.Device}); s.PortCounters && !seen[p] { // a card has one count for all its GIDs
+			seen[p] = true
 			device.with("gid", "").ofTransport(s.Counters)
 		}
 	}

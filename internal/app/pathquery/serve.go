@@ -67,11 +67,13 @@ func (s *service) run(ctx context.Context, port umad.Port) error {
 			s.port, readAt = fresh.State, now.Add(longestTurn)
 			s.server.SetPort(now, s.port)
 			if t := portTrouble(s.port); t != trouble {
-				if trouble = t; t != "" {
+				trouble = t
+				if t != "" {
 					s.log.Warn(t)
 				}
 			}
-			if s.tell(); now.After(countAt) {
+			s.tell()
+			if now.After(countAt) {
 				s.logCounts("counts")
 				countAt = now.Add(countsPeriod)
 			}

@@ -64,7 +64,8 @@ func (e *Eager) polled(now time.Time, last, total time.Duration, found bool) boo
 	case total < spinFor:
 		return true
 	default:
-		if e.misses++; e.misses >= mostMisses {
+		e.misses++
+		if e.misses >= mostMisses {
 			e.rest = restFor - 1
 		}
 	}

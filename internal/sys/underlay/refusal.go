@@ -39,7 +39,8 @@ func (r *refusals) OffloadError() (err error) {
 func (u *UDP) refused(r *run, m *message, errno unix.Errno) {
 	if r.packets > 1 && (errno == unix.EIO || errno == unix.EINVAL || errno == unix.EMSGSIZE) {
 		cause := errno
-		if errno = u.sendSingly(r, m); errno == 0 {
+		errno = u.sendSingly(r, m)
+		if errno == 0 {
 			if u.out.segment {
 				u.out.segment, u.offload = false, cause
 			}

@@ -55,7 +55,8 @@ func (t *Translator) ToFabric(link Link, eth packet.Ethernet, buf []byte, n int)
 		return n, ErrMalformed
 	}
 	kind, id, ok := m.read(t.id)
-	if t.id = id; !ok || len(id) > maxIDLen {
+	t.id = id
+	if !ok || len(id) > maxIDLen {
 		return n, ErrMalformed
 	}
 	if kind == 0 {
@@ -108,7 +109,8 @@ func (t *Translator) ToHost(ip packet.IP) (packet.IP, packet.MAC) {
 	case m[atOp] == opRequest && toAll(ip) && !m.relayed():
 		t.exchanges.hear(m.xid())
 	case m[atOp] == opReply && m[atHtype] == htypeInfiniBand:
-		if e = t.exchanges.find(m.xid()); e == nil {
+		e = t.exchanges.find(m.xid())
+		if e == nil {
 			return ip, packet.MAC{}
 		}
 	default:
@@ -129,7 +131,8 @@ func (t *Translator) restore(ip packet.IP, m message, e *exchange) (packet.IP, p
 		return ip, packet.MAC{}
 	}
 	_, id, ok := m.read(t.id)
-	if t.id = id; !ok || len(id) > 0 && !bytes.Equal(id, e.wireID) {
+	t.id = id
+	if !ok || len(id) > 0 && !bytes.Equal(id, e.wireID) {
 		return ip, packet.MAC{}
 	}
 	if len(id) > 0 {

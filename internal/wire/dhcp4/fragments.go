@@ -41,7 +41,8 @@ func (f *fragments) add(ip packet.IP) packet.IP {
 	if 8*int(field&fragmentOffset) != len(*p)-headerLen(*p) || len(*p)+len(data) > maxPacket {
 		return nil
 	}
-	if *p = append(*p, data...); field&moreFragments != 0 {
+	*p = append(*p, data...)
+	if field&moreFragments != 0 {
 		return nil
 	}
 	whole := *p

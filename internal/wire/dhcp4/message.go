@@ -88,7 +88,8 @@ func (m message) isEthernet() bool {
 }
 
 func (m message) setBroadcast(on bool) {
-	if m[atFlags] &^= flagBroadcast; on {
+	m[atFlags] &^= flagBroadcast
+	if on {
 		m[atFlags] |= flagBroadcast
 	}
 }

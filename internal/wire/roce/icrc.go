@@ -40,7 +40,8 @@ type ICRC struct {
 
 // SetFlow says which endpoints the next run of packets is between. Both addresses are of one family.
 func (c *ICRC) SetFlow(src, dst netip.AddrPort) {
-	if c.nextID = 0; src == c.src && dst == c.dst {
+	c.nextID = 0
+	if src == c.src && dst == c.dst {
 		return
 	}
 	c.src, c.dst, c.ip, c.head = src, dst, udpAt-ipv6Len, [headLen]byte{}
