@@ -90,7 +90,7 @@ func linkOptions(ip packet.IP, start, size int) (found [2]linkOption, err error)
 
 // seal brings the length and checksum of a rewritten packet up to date.
 func seal(ip packet.IP, start int) {
-	be.PutUint16(ip[4:], uint16(len(ip)-packet.IPv6HeaderLen))
+	ip.SetLength()
 	ip.SetICMPv6Checksum(start)
 }
 

@@ -14,9 +14,6 @@ import (
 	"github.com/ipoibd/ipoibd/internal/sys/ifaddr"
 )
 
-// Check returns what is wrong with c in itself, for which Open would refuse it.
-func (c Config) Check() error { return c.check() }
-
 // CheckName returns why Open could not take the name in the calling thread's network namespace, or nil.
 func CheckName(name string) error {
 	_, err := findTAP(name, 0)
@@ -47,11 +44,29 @@ func (d *Device) SetKeep(keep bool) error {
 	return nil
 }
 
+// SetMTU sets the device's MTU, wherever it is.
+func (d *Device) SetMTU(mtu int) error {
+	return d.within(func(_ space, link *netlink.LinkAttrs) error {
+		return netlink.LinkSetMTU(&netlink.Device{LinkAttrs: *link}, mtu)
+	})
+}
+
+// SetOffload says whether the host may leave checksums, and the cutting of TCP
+// into segments, to the reader. A frame's [Virtio] then tells what is left to do.
+// Frames that are written may have such work left on them either way.
+func (d *Device) SetOffload(on bool) error {
+	features := 0
+	if on {
+		features = unix.TUN_F_CSUM | unix.TUN_F_TSO4 | unix.TUN_F_TSO6 | unix.TUN_F_TSO_ECN
+	}
+	return os.NewSyscallError("TUNSETOFFLOAD", unix.IoctlSetInt(d.fd, unix.TUNSETOFFLOAD, features))
+}
+
 // Change gives the device the MTU and the addresses in which to differs from from.
 // The rest stays as an operator may have set it meanwhile. If Change fails, or if
 // undo is called, the device is as it was.
 func (d *Device) Change(from, to Config) (undo func(), err error) {
-	if err := to.check(); err != nil {
+	if err := to.Check(); err != nil {
 		return nil, err
 	}
 	mtu := cmp.Or(to.MTU, to.DefaultMTU)

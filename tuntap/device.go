@@ -47,7 +47,8 @@ type Config struct {
 	Speed func() Speed
 }
 
-func (c *Config) check() error {
+// Check returns what is wrong with c in itself, for which Open would refuse it.
+func (c Config) Check() error {
 	forbidden := func(r rune) bool { return strings.ContainsRune("/:%", r) || unicode.IsSpace(r) || unicode.IsControl(r) }
 	switch {
 	case c.Name == "" || len(c.Name) >= unix.IFNAMSIZ || strings.ContainsFunc(c.Name, forbidden):
@@ -91,7 +92,7 @@ type Device struct {
 // persistent one that nothing serves. If Open fails, the error is one line with
 // the cause and the cure, and the host is as it was.
 func Open(c Config) (_ *Device, err error) {
-	if err := c.check(); err != nil {
+	if err := c.Check(); err != nil {
 		return nil, err
 	}
 	d := &Device{Queue: Queue{-1}, speed: c.Speed}

@@ -1,52 +1,19 @@
 package tuntap
 
 import (
-	"errors"
-	"fmt"
-	"os"
-
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/internal/sys/nlevent"
 )
 
 // listen opens a netlink socket that wakes w with every event of some groups.
 func (w *Watcher) listen(protocol int, groups ...int) error {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, protocol)
-	if err != nil {
-		return fmt.Errorf("open netlink: %w", err)
+	socket, err := nlevent.Listen(w.woken, protocol, groups...)
+	if err == nil {
+		w.sockets = append(w.sockets, socket)
 	}
-	err = unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK})
-	for _, group := range groups {
-		err = errors.Join(err, unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_ADD_MEMBERSHIP, group))
-	}
-	if err != nil {
-		_ = unix.Close(fd)
-		return fmt.Errorf("follow link events: %w", err)
-	}
-	socket := os.NewFile(uintptr(fd), "netlink")
-	w.sockets = append(w.sockets, socket)
-	go w.relay(socket)
-	return nil
-}
-
-// relay runs until the socket is closed. It empties the socket each time, since
-// after an overrun the kernel silently drops events until then.
-func (w *Watcher) relay(socket *os.File) {
-	conn, err := socket.SyscallConn()
-	if err != nil {
-		return
-	}
-	_ = conn.Read(func(fd uintptr) (done bool) {
-		var discard [1]byte
-		for heard := false; ; heard = true {
-			if _, err := unix.Read(int(fd), discard[:]); err != nil && !errors.Is(err, unix.ENOBUFS) {
-				if heard {
-					w.wake()
-				}
-				return false
-			}
-		}
-	})
+	return err
 }
 
 // listenToEthtool wakes w when a link's speed is set, which is no link event. Linux before 5.6 tells nobody.

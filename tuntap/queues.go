@@ -23,7 +23,7 @@ var (
 // SetQueues gives the device n queues, of which the first is the Device's own, and clears
 // all pins. Unicast IP goes to the queue at its flow hash mod n, and all else to the first.
 // No queue may be in use meanwhile. If it fails, the device has the queues that it had.
-func (d *Device) SetQueues(n int, carrier bool) ([]*Queue, error) {
+func (d *Device) SetQueues(n int) ([]*Queue, error) {
 	// Those that are there stay, since a device that is out of reach can get no new ones.
 	had, more := len(d.more), min(max(n, 1), MaxQueues)-1
 	var err error
@@ -33,7 +33,7 @@ func (d *Device) SetQueues(n int, carrier bool) ([]*Queue, error) {
 		err = d.steer(more + 1)
 	}
 	if err == nil && more > had {
-		err = d.addQueues(more, carrier)
+		err = d.addQueues(more)
 	}
 	if err != nil {
 		d.closeQueues(had)
@@ -43,10 +43,10 @@ func (d *Device) SetQueues(n int, carrier bool) ([]*Queue, error) {
 	return append([]*Queue{&d.Queue}, d.more...), nil
 }
 
-func (d *Device) addQueues(more int, carrier bool) error {
+func (d *Device) addQueues(more int) error {
 	return d.within(func(_ space, link *netlink.LinkAttrs) error {
 		for len(d.more) < more {
-			fd, err := claim(link.Name, unix.IFF_TAP|unix.IFF_NO_PI|unix.IFF_VNET_HDR|unix.IFF_MULTI_QUEUE|unix.IFF_NO_CARRIER*uint16(bit(!carrier)))
+			fd, err := claim(link.Name, unix.IFF_TAP|unix.IFF_NO_PI|unix.IFF_VNET_HDR|unix.IFF_MULTI_QUEUE)
 			if errors.Is(err, unix.EINVAL) {
 				return fmt.Errorf("%s %w: make it with `ip tuntap add mode tap multi_queue`", link.Name, ErrSingleQueue)
 			}

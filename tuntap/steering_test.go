@@ -80,7 +80,7 @@ func randomFrame(r *rand.Rand) []byte {
 
 func setQueues(t *testing.T, d *Device, n int) []*Queue {
 	t.Helper()
-	queues, err := d.SetQueues(n, true)
+	queues, err := d.SetQueues(n)
 	must(t, err)
 	if len(queues) != n {
 		t.Fatalf("got %d queues, want %d", len(queues), n)
@@ -278,7 +278,7 @@ func setQueuesWith(t *testing.T, h *host.Host, n int, capabilities ...int) (d *D
 		}
 		if d, err = Open(config()); err == nil {
 			t.Cleanup(func() { _ = d.Close() })
-			queues, failure = d.SetQueues(n, true)
+			queues, failure = d.SetQueues(n)
 		}
 		return err
 	}))
@@ -303,7 +303,7 @@ func TestOneQueueWhenMoreCannotBeHad(t *testing.T) {
 		h := newHost(t)
 		ip(t, h, "tuntap add tap0 mode tap")
 		d := open(t, h, config())
-		_, err := d.SetQueues(2, true)
+		_, err := d.SetQueues(2)
 		check(t, h, d, err, ErrSingleQueue, "multi_queue")
 	})
 	t.Run("no eBPF", func(t *testing.T) {

@@ -16,11 +16,8 @@ import (
 // rounds. The carrier itself can be read at once.
 const heldBack = 2 * time.Second
 
-// Watch follows the interface with the given index in the calling thread's
-// network namespace. The Watcher then works from any thread.
-func Watch(index int) (*Watcher, error) { return WatchUnderlay(index, netip.Addr{}) }
-
-// WatchUnderlay is Watch for an interface that is of no use without the address addr.
+// WatchUnderlay follows the interface with the given index in the calling thread's network namespace,
+// and unless addr is zero, whether it has that address. The Watcher then works from any thread.
 func WatchUnderlay(index int, addr netip.Addr) (*Watcher, error) {
 	home, err := openHome()
 	if err != nil {

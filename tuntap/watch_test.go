@@ -2,6 +2,7 @@ package tuntap
 
 import (
 	"errors"
+	"net/netip"
 	"os"
 	"testing"
 	"time"
@@ -74,7 +75,7 @@ func TestWatcherSeesTheFarEndOfACable(t *testing.T) {
 	link, err := p.A.Netlink().LinkByName(host.Device)
 	must(t, err)
 	var w *Watcher
-	must(t, p.A.Do(func() (err error) { w, err = Watch(link.Attrs().Index); return err }))
+	must(t, p.A.Do(func() (err error) { w, err = WatchUnderlay(link.Attrs().Index, netip.Addr{}); return err }))
 	defer w.Close()
 	want := Link{Name: host.Device, MAC: [6]byte(link.Attrs().HardwareAddr), MTU: 1500, Up: true, Speed: Speed{Mbps: 10000}}
 	for _, state := range []string{"up", "down", "up"} {

@@ -46,6 +46,14 @@ type LID uint16
 // PermissiveLID stands for any port.
 const PermissiveLID LID = 0xffff
 
+const firstMulticastLID LID = 0xc000
+
+// IsUnicast reports whether l can be a port's.
+func (l LID) IsUnicast() bool { return l != 0 && l < firstMulticastLID }
+
+// IsMulticast reports whether l can be a group's.
+func (l LID) IsMulticast() bool { return l >= firstMulticastLID && l != PermissiveLID }
+
 // QPN is a 24-bit queue pair number.
 type QPN uint32
 

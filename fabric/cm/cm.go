@@ -44,7 +44,7 @@ type Route = ibcm.Route
 type Outgoing = ibcm.Outgoing
 
 // Conn is a handle on one connection.
-type Conn ibcm.Conn
+type Conn = ibcm.Conn
 
 // Config describes a [Manager].
 type Config struct {
@@ -101,12 +101,15 @@ type Dial struct {
 	MaxRetries      uint8
 }
 
-// Manager is the connection manager of one port.
+// Manager is the connection manager of one port. Confirm, Accept, Reject, Disconnect, Seen,
+// Receive, Tick, Deadline and NextMAD are those of [ibcm.Manager].
 type Manager struct {
-	core      *ibcm.Manager
+	*core
 	port      verbs.Port
 	listeners map[verbs.QPN]Interface
 }
+
+type core = ibcm.Manager
 
 // New returns a manager that listens for nothing yet.
 func New(cfg Config) *Manager {
@@ -159,7 +162,7 @@ func (m *Manager) Dial(now time.Time, d Dial) (*Conn, error) {
 	path.PKey = d.Interface.PKey
 	path.MTU = min(cmp.Or(path.MTU, m.port.MTU), cmp.Or(d.Interface.PathMTU, m.port.MTU))
 	peer := ibcm.ServiceID(d.PeerQPN & qpnMask)
-	c, err := m.core.Dial(now, ibcm.Dial{
+	return m.core.Dial(now, ibcm.Dial{
 		Route:           d.Route,
 		Services:        []ibcm.ServiceID{linuxService | peer, rfcService | peer},
 		Private:         privateData(d.Interface, m.port.Burst),
@@ -170,43 +173,4 @@ func (m *Manager) Dial(now time.Time, d Dial) (*Conn, error) {
 		ResponseTimeout: d.ResponseTimeout,
 		MaxRetries:      d.MaxRetries,
 	})
-	return (*Conn)(c), err
 }
-
-// Confirm answers Replied once the QP is connected. The QP may send at once.
-func (m *Manager) Confirm(now time.Time, c *Conn) { m.core.Confirm(now, (*ibcm.Conn)(c)) }
-
-// Accept answers Requested once the RC QP qpn is connected. rnrRetry is for the
-// peer's QP: how often it is to try again when we have no buffer.
-func (m *Manager) Accept(now time.Time, c *Conn, qpn verbs.QPN, rnrRetry verbs.Retries) {
-	m.core.Accept(now, (*ibcm.Conn)(c), qpn, rnrRetry)
-}
-
-// Reject answers Requested or Replied with a refusal, and ends c.
-func (m *Manager) Reject(now time.Time, c *Conn, reason Reason) {
-	m.core.Reject(now, (*ibcm.Conn)(c), reason)
-}
-
-// Disconnect ends c in any state, and tells the peer. The QP can be closed at once.
-func (m *Manager) Disconnect(now time.Time, c *Conn) { m.core.Disconnect(now, (*ibcm.Conn)(c)) }
-
-// Seen notes a message received or sent on c. That keeps c from being closed as
-// idle, and establishes it if data has overtaken the RTU. It is cheap enough
-// to call for every message.
-func (m *Manager) Seen(now time.Time, c *Conn) { m.core.Seen(now, (*ibcm.Conn)(c)) }
-
-// Receive handles one MAD, and keeps no reference to it. An error is
-// [ErrMalformed], [ErrStray] or [ErrLimit]; there may be an answer to send even so.
-func (m *Manager) Receive(now time.Time, from Route, mad []byte) error {
-	return m.core.Receive(now, from, mad)
-}
-
-// Tick runs the timers that are due.
-func (m *Manager) Tick(now time.Time) { m.core.Tick(now) }
-
-// Deadline returns when Tick next has work, or the zero time for never.
-func (m *Manager) Deadline() time.Time { return m.core.Deadline() }
-
-// NextMAD takes the oldest MAD that waits to be sent. One that cannot be sent may
-// be dropped unless it is Final, as the manager itself does when 1024 wait: retries make up for it.
-func (m *Manager) NextMAD() (Outgoing, bool) { return m.core.NextMAD() }

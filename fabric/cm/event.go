@@ -99,7 +99,7 @@ func (m *Manager) NextEvent() (Event, bool) {
 	if !ok {
 		return Event{}, false
 	}
-	event := Event{Kind: e.Kind, Conn: (*Conn)(e.Conn), Cause: e.Cause}
+	event := Event{Kind: e.Kind, Conn: e.Conn, Cause: e.Cause}
 	if e.Kind == Requested {
 		event.Interface, _ = interfaceOf(e.Conn.Service())
 	}

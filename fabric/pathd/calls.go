@@ -3,6 +3,8 @@ package pathd
 import (
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/base/ring"
+
 	"github.com/ipoibd/ipoibd/fabric/internal/pathmad"
 	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/fabric/sa"
@@ -81,26 +83,13 @@ func failure(status samad.Status) pathmad.Message {
 
 func due(now, deadline time.Time) bool { return !deadline.IsZero() && !now.Before(deadline) }
 
-// queue is first in, first out. Its users bound it.
-type queue[T any] []T
-
-func (q *queue[T]) pop() (v T, ok bool) {
-	if len(*q) == 0 {
-		*q = nil
-		return v, false
-	}
-	v, (*q)[0] = (*q)[0], v // the zero left behind keeps nothing alive
-	*q = (*q)[1:]
-	return v, true
-}
-
 // outbox holds MADs to send. One that finds no room counts as lost on the way.
-type outbox struct{ queue[sa.Outgoing] }
+type outbox struct{ ring.Ring[sa.Outgoing] }
 
 const maxOutbox = 4096
 
 func (o *outbox) send(to verbs.Path, m mad.MAD) {
-	if len(o.queue) < maxOutbox {
-		o.queue = append(o.queue, sa.Outgoing{To: to, MAD: m})
+	if o.Len() < maxOutbox {
+		o.Push(sa.Outgoing{To: to, MAD: m})
 	}
 }

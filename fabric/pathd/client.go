@@ -5,6 +5,8 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/base/ring"
+
 	"github.com/ipoibd/ipoibd/fabric/internal/pathmad"
 	"github.com/ipoibd/ipoibd/fabric/internal/rmpp"
 	"github.com/ipoibd/ipoibd/fabric/mad"
@@ -73,7 +75,7 @@ type Client struct {
 	step      *call // of subscribing or fetching
 
 	wanted map[sa.PathKey]*want
-	toGet  queue[sa.PathKey]
+	toGet  ring.Ring[sa.PathKey]
 	gets   int
 
 	calls  calls
@@ -118,7 +120,8 @@ func (s source) Ask(now time.Time, key sa.PathKey, suspect bool) bool {
 	case len(c.wanted) == maxWanted:
 		return false
 	default:
-		c.wanted[key], c.toGet = &want{suspect: suspect}, append(c.toGet, key)
+		c.wanted[key] = &want{suspect: suspect}
+		c.toGet.Push(key)
 		c.getNext(now)
 	}
 	return true
@@ -206,12 +209,12 @@ func (c *Client) Tick(now time.Time) {
 
 // Deadline returns when Tick next has work, or the zero time for never.
 func (c *Client) Deadline() time.Time {
-	return timer.Earliest(c.wakeAt, timer.Earliest(c.calls.timers.Deadline(), c.tables.Deadline()))
+	return timer.Earliest(c.wakeAt, c.calls.timers.Deadline(), c.tables.Deadline())
 }
 
 // NextMAD takes a MAD that waits to be sent to QP 1. One that cannot be sent may be dropped.
 func (c *Client) NextMAD() (sa.Outgoing, bool) {
-	if out, ok := c.out.pop(); ok {
+	if out, ok := c.out.TryPop(); ok {
 		return out, true
 	}
 	for lid, m, ok := c.tables.NextMAD(); ok; lid, m, ok = c.tables.NextMAD() {

@@ -1,7 +1,6 @@
 package pathd
 
 import (
-	"slices"
 	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/internal/pathmad"
@@ -28,7 +27,12 @@ func (c *Client) fetchTable(now time.Time) {
 				c.sa.Supply(now, key, r)
 			}
 		}
-		c.toGet = slices.DeleteFunc(c.toGet, func(key sa.PathKey) bool { return c.wanted[key] == nil })
+		for range c.toGet.Len() {
+			key := c.toGet.Pop()
+			if c.wanted[key] != nil {
+				c.toGet.Push(key)
+			}
+		}
 		c.wantTable = false
 		c.proceed(now)
 	})
@@ -38,15 +42,12 @@ func (c *Client) fetchTable(now time.Time) {
 func (c *Client) fits(key sa.PathKey, r samad.PathRecord) bool {
 	port := c.sa.Port()
 	return r.SGID == port.GID && r.SLID == port.LID && r.DGID == key.DGID && r.PKey.Full() == key.PKey.Full() &&
-		isUnicast(r.DLID) && r.MTU.Valid()
+		r.DLID.IsUnicast() && r.MTU.Valid()
 }
 
 func (c *Client) getNext(now time.Time) {
-	for c.phase == ready && c.gets < getWindow {
-		key, ok := c.toGet.pop()
-		if !ok {
-			return
-		}
+	for c.phase == ready && c.gets < getWindow && c.toGet.Len() > 0 {
+		key := c.toGet.Pop()
 		w, method := c.wanted[key], mad.MethodGet
 		if w.suspect {
 			method = mad.MethodDelete
@@ -84,7 +85,8 @@ func (c *Client) recall() {
 	for key, w := range c.wanted {
 		if w.call != nil {
 			c.calls.cancel(w.call)
-			w.call, c.toGet = nil, append(c.toGet, key)
+			w.call = nil
+			c.toGet.Push(key)
 		}
 	}
 	c.gets = 0

@@ -4,6 +4,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/base/ring"
+
 	"github.com/ipoibd/ipoibd/fabric/internal/pathmad"
 	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
@@ -31,7 +33,7 @@ type notifier struct {
 	stale       staleness
 	first, last time.Time // of the changes that are not yet published
 
-	toReport  queue[*port]
+	toReport  ring.Ring[*port]
 	reporting int
 }
 
@@ -129,16 +131,14 @@ func (p *port) awaitsNotice() bool {
 
 func (s *Server) enqueue(p *port) {
 	if !p.reporting && p.awaitsNotice() {
-		p.reporting, s.toReport = true, append(s.toReport, p)
+		p.reporting = true
+		s.toReport.Push(p)
 	}
 }
 
 func (s *Server) reportNext(now time.Time) {
-	for s.reporting < reportWindow {
-		p, ok := s.toReport.pop()
-		if !ok {
-			return
-		}
+	for s.reporting < reportWindow && s.toReport.Len() > 0 {
+		p := s.toReport.Pop()
 		p.reporting = p.awaitsNotice()
 		if p.reporting {
 			s.report(now, p, p.subscription)

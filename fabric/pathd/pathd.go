@@ -32,7 +32,5 @@ var (
 // maxTable bounds the records of a table that a client gets.
 const maxTable = 4096
 
-func isUnicast(lid verbs.LID) bool { return lid != 0 && lid < 0xc000 }
-
 // sameSubnet reports whether two GIDs have one prefix. The service knows no routes.
 func sameSubnet(a, b verbs.GID) bool { return [8]byte(a[:]) == [8]byte(b[:]) }

@@ -91,8 +91,8 @@ func TestConvergesAfterAnything(t *testing.T) {
 		server := s.pathd.machine.(*Server)
 		for _, h := range s.hosts {
 			c, p := h.client, server.ports[h.gid]
-			if len(c.wanted) != len(c.toGet)+c.gets {
-				t.Fatalf("%d paths are wanted, %d queued and %d asked for", len(c.wanted), len(c.toGet), c.gets)
+			if len(c.wanted) != c.toGet.Len()+c.gets {
+				t.Fatalf("%d paths are wanted, %d queued and %d asked for", len(c.wanted), c.toGet.Len(), c.gets)
 			}
 			if h.lid != 0 && (c.Err() != nil || p == nil || p.subscription == nil || p.subscription.token != c.token || p.reporting) {
 				t.Fatalf("%v is out of step (%v): %+v", h.gid, c.Err(), p)

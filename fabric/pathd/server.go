@@ -79,7 +79,7 @@ func (s *Server) Receive(now time.Time, from verbs.Source, b []byte) error {
 	if h.Class == mad.ClassSA {
 		return s.receiveSA(now, from, b)
 	}
-	if len(b) != mad.Len || !pathmad.Is(b) || !isUnicast(from.LID) {
+	if len(b) != mad.Len || !pathmad.Is(b) || !from.LID.IsUnicast() {
 		return ErrMalformed
 	}
 	back := verbs.Path{DLID: from.LID, PKey: from.PKey, SL: from.SL}
@@ -118,18 +118,13 @@ func (s *Server) Tick(now time.Time) {
 }
 
 // Deadline returns when Tick next has work, or the zero time for never.
-func (s *Server) Deadline() (next time.Time) {
-	for _, t := range [...]time.Time{
-		s.calls.timers.Deadline(), s.tables.Deadline(), s.fromSA.Deadline(), s.beatAt, s.lookDeadline(), s.publishDeadline(),
-	} {
-		next = timer.Earliest(next, t)
-	}
-	return next
+func (s *Server) Deadline() time.Time {
+	return timer.Earliest(s.calls.timers.Deadline(), s.tables.Deadline(), s.fromSA.Deadline(), s.beatAt, s.lookDeadline(), s.publishDeadline())
 }
 
 // NextMAD takes a MAD that waits to be sent to QP 1. One that cannot be sent may be dropped.
 func (s *Server) NextMAD() (sa.Outgoing, bool) {
-	if out, ok := s.out.pop(); ok {
+	if out, ok := s.out.TryPop(); ok {
 		return out, true
 	}
 	if _, m, ok := s.fromSA.NextMAD(); ok {

@@ -110,7 +110,7 @@ func (c *Client) giveUp(now time.Time, why error) {
 	c.err, c.rest = why, min(max(2*c.rest, firstRest), lastRest)
 	c.enter(resting, c.about(now, c.rest))
 	c.recall()
-	for key, ok := c.toGet.pop(); ok; key, ok = c.toGet.pop() {
+	for key, ok := c.toGet.TryPop(); ok; key, ok = c.toGet.TryPop() {
 		delete(c.wanted, key)
 		c.sa.Decline(now, key)
 	}

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/base/ring"
+
 	"github.com/ipoibd/ipoibd/fabric/internal/pathmad"
 	"github.com/ipoibd/ipoibd/fabric/internal/rmpp"
 	"github.com/ipoibd/ipoibd/fabric/mad"
@@ -41,7 +43,7 @@ type result struct {
 type upstream struct {
 	fromSA    *rmpp.Endpoint[verbs.LID]
 	waiters   map[question][]func(time.Time, result)
-	backlog   queue[question]
+	backlog   ring.Ring[question]
 	waiting   int
 	inFlight  int
 	saAnswers bool
@@ -64,7 +66,7 @@ func (s *Server) ask(now time.Time, q question, done func(time.Time, result)) {
 		return
 	}
 	if !s.asking(q) {
-		s.backlog = append(s.backlog, q)
+		s.backlog.Push(q)
 	}
 	s.waiters[q] = append(s.waiters[q], done)
 	s.waiting++
@@ -72,11 +74,8 @@ func (s *Server) ask(now time.Time, q question, done func(time.Time, result)) {
 }
 
 func (s *Server) askNext(now time.Time) {
-	for s.inFlight < queryWindow {
-		q, ok := s.backlog.pop()
-		if !ok {
-			return
-		}
+	for s.inFlight < queryWindow && s.backlog.Len() > 0 {
+		q := s.backlog.Pop()
 		if !s.saAnswers {
 			s.settle(now, q, result{status: samad.Busy})
 			continue
@@ -114,7 +113,7 @@ func (q question) read(m samad.Message) result {
 	}
 	paths, _ := pathmad.Paths(m)
 	paths = slices.DeleteFunc(paths, func(r samad.PathRecord) bool {
-		return r.SGID != q.source || !q.isRow() && r.DGID != q.dest || r.PKey.Full() != q.pkey || !isUnicast(r.SLID) || !isUnicast(r.DLID)
+		return r.SGID != q.source || !q.isRow() && r.DGID != q.dest || r.PKey.Full() != q.pkey || !r.SLID.IsUnicast() || !r.DLID.IsUnicast()
 	})
 	if len(paths) == 0 { // even a row has the path from a port to itself
 		return result{status: samad.NoResources}

@@ -61,7 +61,7 @@ func (i smInfo) Append(b []byte) []byte {
 
 func (s *Server) restartWatch(now time.Time) {
 	s.saAnswers, s.beatAt = false, time.Time{}
-	if s.self.Active && isUnicast(s.self.LID) && isUnicast(s.self.SMLID) {
+	if s.self.Active && s.self.LID.IsUnicast() && s.self.SMLID.IsUnicast() {
 		s.beatAt = now
 	}
 }

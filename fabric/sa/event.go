@@ -34,11 +34,6 @@ type Event struct {
 }
 
 // NextEvent takes the oldest event. None is ever dropped.
-func (c *Client) NextEvent() (Event, bool) {
-	if c.events.Len() == 0 {
-		return Event{}, false
-	}
-	return c.events.Pop(), true
-}
+func (c *Client) NextEvent() (Event, bool) { return c.events.TryPop() }
 
 func (c *Client) emit(e Event) { c.events.Push(e) }

@@ -46,7 +46,7 @@ func (g *group) ask(now time.Time, m samad.Message, answered func(time.Time, sam
 		message: m,
 		fits: func(data []byte) bool {
 			r, err := samad.ParseMember(data)
-			return m.Method == mad.MethodGetTable && len(data) == 0 || err == nil && r.MGID == g.mgid && isMulticast(r.MLID) && r.MTU.Valid()
+			return m.Method == mad.MethodGetTable && len(data) == 0 || err == nil && r.MGID == g.mgid && r.MLID.IsMulticast() && r.MTU.Valid()
 		},
 		answered: func(now time.Time, status samad.Status, data []byte) {
 			g.request = nil

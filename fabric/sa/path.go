@@ -118,7 +118,7 @@ func (p *cache) add(now time.Time, key PathKey) (*entry, error) {
 		return nil, ErrSilent
 	case !member:
 		return nil, errNoPartition
-	case key.DGID == verbs.GID{} || key.DGID[0] == 0xff || key.DLID != 0 && !isUnicast(key.DLID):
+	case key.DGID == verbs.GID{} || key.DGID[0] == 0xff || key.DLID != 0 && !key.DLID.IsUnicast():
 		return nil, ErrNoPath
 	case len(p.entries) >= c.cfg.maxPaths && !p.evict(now):
 		return nil, ErrLimit
@@ -216,7 +216,7 @@ func (p *cache) querySA(now time.Time, e *entry) {
 // subnet's own prefix in the place of a link-local one.
 func answers(r samad.PathRecord, key PathKey) bool {
 	return [8]byte(r.DGID[8:]) == [8]byte(key.DGID[8:]) && r.PKey.Full() == key.PKey &&
-		isUnicast(r.DLID) && isUnicast(r.SLID) && (key.DLID == 0 || key.DLID == r.DLID) && r.MTU.Valid()
+		r.DLID.IsUnicast() && r.SLID.IsUnicast() && (key.DLID == 0 || key.DLID == r.DLID) && r.MTU.Valid()
 }
 
 func (p *cache) endQuery(e *entry) {

@@ -48,7 +48,7 @@ func (c *Client) Reregister(now time.Time) {
 
 // managed reports whether there is an SA to talk to.
 func (c *Client) managed() bool {
-	return c.port.Active && isUnicast(c.port.LID) && isUnicast(c.port.SMLID)
+	return c.port.Active && c.port.LID.IsUnicast() && c.port.SMLID.IsUnicast()
 }
 
 // pkey returns the table's key for a partition: the full member's if it has both.
@@ -68,9 +68,3 @@ func (c *Client) pathToSA() verbs.Path {
 	}
 	return verbs.Path{DLID: c.port.SMLID, SLID: c.port.LID, SL: c.port.SMSL, PKey: key, MTU: verbs.MTU256}
 }
-
-const firstMulticastLID = 0xc000
-
-func isUnicast(lid verbs.LID) bool { return lid != 0 && lid < firstMulticastLID }
-
-func isMulticast(lid verbs.LID) bool { return lid >= firstMulticastLID && lid != verbs.PermissiveLID }

@@ -172,7 +172,7 @@ func FuzzReceive(f *testing.F) {
 			t.Fatal(err)
 		}
 		r.checkBounds()
-		if p, err := r.path(peer(1)); err == nil && (!isUnicast(p.DLID) || !p.MTU.Valid() || p.MTU > r.port.MTU) {
+		if p, err := r.path(peer(1)); err == nil && (!p.DLID.IsUnicast() || !p.MTU.Valid() || p.MTU > r.port.MTU) {
 			t.Fatalf("took %+v", p)
 		}
 		r.run(time.Minute)

@@ -157,12 +157,7 @@ func (c *Client) Deadline() time.Time {
 
 // NextMAD takes the oldest MAD that waits to be sent. One that cannot be sent may
 // be dropped, as the client itself does when 1024 wait: retries make up for it.
-func (c *Client) NextMAD() (Outgoing, bool) {
-	if c.outbox.Len() == 0 {
-		return Outgoing{}, false
-	}
-	return c.outbox.Pop(), true
-}
+func (c *Client) NextMAD() (Outgoing, bool) { return c.outbox.TryPop() }
 
 // Status describes the client.
 func (c *Client) Status() Status {

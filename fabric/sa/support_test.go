@@ -86,7 +86,7 @@ type model struct {
 
 func (s *model) create(mgid verbs.GID, mtu verbs.MTU) {
 	s.mlids++
-	s.groups[mgid] = &samad.MemberRecord{MGID: mgid, MLID: firstMulticastLID + s.mlids, QKey: 0xb1b, MTU: mtu, Rate: 3, SL: 1}
+	s.groups[mgid] = &samad.MemberRecord{MGID: mgid, MLID: 0xc000 + s.mlids, QKey: 0xb1b, MTU: mtu, Rate: 3, SL: 1}
 }
 
 func (s *model) restart() {

@@ -177,3 +177,12 @@ func (l *link) Close() error {
 	l.bell = -1
 	return unix.Close(bell)
 }
+
+// A cable takes packets one by one, and refuses none.
+
+func (l *link) SendAlone(dst netip.Addr, h *roce.Header, payload []byte) { l.Send(dst, h, payload) }
+
+func (*link) Connect(verbs.QPN) error { return nil }
+func (*link) Bundled() bool           { return false }
+func (*link) TooLarge(netip.Addr) int { return 0 }
+func (*link) OffloadError() error     { return nil }

@@ -218,13 +218,13 @@ func (l *Link) Send(dst netip.Addr, h *roce.Header, payload []byte) {
 	l.outgoing, l.runOpen = append(l.outgoing, []underlay.Packet{p}), true
 }
 
-// Connect implements [underlay.IP].
+// Connect implements [underlay.Link].
 func (*Link) Connect(verbs.QPN) error { return nil }
 
-// Bundled implements [underlay.IP].
+// Bundled implements [underlay.Link].
 func (l *Link) Bundled() bool { return len(l.outgoing[len(l.outgoing)-1]) > 1 }
 
-// SendAlone implements [underlay.IP].
+// SendAlone implements [underlay.Link].
 func (l *Link) SendAlone(dst netip.Addr, h *roce.Header, payload []byte) {
 	l.runOpen = false
 	l.Send(dst, h, payload)
@@ -245,13 +245,13 @@ func (l *Link) Flush(now time.Time) {
 	l.outgoing, l.runOpen = nil, false
 }
 
-// TooLarge implements [underlay.IP].
+// TooLarge implements [underlay.Link].
 func (l *Link) TooLarge(dst netip.Addr) int {
 	defer delete(l.tooLarge, dst)
 	return l.tooLarge[dst]
 }
 
-// OffloadError implements [underlay.IP].
+// OffloadError implements [underlay.Link].
 func (*Link) OffloadError() error { return nil }
 
 // Receive implements [underlay.Link].

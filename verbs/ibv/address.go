@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"unsafe"
 
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -123,9 +124,5 @@ func holdsIPv4(grh *[verbs.GRHLen]byte) bool {
 		return true
 	}
 	header := grh[20:]
-	var sum uint32
-	for i := 0; i < len(header); i += 2 {
-		sum += uint32(binary.BigEndian.Uint16(header[i:]))
-	}
-	return header[0] == 0x45 && sum%0xffff == 0
+	return header[0] == 0x45 && packet.Checksum(header) == 0
 }

@@ -41,17 +41,22 @@ func (d *device) OpenAgent(c verbs.AgentConfig) (verbs.UD, error) {
 		return nil, err
 	}
 	defer d.leave()
-	if err := thisHost.umad(d.info).Err; err != nil {
-		return nil, fmt.Errorf("%w: %w", umad.ErrUnavailable, err)
-	}
-	agent, err := umad.Open(umad.Config{
-		Device: d.info.Device, Port: d.info.Number, Class: c.Class, Version: c.Version, OUI: c.OUI, Methods: c.Methods, Timeout: c.Window,
-	})
-	if errors.Is(err, umad.ErrInUse) {
-		err = fmt.Errorf("%s: %w", d.port.Name, verbs.ErrGSIBusy)
-	}
+	agent, err := d.openUMAD(umad.Config{Class: c.Class, Version: c.Version, OUI: c.OUI, Methods: c.Methods, Timeout: c.Window})
 	if err != nil {
 		return nil, err
 	}
 	return d.addGSI(verbs.QPN(c.Class)<<24|verbs.GSIQPN, agent, agent, c.Depth, c.Depth), nil
+}
+
+// openUMAD registers an agent on the device's port.
+func (d *device) openUMAD(c umad.Config) (*umad.Agent, error) {
+	if err := thisHost.umad(d.info).Err; err != nil {
+		return nil, fmt.Errorf("%w: %w", umad.ErrUnavailable, err)
+	}
+	c.Device, c.Port = d.info.Device, d.info.Number
+	agent, err := umad.Open(c)
+	if errors.Is(err, umad.ErrInUse) {
+		err = fmt.Errorf("%s: %w", d.port.Name, verbs.ErrGSIBusy)
+	}
+	return agent, err
 }

@@ -35,6 +35,20 @@ func (h host) isIPoIB(name string) bool {
 	return kind == unix.ARPHRD_INFINIBAND
 }
 
+// Locate returns the port that Open would open, and the entry of its GID table that it would
+// take. It needs no library. If only the entry is lacking, it returns the port with the error.
+func Locate(c Config) (PortInfo, GIDEntry, error) { return thisHost.locate(c) }
+
+func (h host) locate(c Config) (PortInfo, GIDEntry, error) {
+	p, err := h.choosePort(c.Device)
+	if err != nil {
+		return PortInfo{}, GIDEntry{}, err
+	}
+	p.GIDs = h.port(p).gids()
+	gid, err := chooseGID(p, c.GIDIndex, interfaceAddrs)
+	return p, gid, err
+}
+
 // choosePort returns the one active port that name stands for, or the one port
 // that it names on InfiniBand.
 func (h host) choosePort(name string) (PortInfo, error) {

@@ -113,16 +113,14 @@ type common struct {
 func Open(c Config) (verbs.Device, error) { return thisHost.open(c) }
 
 func (h host) open(c Config) (verbs.Device, error) {
-	info, err := h.choosePort(c.Device)
+	info, gid, err := h.locate(c)
 	if err != nil {
 		return nil, err
 	}
-	d := &device{common: &common{}, info: info, sysfs: h.port(info), rxe: h.isRXE(info)}
-	d.info.GIDs, d.counters = d.sysfs.gids(), findCounters(d.sysfs)
+	d := &device{common: &common{}, info: info, gid: gid, sysfs: h.port(info), rxe: h.isRXE(info)}
+	d.counters = findCounters(d.sysfs)
 	d.lid.Store(uint32(info.LID))
-	if d.gid, err = chooseGID(d.info, c.GIDIndex, interfaceAddrs); err != nil {
-		return nil, err
-	}
+
 	if d.home, err = namespace.Current(); err != nil {
 		return nil, err
 	}
@@ -295,8 +293,10 @@ func (d *device) Close() error {
 		destroy(lib.destroyChannel, "the completion channel", d.channel),
 		destroy(lib.deallocPD, "the protection domain", d.pd),
 		destroy(lib.closeDevice, "the device", d.context),
-		d.mailbox.close(),
 	)
+	if d.mailbox.bell != nil {
+		d.mailbox.bell.Close()
+	}
 	if d.scratchPages != nil {
 		errs = append(errs, unix.Munmap(d.scratchPages))
 	}

@@ -62,22 +62,15 @@ func (d *device) OpenGSI(sendDepth, recvDepth int) (verbs.UD, error) {
 	if d.sysfs.kernelCM() {
 		return nil, fmt.Errorf("%s: %w, the kernel's ib_cm", d.port.Name, verbs.ErrGSIBusy)
 	}
-	if err := thisHost.umad(d.info).Err; err != nil {
-		return nil, fmt.Errorf("%w: %w", umad.ErrUnavailable, err)
-	}
-
-	config := umad.Config{Device: d.info.Device, Port: d.info.Number, Class: cmClass, Version: cmVersion}
-	sender, err := umad.Open(config)
+	config := umad.Config{Class: cmClass, Version: cmVersion}
+	sender, err := d.openUMAD(config)
 	if err != nil {
 		return nil, err
 	}
 	config.Methods = []uint8{methodSend}
-	receiver, err := umad.Open(config)
+	receiver, err := d.openUMAD(config)
 	if err != nil {
 		_ = sender.Close()
-		if errors.Is(err, umad.ErrInUse) {
-			err = fmt.Errorf("%s: %w", d.port.Name, verbs.ErrGSIBusy)
-		}
 		return nil, err
 	}
 	return d.addGSI(verbs.GSIQPN, receiver, sender, sendDepth, recvDepth), nil

@@ -75,13 +75,13 @@ func (d *device) startLoop() (err error) {
 	}
 	d.scratch = (*scratch)(unsafe.Pointer(&d.scratchPages[0]))
 	d.senders = map[verbs.QPN]*sendQueue{}
-	if err := d.mailbox.start(); err != nil {
+	if d.mailbox.bell, err = poll.NewBell(); err != nil {
 		return err
 	}
 	for i, fd := range [...]int32{
 		fdChannel: dl.Pointer[cChannel](d.channel).fd,
 		fdAsync:   d.ops.asyncFD,
-		fdMailbox: int32(d.mailbox.bell),
+		fdMailbox: d.mailbox.bell.FD(),
 	} {
 		if err := unix.SetNonblock(int(fd), true); err != nil {
 			return os.NewSyscallError("fcntl", err)

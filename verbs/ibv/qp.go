@@ -36,23 +36,37 @@ func (d *device) createQP(init cQPInitAttr, depth int, pkey verbs.PKey, qkey ver
 	if err != nil {
 		return queuePair{}, fmt.Errorf("%s: %w", d.port.Name, err)
 	}
-	q := queuePair{sendQueue{dev: d, ring: make([]send, depth)}, int(init.maxSendWR+init.maxRecvWR) - depth}
-	if err := d.room.take(1, q.entries); err != nil {
-		return queuePair{}, fmt.Errorf("%s: %w", d.port.Name, err)
-	}
-
-	mask := uintptr(attrPKeyIndex | attrPort | attrAccessFlags)
-	if init.qpType == qpTypeUD {
-		mask = attrPKeyIndex | attrPort | attrQKey
-	}
-	if err = q.create(init); err == nil {
-		err = q.modify(cQPAttr{state: stateInit, pkeyIndex: pkeyIndex, port: uint8(d.info.Number), qkey: qkey}, mask)
-	}
+	q, err := d.reserveQP(init, depth)
 	if err != nil {
+		return queuePair{}, err
+	}
+	mask := uintptr(attrAccessFlags)
+	if init.qpType == qpTypeUD {
+		mask = attrQKey
+	}
+	if err := q.toInit(pkeyIndex, qkey, mask); err != nil {
 		q.discard()
 		return queuePair{}, err
 	}
 	return q, nil
+}
+
+// reserveQP is createQP as far as the Reset state.
+func (d *device) reserveQP(init cQPInitAttr, depth int) (queuePair, error) {
+	q := queuePair{sendQueue{dev: d, ring: make([]send, depth)}, int(init.maxSendWR+init.maxRecvWR) - depth}
+	if err := d.room.take(1, q.entries); err != nil {
+		return queuePair{}, fmt.Errorf("%s: %w", d.port.Name, err)
+	}
+	if err := q.create(init); err != nil {
+		q.discard()
+		return queuePair{}, err
+	}
+	return q, nil
+}
+
+// toInit moves the QP from Reset to Init. mask is attrQKey for UD, and attrAccessFlags for RC.
+func (q *queuePair) toInit(pkeyIndex uint16, qkey verbs.QKey, mask uintptr) error {
+	return q.modify(cQPAttr{state: stateInit, pkeyIndex: pkeyIndex, port: uint8(q.dev.info.Number), qkey: qkey}, attrPKeyIndex|attrPort|mask)
 }
 
 func (q *queuePair) create(init cQPInitAttr) (err error) {

@@ -43,7 +43,7 @@ func (q *rc) recoverBuffer() error {
 	if err := q.modify(cQPAttr{state: stateReset}, 0); err != nil {
 		return err
 	}
-	if err := q.modify(cQPAttr{state: stateInit, port: uint8(d.info.Number)}, attrPKeyIndex|attrPort|attrAccessFlags); err != nil {
+	if err := q.toInit(0, 0, attrAccessFlags); err != nil {
 		return err
 	}
 	self := verbs.Path{DGID: d.port.GID, MTU: verbs.MTU256}

@@ -1,14 +1,12 @@
 package ibv
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"os"
 	"sync"
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
+	"github.com/ipoibd/ipoibd/internal/sys/poll"
 )
 
 // This file holds all that the owner shares with other goroutines.
@@ -86,30 +84,22 @@ func (b *budget) give(qps, entries int) {
 // mailbox lets a background goroutine hand the end of its job to the owner. It
 // holds at most one letter for each closing QP and each MAD being sent.
 type mailbox struct {
-	bell    int // an eventfd, readable while there may be letters
-	open    bool
+	bell    *poll.Bell
 	mu      sync.Mutex
 	letters []func()
-}
-
-func (m *mailbox) start() (err error) {
-	m.bell, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
-	m.open = err == nil
-	return os.NewSyscallError("eventfd", err)
 }
 
 func (m *mailbox) send(letter func()) {
 	m.mu.Lock()
 	m.letters = append(m.letters, letter)
 	m.mu.Unlock()
-	_, _ = unix.Write(m.bell, binary.NativeEndian.AppendUint64(nil, 1))
+	m.bell.Ring()
 }
 
 // deliver runs the letters in order. It silences the bell first, so that one
 // that comes meanwhile rings it again.
 func (m *mailbox) deliver() {
-	var count [8]byte
-	_, _ = unix.Read(m.bell, count[:])
+	m.bell.Answer()
 	m.mu.Lock()
 	letters := m.letters
 	m.letters = nil
@@ -117,11 +107,4 @@ func (m *mailbox) deliver() {
 	for _, letter := range letters {
 		letter()
 	}
-}
-
-func (m *mailbox) close() error {
-	if !m.open {
-		return nil
-	}
-	return os.NewSyscallError("close", unix.Close(m.bell))
 }

@@ -42,12 +42,8 @@ func (d *device) ReserveUD(sendDepth, recvDepth int) (verbs.ReservedUD, error) {
 		return nil, err
 	}
 	defer d.leave()
-	qp := queuePair{sendQueue{dev: d, ring: make([]send, sendDepth)}, recvDepth}
-	if err := d.room.take(1, qp.entries); err != nil {
-		return nil, fmt.Errorf("%s: %w", d.port.Name, err)
-	}
-	if err := qp.create(cQPInitAttr{qpType: qpTypeUD, maxSendWR: uint32(sendDepth), maxRecvWR: uint32(recvDepth), maxRecvSGE: 1}); err != nil {
-		qp.discard()
+	qp, err := d.reserveQP(cQPInitAttr{qpType: qpTypeUD, maxSendWR: uint32(sendDepth), maxRecvWR: uint32(recvDepth), maxRecvSGE: 1}, sendDepth)
+	if err != nil {
 		return nil, err
 	}
 	return d.addUD(qp, recvDepth), nil
@@ -67,7 +63,7 @@ func (q *ud) Bind(pkey verbs.PKey, qkey verbs.QKey) error {
 	if err := q.modify(cQPAttr{state: stateReset}, 0); err != nil {
 		return err
 	}
-	if err := q.modify(cQPAttr{state: stateInit, pkeyIndex: index, port: uint8(d.info.Number), qkey: qkey}, attrPKeyIndex|attrPort|attrQKey); err != nil {
+	if err := q.toInit(index, qkey, attrQKey); err != nil {
 		return err
 	}
 	return q.makeDatagramsReady()

@@ -155,7 +155,7 @@ func New(link underlay.Link, peers []netip.Addr, seed uint64) (*Device, error) {
 func newEngine(link underlay.Link, seed uint64, index int) *Device {
 	random := rand.New(rand.NewPCG(seed, uint64(index)))
 	return &Device{
-		seed: seed, link: newLoopLink(link, index), random: random,
+		seed: seed, link: &loopLink{Link: link, self: link.Endpoint().Addr, index: index}, random: random,
 		rcs: map[verbs.QPN]*rc{}, nextQPN: verbs.QPN(random.Uint32()), regions: map[uint32]*region{},
 	}
 }
@@ -191,7 +191,7 @@ func (d *Device) Deadline() time.Time {
 			return poll.Now
 		}
 	}
-	next := timer.Earliest(timer.Earliest(d.timers.Deadline(), d.paced.Deadline()), d.trimAt)
+	next := timer.Earliest(d.timers.Deadline(), d.paced.Deadline(), d.trimAt)
 	for _, q := range d.acking {
 		next = timer.Earliest(next, q.ackAt)
 	}

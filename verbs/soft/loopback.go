@@ -7,7 +7,6 @@ import (
 	"github.com/ipoibd/ipoibd/internal/base/ring"
 	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 	"github.com/ipoibd/ipoibd/internal/wire/roce"
-	"github.com/ipoibd/ipoibd/verbs"
 )
 
 // loopLink keeps packets for the engine's own QPs off the network, as a card
@@ -15,7 +14,6 @@ import (
 // queues bound what it holds.
 type loopLink struct {
 	underlay.Link
-	ip      underlay.IP
 	self    netip.Addr
 	index   int // of the queue
 	data    []byte
@@ -27,33 +25,13 @@ type loopLink struct {
 	retryAt time.Time
 }
 
-func newLoopLink(link underlay.Link, index int) *loopLink {
-	ip, ok := link.(underlay.IP)
-	if !ok {
-		ip = notIP{link}
-	}
-	return &loopLink{Link: link, ip: ip, self: link.Endpoint().Addr, index: index}
-}
-
-// notIP is a link that sends packets one by one, and refuses none.
-type notIP struct{ link underlay.Link }
-
-func (n notIP) SendAlone(dst netip.Addr, h *roce.Header, payload []byte) {
-	n.link.Send(dst, h, payload)
-}
-
-func (notIP) Connect(verbs.QPN) error { return nil }
-func (notIP) Bundled() bool           { return false }
-func (notIP) TooLarge(netip.Addr) int { return 0 }
-func (notIP) OffloadError() error     { return nil }
-
 func (l *loopLink) pending() bool { return l.lengths.Len() > 0 }
 
 // Send reports whether the packet shares a segmented send with the one before.
 func (l *loopLink) Send(dst netip.Addr, h *roce.Header, payload []byte) (bundled bool) {
 	if dst != l.self && (l.singly == nil || !l.singly[dst]) {
 		l.Link.Send(dst, h, payload)
-		return l.ip.Bundled()
+		return l.Bundled()
 	}
 	l.SendAlone(dst, h, payload)
 	return false
@@ -61,7 +39,7 @@ func (l *loopLink) Send(dst netip.Addr, h *roce.Header, payload []byte) (bundled
 
 func (l *loopLink) SendAlone(dst netip.Addr, h *roce.Header, payload []byte) {
 	if dst != l.self || roce.QueueOf(h.DestQPN) != l.index {
-		l.ip.SendAlone(dst, h, payload)
+		l.Link.SendAlone(dst, h, payload)
 		return
 	}
 	start := len(l.data)

@@ -72,7 +72,7 @@ func (q *rc) Connect(p verbs.RCParams) error {
 	case p.Path.MTU > port.MTU:
 		return fmt.Errorf("path MTU %v is above the port's, %v", p.Path.MTU, port.MTU)
 	}
-	if err := q.device.link.ip.Connect(p.RemoteQPN); err != nil {
+	if err := q.device.link.Connect(p.RemoteQPN); err != nil {
 		return err
 	}
 	q.state, q.params, q.peer, q.mtu = connected, p, p.Path.DGID.Addr(), p.Path.MTU.Bytes()

@@ -43,7 +43,7 @@ func (q *rc) Advice() *advice.Finding {
 		q.watch.finding = nil
 		return f
 	}
-	if err := q.device.link.ip.OffloadError(); err != nil {
+	if err := q.device.link.OffloadError(); err != nil {
 		return &advice.Finding{Text: fmt.Sprintf("the kernel refuses UDP segmentation on %s (%v), so packets are sent one by one, "+
 			"which is slower: see whether `ethtool -k` shows tx-checksumming off, or IPsec is in the way", q.device.port.Name, err)}
 	}
@@ -110,7 +110,7 @@ func (q *rc) judgeSize() {
 // refusedByKernel is called at each timeout, and reports whether the oldest packet
 // cannot leave this host. What the first timeout learns may be stale, and is not used.
 func (q *rc) refusedByKernel() bool {
-	refused, size := q.device.link.ip.TooLarge(q.peer), int(q.flight.At(0).size)
+	refused, size := q.device.link.TooLarge(q.peer), int(q.flight.At(0).size)
 	if refused == 0 || size < refused || size <= verbs.MTU256.Bytes() || q.clock.misses == 0 && q.retries > 0 {
 		return false
 	}

@@ -63,7 +63,7 @@ func (m *Manager) Dial(now time.Time, d Dial) (*Conn, error) {
 	if err := d.validate(); err != nil {
 		return nil, err
 	}
-	if m.dialled >= m.cfg.MaxConns || len(m.events) >= maxBacklog {
+	if m.dialled >= m.cfg.MaxConns || m.events.Len() >= maxBacklog {
 		return nil, ErrLimit
 	}
 	m.dialled++
@@ -174,10 +174,10 @@ func (m *Manager) replied(now time.Time, c *Conn, from Route, msg *rep) {
 	m.byQP[c.remoteQP()] = c
 	c.left, c.giveUp = 0, now.Add(halfOpenLimit)
 	m.timers.Set(&c.timer, c.giveUp)
-	m.events.push(Event{Kind: Replied, Conn: c})
+	m.events.Push(Event{Kind: Replied, Conn: c})
 }
 
-// Confirm answers a Replied event with an RTU, which establishes c.
+// Confirm answers a Replied event with an RTU, which establishes c. Its QP may send at once.
 func (m *Manager) Confirm(now time.Time, c *Conn) {
 	if c.state != repReceived {
 		return

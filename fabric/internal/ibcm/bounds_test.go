@@ -62,8 +62,8 @@ func TestUndrainedQueues(t *testing.T) {
 			must(t, b.hear(1, &rej{commIDs: commIDs{local: commID(10 + qpn)}, objection: object(ReasonTimeout, 0, 0, 0, 0, 0, 0, 0, 1)}))
 		}
 	}
-	equal(t, "events", len(b.events), maxBacklog)
-	equal(t, "MADs", len(b.outgoing), maxOutgoing)
+	equal(t, "events", b.events.Len(), maxBacklog)
+	equal(t, "MADs", b.outgoing.Len(), maxOutgoing)
 }
 
 func TestEndedBound(t *testing.T) {

@@ -140,14 +140,14 @@ func (m *Manager) onMRA(now time.Time, from Route, msg *mra) error {
 func (m *Manager) establish(now time.Time, c *Conn) {
 	if c.state == repSent {
 		m.halfOpen--
-		m.events.push(Event{Kind: Established, Conn: c})
+		m.events.Push(Event{Kind: Established, Conn: c})
 	}
 	c.state, c.seen, c.giveUp = established, now, time.Time{}
 	m.timers.Set(&c.timer, m.idleAt(c))
 }
 
 // Seen notes that c has carried data, which on an accepted connection stands in
-// for the RTU. It moves no timer: the idle timer looks when it expires.
+// for the RTU. It is cheap enough to call for every message: the idle timer looks when it expires.
 func (m *Manager) Seen(now time.Time, c *Conn) {
 	c.seen = now
 	if c.state == repSent {

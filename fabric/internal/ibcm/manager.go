@@ -9,6 +9,8 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/base/ring"
+
 	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -126,9 +128,9 @@ type Manager struct {
 	dialled, accepted, halfOpen, ended int
 
 	timers   timer.Heap[*Conn]
-	outgoing queue[Outgoing]
+	outgoing ring.Ring[Outgoing]
 	ending   bool // the caller is ending a connection, so what is sent is Final
-	events   queue[Event]
+	events   ring.Ring[Event]
 }
 
 type remoteID struct {
@@ -161,8 +163,8 @@ func New(cfg Config) *Manager {
 	}
 }
 
-// Receive handles one MAD, and keeps no reference to it. It may have answered
-// even when it returns an error.
+// Receive handles one MAD, and keeps no reference to it. An error is
+// [ErrMalformed], [ErrStray] or [ErrLimit]; there may be an answer to send even so.
 func (m *Manager) Receive(now time.Time, from Route, payload []byte) error {
 	tid, msg, err := decode(payload)
 	switch msg := msg.(type) {
@@ -190,30 +192,27 @@ func (m *Manager) Deadline() time.Time { return m.timers.Deadline() }
 
 // Tick runs the timers that are due.
 func (m *Manager) Tick(now time.Time) {
-	for {
-		c, ok := m.timers.Expired(now)
-		if !ok {
-			return
-		}
+	for c, ok := m.timers.Expired(now); ok; c, ok = m.timers.Expired(now) {
 		m.expire(now, c)
 	}
 }
 
-// NextMAD takes the oldest MAD that waits to be sent.
-func (m *Manager) NextMAD() (Outgoing, bool) { return m.outgoing.pop() }
+// NextMAD takes the oldest MAD that waits to be sent. One that cannot be sent may
+// be dropped unless it is Final, as the manager itself does when 1024 wait: retries make up for it.
+func (m *Manager) NextMAD() (Outgoing, bool) { return m.outgoing.TryPop() }
 
 // NextEvent takes the oldest event of a connection that the caller has not ended.
 func (m *Manager) NextEvent() (Event, bool) {
 	for {
-		if e, ok := m.events.pop(); !ok || !e.Conn.disowned {
+		if e, ok := m.events.TryPop(); !ok || !e.Conn.disowned {
 			return e, ok
 		}
 	}
 }
 
 func (m *Manager) send(to Route, datagram mad.MAD) {
-	if m.ending || len(m.outgoing) < maxOutgoing {
-		m.outgoing.push(Outgoing{to, datagram, m.ending})
+	if m.ending || m.outgoing.Len() < maxOutgoing {
+		m.outgoing.Push(Outgoing{to, datagram, m.ending})
 	}
 }
 

@@ -69,7 +69,7 @@ func (m *Manager) follow(c *Conn, o objection) bool {
 		usable = m.canReach(path.DGID) && (m.onRoCE() || o.reason == ReasonGID)
 	case ReasonLID:
 		field(ari, &path.DLID, 16)
-		usable = !m.onRoCE() && isUnicast(path.DLID)
+		usable = !m.onRoCE() && path.DLID.IsUnicast()
 	case ReasonSL:
 		field(ari, &path.SL, 4)
 	case ReasonTrafficClass:
@@ -121,7 +121,7 @@ func (m *Manager) redirect(ari *cursor, path *verbs.Path, route *Route) bool {
 	} else {
 		path.DLID = to.DLID
 	}
-	return (m.onRoCE() || isUnicast(to.DLID)) && route.Via == verbs.GSIQPN && m.canReach(path.DGID) && pkey.Full() == path.PKey.Full() &&
+	return (m.onRoCE() || to.DLID.IsUnicast()) && route.Via == verbs.GSIQPN && m.canReach(path.DGID) && pkey.Full() == path.PKey.Full() &&
 		(route.QPN == verbs.GSIQPN || isOrdinary(route.QPN))
 }
 
@@ -129,11 +129,6 @@ func (m *Manager) redirect(ari *cursor, path *verbs.Path, route *Route) bool {
 func (m *Manager) canReach(gid verbs.GID) bool {
 	a, own := gid.Addr(), m.cfg.Port.GID.Addr()
 	return (a.IsGlobalUnicast() || a.IsLinkLocalUnicast()) && a.Is4() == own.Is4() && a != own
-}
-
-func isUnicast(lid verbs.LID) bool {
-	const firstMulticast = 0xc000
-	return lid != 0 && lid < firstMulticast
 }
 
 // lesson is what a peer's REJs have taught. It holds the objections rather than

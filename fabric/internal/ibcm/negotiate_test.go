@@ -4,6 +4,8 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/ipoibd/ipoibd/internal/base/ring"
+
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -74,7 +76,7 @@ func TestSuggestions(t *testing.T) {
 			route, firstID := routeTo(2), want.localID
 			c.change(want, &route)
 			for range 2 { // the second round, then a new dial
-				equal(t, "route", a.outgoing[0].Route, route)
+				equal(t, "route", a.outgoing.At(0).Route, route)
 				got := said[*req](a)
 				equal(t, "ID reused", got.localID == firstID, false)
 				want.localID, want.psn = got.localID, got.psn
@@ -101,7 +103,7 @@ func TestLessonsFade(t *testing.T) {
 	a.objectTo(object(ReasonMTU, 0x30))
 	a.objectTo(object(ReasonRedirectPort, gidBytes(3)...))
 	a.runOut()
-	a.outgoing = nil
+	a.outgoing = ring.Ring[Outgoing]{}
 
 	a.dial(dialTo(2, 10))
 	msg := said[*req](a)

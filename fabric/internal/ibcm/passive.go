@@ -65,7 +65,7 @@ func (m *Manager) onREQ(now time.Time, from Route, tid uint64, msg *req) error {
 	m.accepted++
 	m.halfOpen++
 	m.timers.Set(&c.timer, c.giveUp)
-	m.events.push(Event{Kind: Requested, Conn: c})
+	m.events.Push(Event{Kind: Requested, Conn: c})
 	return nil
 }
 
@@ -106,7 +106,7 @@ func (m *Manager) admit(now time.Time, from Route, msg *req) (Terms, objection, 
 	}
 	peer := peerKey{msg.primary.localGID, terms.PKey.Full()}
 	kept := len(m.byPeer[peer]) < keptPlaces && m.cfg.Familiar != nil && m.cfg.Familiar(peer.gid)
-	if len(m.events) >= maxBacklog || !kept && (m.halfOpen >= maxHalfOpen || !m.makeRoom(now, peer) || m.accepted >= m.cfg.MaxConns) {
+	if m.events.Len() >= maxBacklog || !kept && (m.halfOpen >= maxHalfOpen || !m.makeRoom(now, peer) || m.accepted >= m.cfg.MaxConns) {
 		return terms, object(ReasonNoResources), ErrLimit
 	}
 	return terms, objection{}, nil

@@ -251,9 +251,9 @@ func FuzzReceive(f *testing.F) {
 		must(t, u.hear(1, &rep{commIDs: commIDs{14, 5}, qpn: 14}))
 
 		for m := range slices.Chunk(run, mad.Len) {
-			before := len(u.outgoing)
+			before := u.outgoing.Len()
 			_ = u.Receive(u.now, routeTo(1), m) // any error is a fair answer to noise
-			if sent := len(u.outgoing) - before; sent > 2 {
+			if sent := u.outgoing.Len() - before; sent > 2 {
 				t.Fatalf("one MAD drew %d", sent)
 			}
 			u.takeEvents()

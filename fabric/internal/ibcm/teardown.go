@@ -16,12 +16,12 @@ func (m *Manager) Reject(now time.Time, c *Conn, reason Reason) {
 	m.ending = false
 }
 
-// Disconnect ends c, whatever its state. No event of c is delivered afterwards.
+// Disconnect ends c, whatever its state. No event of c is delivered afterwards, and its QP can be closed at once.
 func (m *Manager) Disconnect(now time.Time, c *Conn) { m.Reject(now, c, ReasonConsumer) }
 
 // evict ends a live connection on the manager's own account.
 func (m *Manager) evict(now time.Time, c *Conn, why Ending) {
-	m.events.push(Event{Closed, c, Cause{Ending: why}})
+	m.events.Push(Event{Closed, c, Cause{Ending: why}})
 	if why == Stale {
 		m.hangUp(now, c, ReasonStale)
 	} else {
@@ -129,7 +129,7 @@ func (m *Manager) close(now time.Time, c *Conn, cause Cause) {
 	if c.state == reqSent {
 		m.lessons.doubt(c.dial.lessonKey())
 	}
-	m.events.push(Event{Closed, c, cause})
+	m.events.Push(Event{Closed, c, cause})
 	m.retire(now, c)
 }
 

@@ -13,6 +13,8 @@ import (
 	"errors"
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/base/ring"
+
 	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
 )
@@ -70,7 +72,7 @@ type Endpoint[P comparable] struct {
 	timers    timer.Heap[*transfer[P]]
 	finished  []*transfer[P] // oldest first
 	ready     []*transfer[P] // with segments to send
-	controls  []control[P]
+	controls  ring.Ring[control[P]]
 }
 
 type control[P comparable] struct {
@@ -183,9 +185,7 @@ func (e *Endpoint[P]) Deadline() time.Time { return e.timers.Deadline() }
 
 // NextMAD takes a MAD that waits to be sent. Transfers take turns.
 func (e *Endpoint[P]) NextMAD() (to P, m mad.MAD, ok bool) {
-	if len(e.controls) > 0 {
-		c := e.controls[0]
-		e.controls = e.controls[1:]
+	if c, ok := e.controls.TryPop(); ok {
 		return c.to, c.mad, true
 	}
 	return e.nextSegment()
@@ -193,9 +193,9 @@ func (e *Endpoint[P]) NextMAD() (to P, m mad.MAD, ok bool) {
 
 // emit queues an ACK, STOP or ABORT. Timers make up for one that finds no room.
 func (e *Endpoint[P]) emit(to P, m mad.MAD, h header) {
-	if len(e.controls) < maxControls {
+	if e.controls.Len() < maxControls {
 		h.put(&m)
-		e.controls = append(e.controls, control[P]{to, m})
+		e.controls.Push(control[P]{to, m})
 	}
 }
 

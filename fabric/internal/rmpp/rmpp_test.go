@@ -193,8 +193,8 @@ func TestFinishedTransfersAreBounded(t *testing.T) {
 			t.Fatalf("got %d bytes, %v", len(got), err)
 		}
 	}
-	if len(e.transfers) != maxFinished || len(e.controls) != maxControls {
-		t.Errorf("holds %d transfers and %d ACKs", len(e.transfers), len(e.controls))
+	if len(e.transfers) != maxFinished || e.controls.Len() != maxControls {
+		t.Errorf("holds %d transfers and %d ACKs", len(e.transfers), e.controls.Len())
 	}
 	if e.Tick(start.Add(linger)); len(e.transfers) != 0 {
 		t.Errorf("holds %d transfers", len(e.transfers))

@@ -64,11 +64,11 @@ func checkWorkers(wants []*want) error {
 
 // openQueues gives the TAP a queue for each worker, or one where it cannot have more.
 func (a *attachment) openQueues() (queues []datapath.Queue, _ error) {
-	w, carrier := a.want, !a.made.NoCarrier
-	opened, err := a.tap.SetQueues(w.Interface.UsableWorkers(), carrier)
+	w := a.want
+	opened, err := a.tap.SetQueues(w.Interface.UsableWorkers())
 	if errors.Is(err, tuntap.ErrNoSteering) || err != nil && !w.workersGiven {
 		a.log.Info("running one worker", "reason", err)
-		opened, err = a.tap.SetQueues(1, carrier)
+		opened, err = a.tap.SetQueues(1)
 	}
 	for _, q := range opened {
 		queues = append(queues, q)

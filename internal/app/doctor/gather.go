@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"net"
+	"net/netip"
 	"os"
 	"slices"
 
@@ -104,7 +105,7 @@ func gatherEngine(name string) engineFacts {
 	if e.notFound != nil {
 		return e
 	}
-	if w, err := tuntap.Watch(e.endpoint.Index); err == nil {
+	if w, err := tuntap.WatchUnderlay(e.endpoint.Index, netip.Addr{}); err == nil {
 		link, _ := w.Next()
 		e.carrier = link.Carrier
 		w.Close()
@@ -131,7 +132,7 @@ func gatherEngine(name string) engineFacts {
 
 func gatherCard(name string) cardFacts {
 	c := cardFacts{name: name, library: ibv.CheckLibrary(), mostUsed: datapath.MaxMemory(datapath.Config{})}
-	c.port, c.gid, c.notFound = ibv.Find(name)
+	c.port, c.gid, c.notFound = ibv.Locate(ibv.Config{Device: name})
 	c.memory = ibv.CheckMemory(int(c.mostUsed))
 	var limit unix.Rlimit
 	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) // it fails only on a bad argument

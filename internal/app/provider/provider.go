@@ -45,8 +45,8 @@ type Place struct {
 // Locate returns the port that Open would open.
 func Locate(c Config) (Place, error) {
 	if ibv.IsDevice(c.Device) {
-		port, gid, err := ibv.Locate(ibv.Config{Device: c.Device, GIDIndex: c.GIDIndex})
-		return Place{verbs.IBV, port.Name(), gid, port.LinkLayer}, err
+		port, entry, err := ibv.Locate(ibv.Config{Device: c.Device, GIDIndex: c.GIDIndex})
+		return Place{verbs.IBV, port.Name(), entry.GID, port.LinkLayer}, err
 	}
 	endpoint, err := FindEndpoint(c.Device)
 	if err == nil && c.GIDIndex != nil {

@@ -47,6 +47,14 @@ func (r *Ring[T]) Pop() T {
 	return v
 }
 
+// TryPop removes the front item, if there is one.
+func (r *Ring[T]) TryPop() (v T, ok bool) {
+	if r.len == 0 {
+		return v, false
+	}
+	return r.Pop(), true
+}
+
 // PopBack removes the back item.
 func (r *Ring[T]) PopBack() T { return r.take(r.len - 1) }
 

@@ -56,12 +56,14 @@ func (h *Heap[T]) Expired(now time.Time) (owner T, ok bool) {
 	return t.Owner, true
 }
 
-// Earliest returns the earlier of two deadlines, of which the zero time is never.
-func Earliest(a, b time.Time) time.Time {
-	if a.IsZero() || !b.IsZero() && b.Before(a) {
-		return b
+// Earliest returns the earliest of some deadlines, of which the zero time is never.
+func Earliest(first time.Time, more ...time.Time) time.Time {
+	for _, t := range more {
+		if first.IsZero() || !t.IsZero() && t.Before(first) {
+			first = t
+		}
 	}
-	return a
+	return first
 }
 
 type byDeadline[T any] []*Timer[T]

@@ -13,14 +13,15 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
 	"reflect"
 	"sync"
 	"time"
 
-	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/internal/sys/namespace"
+	"github.com/ipoibd/ipoibd/internal/sys/nlevent"
 )
 
 const (
@@ -35,7 +36,7 @@ type Filter struct {
 	index func() int
 	log   *slog.Logger
 
-	events  *netlink.Conn
+	events  *os.File
 	changed chan struct{}
 	closed  chan struct{}
 	running sync.WaitGroup
@@ -50,14 +51,13 @@ type Filter struct {
 func Start(home *namespace.Namespace, index func() int, log *slog.Logger) (*Filter, error) {
 	f := &Filter{home: home, index: index, log: log, changed: make(chan struct{}, 1), closed: make(chan struct{})}
 	err := home.Do(func() (err error) {
-		f.events, err = netlink.Dial(unix.NETLINK_ROUTE, &netlink.Config{Groups: unix.RTMGRP_LINK | unix.RTMGRP_IPV4_IFADDR})
+		f.events, err = nlevent.Listen(f.changed, unix.NETLINK_ROUTE, unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_IFADDR)
 		return err
 	})
 	if err != nil {
 		return nil, fmt.Errorf("follow links and addresses: %w", err)
 	}
 	f.update()
-	f.running.Go(f.listen)
 	f.running.Go(f.follow)
 	return f, nil
 }
@@ -68,19 +68,6 @@ func (f *Filter) Close() {
 	_ = f.events.Close()
 	f.running.Wait()
 	f.remove()
-}
-
-// listen takes an event only as a reason to look again, so it loses nothing when the kernel drops some.
-func (f *Filter) listen() {
-	for {
-		if _, err := f.events.Receive(); err != nil && !errors.Is(err, unix.ENOBUFS) {
-			return
-		}
-		select {
-		case f.changed <- struct{}{}:
-		default: // a look is due already
-		}
-	}
 }
 
 func (f *Filter) follow() {

@@ -41,11 +41,9 @@ type Link interface {
 	// Drops counts what the link discarded.
 	Drops() drop.Counts
 	Close() error
-}
 
-// IP is what a [Link] on an IP network has besides, where packets leave in
-// segmented sends and routes differ in their MTU.
-type IP interface {
+	// The rest is for an IP network, where packets leave in segmented sends and routes differ in their MTU.
+
 	// Connect readies the source port of the packets for a remote RC QP.
 	Connect(remote verbs.QPN) error
 	// Bundled reports whether the last packet queued shares a segmented send with the one before.

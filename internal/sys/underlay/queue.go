@@ -23,7 +23,7 @@ func (u *UDP) OpenQueue(index int) (queue Link, err error) {
 	return queue, err
 }
 
-// Connect implements [IP]. Each pair of queues has a source port, because the receiver's
+// Connect implements [Link]. Each pair of queues has a source port, because the receiver's
 // kernel merges the packets of one port, and gives them all to the queue of the first.
 func (u *UDP) Connect(remote verbs.QPN) error {
 	to := roce.QueueOf(remote)

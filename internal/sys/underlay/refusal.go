@@ -21,13 +21,13 @@ type refusals struct {
 	offload  error
 }
 
-// TooLarge implements [IP].
+// TooLarge implements [Link].
 func (r *refusals) TooLarge(dst netip.Addr) int {
 	defer delete(r.tooLarge, dst)
 	return r.tooLarge[dst]
 }
 
-// OffloadError implements [IP].
+// OffloadError implements [Link].
 func (r *refusals) OffloadError() (err error) {
 	err, r.offload = r.offload, nil
 	return err

@@ -65,12 +65,12 @@ func (u *UDP) Send(dst netip.Addr, h *roce.Header, payload []byte) {
 	u.queue(dst, h, payload, !u.out.segment)
 }
 
-// SendAlone implements [IP].
+// SendAlone implements [Link].
 func (u *UDP) SendAlone(dst netip.Addr, h *roce.Header, payload []byte) {
 	u.queue(dst, h, payload, true)
 }
 
-// Bundled implements [IP].
+// Bundled implements [Link].
 func (u *UDP) Bundled() bool { return u.out.count > 0 && u.out.runs[u.out.count-1].packets > 1 }
 
 func (u *UDP) queue(dst netip.Addr, h *roce.Header, payload []byte, alone bool) {

@@ -24,6 +24,12 @@ const (
 	// packet is charged a little over twice its size, and the kernel credits what
 	// has been read a quarter of the buffer at a time.
 	bufferPerPayload = 4
+
+	// WantedBuffer is what net.core.rmem_max and wmem_max must allow, for a
+	// process without privilege to get all the socket memory that it asks for.
+	WantedBuffer = unicastBuffer
+	// FullBurst is the Burst of a UDP link that got it.
+	FullBurst = 2 * unicastBuffer / bufferPerPayload
 )
 
 // UDP is a [Link] on UDP sockets.
@@ -41,8 +47,6 @@ type UDP struct {
 	in           inbox
 	refusals
 }
-
-var _ IP = (*UDP)(nil)
 
 // Listen opens the RoCEv2 port on e, in the calling thread's namespace. With
 // offload, runs of packets cross the kernel as one (UDP GSO and GRO) where it can do that.

@@ -48,7 +48,7 @@ func (f *fragments) add(ip packet.IP) packet.IP {
 	whole := *p
 	*p = whole[:0]
 	be.PutUint16(whole[6:], 0)
-	sealHeader(whole, headerLen(whole))
+	whole.SetLength()
 	return whole
 }
 

@@ -218,11 +218,5 @@ func seal(ip packet.IP, m message) {
 		sum = math.MaxUint16 // since 0 says that there is none
 	}
 	be.PutUint16(udp[6:], sum)
-	sealHeader(ip, at)
-}
-
-func sealHeader(ip packet.IP, headerLen int) {
-	be.PutUint16(ip[2:], uint16(len(ip)))
-	be.PutUint16(ip[10:], 0)
-	be.PutUint16(ip[10:], packet.Checksum(ip[:headerLen]))
+	ip.SetLength()
 }

@@ -2,11 +2,8 @@ package packet
 
 import "errors"
 
-// Why a packet cannot be fragmented, besides ErrMalformed.
-var (
-	ErrDontFragment = errors.New("packet may not be fragmented")
-	ErrNoRoom       = errors.New("headers leave no room for data in a fragment")
-)
+// ErrNoRoom is why a packet cannot be fragmented, besides ErrMalformed.
+var ErrNoRoom = errors.New("headers leave no room for data in a fragment")
 
 // MayFragment reports whether a link should split p rather than answer with
 // TooBig. IPv4 says so itself. An IPv6 sender never goes below MinIPv6MTU, so
@@ -33,18 +30,9 @@ type Fragments struct {
 	next Protocol // what the fragment header announces
 }
 
-// Fragment splits p into packets of at most mtu bytes, if MayFragment allows.
-// id identifies the fragments where p has no identification of its own to use;
-// it should differ at each call. A packet that fits is yielded as it is.
-func (p IP) Fragment(mtu int, id uint32) (Fragments, error) {
-	if len(p) > mtu && !p.MayFragment() {
-		return Fragments{}, ErrDontFragment
-	}
-	return p.ForceFragment(mtu, id)
-}
-
-// ForceFragment is Fragment whatever MayFragment says. It is for a packet
-// whose sender cannot be told that it was too big, as with multicast.
+// ForceFragment splits p into packets of at most mtu bytes, whatever MayFragment says, as a
+// sender of multicast cannot be told that it was too big. id identifies the fragments where p has
+// no identification of its own to use; it should differ at each call. A packet that fits is yielded as it is.
 func (p IP) ForceFragment(mtu int, id uint32) (Fragments, error) {
 	if len(p) <= mtu {
 		return Fragments{data: p}, nil

@@ -123,7 +123,7 @@ func TestPacketThatFitsIsUntouched(t *testing.T) {
 	for _, s := range []spec{{src: host4, dst: peer4, flags: layers.IPv4DontFragment}, {src: host6, dst: peer6}} {
 		s.data = noise(2000)
 		ip := s.build(t)
-		f, err := ip.Fragment(len(ip), freshID)
+		f, err := ip.ForceFragment(len(ip), freshID)
 		must(t, err)
 		if got := collect(t, ip.Type(), f, len(ip)); len(got) != 1 || !bytes.Equal(got[0], ip) {
 			t.Errorf("%v: got %d pieces", s.src, len(got))
@@ -136,12 +136,13 @@ func TestWhatMayBeFragmented(t *testing.T) {
 		spec
 		mtu    int
 		damage func(packet.IP)
+		dont   bool
 		want   error
 	}{
 		"IPv4":               {spec: spec{src: host4, dst: peer4, data: noise(2000)}, mtu: 1020},
-		"IPv4 with DF":       {spec: spec{src: host4, dst: peer4, data: noise(2000), flags: layers.IPv4DontFragment}, mtu: 1020, want: packet.ErrDontFragment},
+		"IPv4 with DF":       {spec: spec{src: host4, dst: peer4, data: noise(2000), flags: layers.IPv4DontFragment}, mtu: 1020, dont: true},
 		"IPv6 of 1280":       {spec: spec{src: host6, dst: peer6, data: noise(1232)}, mtu: 1020},
-		"IPv6 of 1281":       {spec: spec{src: host6, dst: peer6, data: noise(1233)}, mtu: 1020, want: packet.ErrDontFragment},
+		"IPv6 of 1281":       {spec: spec{src: host6, dst: peer6, data: noise(1233)}, mtu: 1020, dont: true},
 		"no room in IPv4":    {spec: spec{src: host4, dst: peer4, data: noise(100)}, mtu: 27, want: packet.ErrNoRoom},
 		"no room in IPv6":    {spec: spec{src: host6, dst: peer6, data: noise(100)}, mtu: 55, want: packet.ErrNoRoom},
 		"past 64 KiB":        {spec: spec{src: host4, dst: peer4, data: noise(2000), offset: 8000}, mtu: 1020, want: packet.ErrMalformed},
@@ -153,7 +154,10 @@ func TestWhatMayBeFragmented(t *testing.T) {
 		if c.damage != nil {
 			c.damage(ip)
 		}
-		if f, err := ip.Fragment(c.mtu, freshID); !errors.Is(err, c.want) || f.More() != (c.want == nil) {
+		if ip.MayFragment() == c.dont {
+			t.Errorf("%s: MayFragment is %v", name, c.dont)
+		}
+		if f, err := ip.ForceFragment(c.mtu, freshID); !errors.Is(err, c.want) || f.More() != (c.want == nil) {
 			t.Errorf("%s: got %v, want %v", name, err, c.want)
 		}
 	}

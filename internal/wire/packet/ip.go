@@ -142,6 +142,16 @@ func (p IP) extensionLen(kind Protocol, offset int) (size int, ok bool) {
 	return size, offset+size <= len(p)
 }
 
+// SetLength writes len(p) into its header, and for IPv4 renews the header's checksum.
+func (p IP) SetLength() {
+	if !p.Is4() {
+		be.PutUint16(p[4:], uint16(len(p)-IPv6HeaderLen))
+		return
+	}
+	be.PutUint16(p[2:], uint16(len(p)))
+	setV4HeaderChecksum(p[:p.v4HeaderLen()])
+}
+
 // PutIPv6Header makes all of b one packet, by writing a header at its start.
 // The hop limit is 255, which shows the receiver that it crossed no router.
 func PutIPv6Header(b []byte, src, dst netip.Addr, next Protocol) IP {

@@ -74,12 +74,9 @@ func (u *Unfinished) Segment(buf []byte, n int) IP {
 	copy(s[u.Data:], u.IP[from:to])
 
 	if s.Is4() {
-		be.PutUint16(s[2:], uint16(len(s)))
 		be.PutUint16(s[4:], be.Uint16(s[4:])+uint16(n))
-		setV4HeaderChecksum(s[:s.v4HeaderLen()])
-	} else {
-		be.PutUint16(s[4:], uint16(len(s)-IPv6HeaderLen))
 	}
+	s.SetLength()
 	tcp := s[u.Header:]
 	be.PutUint32(tcp[4:], be.Uint32(tcp[4:])+uint32(from-u.Data))
 	if n > 0 {
