@@ -51,7 +51,7 @@ func ParseMTU(text string) (MTU, error) {
 // value is not valid: a forgotten field cannot turn into 655 ms.
 type RNRTimer uint8
 
-const longestRNRTimer RNRTimer = 32
+const maxRNRTimer RNRTimer = 32
 
 // RNRTimerFromCode returns the timer for the low five bits of code.
 func RNRTimerFromCode(code uint8) RNRTimer { return RNRTimer((code-1)&31 + 1) }
@@ -60,7 +60,7 @@ func RNRTimerFromCode(code uint8) RNRTimer { return RNRTimer((code-1)&31 + 1) }
 func (t RNRTimer) Code() uint8 { return uint8(t) & 31 }
 
 // Valid reports whether t is set.
-func (t RNRTimer) Valid() bool { return t >= 1 && t <= longestRNRTimer }
+func (t RNRTimer) Valid() bool { return t >= 1 && t <= maxRNRTimer }
 
 // Duration returns the wait. In units of 10 µs the series runs 1, 2, 3, 4, 6,
 // 8, 12, 16 and so on, doubling every second step.
@@ -76,7 +76,7 @@ func (t RNRTimer) String() string { return fmt.Sprintf("%d (%v)", t.Code(), t.Du
 
 // ParseRNRTimer reads a code from 0 to 31, or a duration, which it rounds up.
 func ParseRNRTimer(text string) (RNRTimer, error) {
-	step, err := parseCode(text, uint8(longestRNRTimer), func(s uint8) time.Duration { return RNRTimer(s).Duration() })
+	step, err := parseCode(text, uint8(maxRNRTimer), func(s uint8) time.Duration { return RNRTimer(s).Duration() })
 	if err != nil {
 		return 0, err
 	}

@@ -24,9 +24,9 @@ type service struct {
 
 // serve runs s until ctx ends, and calls hungUp for each of hangups.
 func serve(ctx context.Context, s *settings, log *logger, hangups <-chan os.Signal, hungUp func(*service)) (err error) {
-	patience, giveUp := context.WithTimeout(ctx, s.daemon.Wait)
+	waiting, giveUp := context.WithTimeout(ctx, s.daemon.Wait)
 	defer giveUp()
-	awaitDevices(patience, s, log.Logger)
+	awaitDevices(waiting, s, log.Logger)
 	if ctx.Err() != nil {
 		return nil
 	}
@@ -47,7 +47,7 @@ func serve(ctx context.Context, s *settings, log *logger, hangups <-chan os.Sign
 	var helpers sync.WaitGroup
 	helpers.Go(func() { v.feedWatchdog(running, v.group.Ping) })
 	helpers.Go(func() {
-		awaitCarrier(patience, s, v.group, log.Logger)
+		awaitCarrier(waiting, s, v.group, log.Logger)
 		for running.Err() == nil {
 			v.notify(systemd.SdNotifyReady)
 			select {

@@ -32,7 +32,7 @@ type (
 	queueCount  int
 )
 
-const leastMTU = 68 // RFC 791
+const minMTU = 68 // RFC 791
 
 // valueReaders tells kong how each type of flag is written.
 func valueReaders() []kong.Option {
@@ -82,7 +82,7 @@ func parseMTU(text string) (ipMTU, error) {
 	if code, err := arg.Between[int](int(verbs.MTU256), int(verbs.MTU4096))(text); err == nil {
 		return 0, fmt.Errorf("%d looks like the code of a path MTU, and this is the IP MTU: you may mean --path-mtu %v", code, verbs.MTU(code))
 	}
-	return arg.Between[ipMTU](leastMTU, datapath.MaxMTU)(text)
+	return arg.Between[ipMTU](minMTU, datapath.MaxMTU)(text)
 }
 
 func parsePrefix(text string) (netip.Prefix, error) {

@@ -148,7 +148,7 @@ func (l *link) wantREJs(want ...uint16) {
 	}
 }
 
-func TestConnectOnBothCarriers(t *testing.T) {
+func TestConnectOnBothTransports(t *testing.T) {
 	for _, inBand := range []bool{false, true} {
 		l := newLink(t, verbs.MTU4096, 0)
 		l.inBand = inBand

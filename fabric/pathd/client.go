@@ -67,12 +67,12 @@ type Client struct {
 	rest   time.Duration
 	err    error
 
-	route     verbs.Path // to the server; its DLID is 0 while that is unknown
-	doubted   time.Time  // when the route was last asked for anew
-	token     uint32
-	renewAt   time.Time
-	wantTable bool
-	step      *call // of subscribing or fetching
+	route       verbs.Path // to the server; its DLID is 0 while that is unknown
+	relocatedAt time.Time  // when the route was last asked for anew
+	token       uint32
+	renewAt     time.Time
+	wantTable   bool
+	step        *call // of subscribing or fetching
 
 	wanted map[sa.PathKey]*want
 	toGet  ring.Ring[sa.PathKey]
@@ -141,7 +141,7 @@ func (c *Client) Receive(now time.Time, from verbs.Source, b []byte) error {
 	}
 	h := pathmad.Header(b)
 	if c.route.DLID == 0 || from.LID != c.route.DLID {
-		if h.Method == mad.MethodReport && c.phase != locating && c.cfg.Notices && now.Sub(c.doubted) >= time.Second {
+		if h.Method == mad.MethodReport && c.phase != locating && c.cfg.Notices && now.Sub(c.relocatedAt) >= time.Second {
 			c.relocate(now) // the server may have moved. Only the SA can say, and the notice will come again.
 		}
 		return ErrStray

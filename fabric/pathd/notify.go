@@ -14,9 +14,9 @@ import (
 )
 
 const (
-	// A change is published once nothing more has changed for quiet, or patience after it began.
+	// A change is published once nothing more has changed for quiet, or maxDelay after it began.
 	quiet    = 200 * time.Millisecond
-	patience = time.Second
+	maxDelay = time.Second
 
 	// maxNamed is how many LIDs a host is told of one by one. For more, it gets one wildcard.
 	maxNamed = 4
@@ -103,9 +103,9 @@ func (s *Server) publishDeadline() time.Time {
 	case s.first.IsZero():
 		return time.Time{}
 	case s.looking:
-		return s.first.Add(patience)
+		return s.first.Add(maxDelay)
 	default:
-		return timer.Earliest(s.last.Add(quiet), s.first.Add(patience))
+		return timer.Earliest(s.last.Add(quiet), s.first.Add(maxDelay))
 	}
 }
 

@@ -116,13 +116,13 @@ func (s *Server) fetch(now time.Time, r request, q question) {
 
 // fetchRow counts a miss. For a host with many peers it asks for all its paths in one table.
 func (s *Server) fetchRow(now time.Time, row question) bool {
-	const leastMisses, recordsPerQuery = 64, 32
+	const minMisses, recordsPerQuery = 64, 32
 	p := s.ports[row.source]
 	if p == nil {
 		return false
 	}
 	p.misses++
-	if p.misses < max(leastMisses, len(s.ports)/recordsPerQuery) || s.noTables || s.stats.Paths+2*len(s.ports) > s.maxPaths {
+	if p.misses < max(minMisses, len(s.ports)/recordsPerQuery) || s.noTables || s.stats.Paths+2*len(s.ports) > s.maxPaths {
 		return false
 	}
 	p.misses = 0

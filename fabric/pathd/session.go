@@ -33,7 +33,7 @@ func (c *Client) startLocating(now time.Time) {
 }
 
 func (c *Client) relocate(now time.Time) {
-	c.doubted = now
+	c.relocatedAt = now
 	c.startLocating(now)
 	c.sa.Stale(now, c.serverKey())
 }

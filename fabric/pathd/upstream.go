@@ -77,7 +77,7 @@ func (s *Server) askNext(now time.Time) {
 	for s.inFlight < queryWindow && s.backlog.Len() > 0 {
 		q := s.backlog.Pop()
 		if !s.saAnswers {
-			s.settle(now, q, result{status: samad.Busy})
+			s.answerWaiters(now, q, result{status: samad.Busy})
 			continue
 		}
 		record := samad.PathRecord{SGID: q.source, DGID: q.dest, PKey: q.pkey, NumPath: 1}
@@ -88,13 +88,13 @@ func (s *Server) askNext(now time.Time) {
 		s.inFlight++
 		s.callSA(now, m, func(now time.Time, m pathmad.Message) {
 			s.inFlight--
-			s.settle(now, q, q.read(m.Message))
+			s.answerWaiters(now, q, q.read(m.Message))
 			s.askNext(now)
 		})
 	}
 }
 
-func (s *Server) settle(now time.Time, q question, got result) {
+func (s *Server) answerWaiters(now time.Time, q question, got result) {
 	waiters := s.waiters[q]
 	delete(s.waiters, q)
 	s.waiting -= len(waiters)

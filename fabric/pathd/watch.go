@@ -21,7 +21,7 @@ const (
 	lookPause = 100 * time.Millisecond
 	// maxSuspects is how many ports are asked after one by one. For more, one table is cheaper.
 	maxSuspects = 32
-	probeLanes  = 16
+	probeWindow = 16
 )
 
 // watch finds out what has changed. No SM says so, so it compares the SA's paths
@@ -184,7 +184,7 @@ func (s *Server) sweep(start time.Time, suspects []verbs.GID) {
 
 // probeAll probes a few ports at a time, and gives up if the SA stops answering.
 func (s *Server) probeAll(now time.Time, todo []verbs.GID) {
-	lanes, complete := probeLanes, true
+	probing, complete := probeWindow, true
 	var next func(time.Time, bool)
 	next = func(now time.Time, ok bool) {
 		complete = complete && ok
@@ -194,12 +194,12 @@ func (s *Server) probeAll(now time.Time, todo []verbs.GID) {
 			s.probe(now, gid, next)
 			return
 		}
-		lanes--
-		if lanes == 0 {
+		probing--
+		if probing == 0 {
 			s.endLook(now, complete)
 		}
 	}
-	for range probeLanes {
+	for range probeWindow {
 		next(now, true)
 	}
 }

@@ -82,5 +82,5 @@ func (g *group) checkUnanswered(now time.Time) {
 	}
 	c := g.link.client
 	g.failures++
-	c.timers.Set(&g.timer, now.Add(c.backOff(g.failures, longestAfterSilence)))
+	c.timers.Set(&g.timer, now.Add(c.backOff(g.failures, maxAfterSilence)))
 }

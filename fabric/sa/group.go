@@ -42,7 +42,7 @@ type group struct {
 func (g *group) ask(now time.Time, m samad.Message, answered func(time.Time, samad.Status, samad.MemberRecord), silent func(time.Time)) {
 	c := g.link.client
 	c.timers.Stop(&g.timer)
-	g.request = c.ask(now, &c.groupLane, &request{
+	g.request = c.ask(now, &c.groupQueue, &request{
 		message: m,
 		fits: func(data []byte) bool {
 			r, err := samad.ParseMember(data)
@@ -91,16 +91,16 @@ func (g *group) joinAnswered(now time.Time, status samad.Status, r samad.MemberR
 	case status == samad.OK && r.MTU <= l.client.port.MTU:
 		isNews := !g.joined || r.MLID != g.record.MLID || !l.proxied()
 		g.joined, g.failures = true, 0
-		g.settle(r, nil)
+		g.publish(r, nil)
 		g.checkLater(now)
 		if g == l.broadcast && isNews {
 			l.up(now)
 		}
 	case g != l.broadcast:
-		g.failed(now, ErrNoGroup, longestAfterRefusal)
+		g.failed(now, ErrNoGroup, maxAfterRefusal)
 	case status == samad.OK:
 		l.tooLarge(now, r.MTU)
-		g.failed(now, ErrNoGroup, longestAfterRefusal)
+		g.failed(now, ErrNoGroup, maxAfterRefusal)
 	default:
 		l.diagnose(now, status)
 	}
@@ -111,29 +111,29 @@ func (g *group) joinUnanswered(now time.Time) {
 		g.link.unanswered(now)
 	}
 	if g.err == nil { // the old record is all that there is to go by
-		g.failed(now, nil, longestAfterSilence)
+		g.failed(now, nil, maxAfterSilence)
 	} else {
-		g.failed(now, ErrSilent, longestAfterSilence)
+		g.failed(now, ErrSilent, maxAfterSilence)
 	}
 }
 
-func (g *group) failed(now time.Time, err error, longest time.Duration) {
+func (g *group) failed(now time.Time, err error, maxBackOff time.Duration) {
 	c := g.link.client
 	g.joined = false
 	g.failures++
 	if err != nil {
-		g.settle(samad.MemberRecord{}, err)
+		g.publish(samad.MemberRecord{}, err)
 	}
 	if g.as == samad.SendOnly {
-		g.retryAt = now.Add(min(c.absenceLife(g.failures, samad.TrapGroupCreated), longest))
+		g.retryAt = now.Add(min(c.absenceLife(g.failures, samad.TrapGroupCreated), maxBackOff))
 		c.timers.Set(&g.timer, now.Add(sendOnlyLife))
 	} else {
-		c.timers.Set(&g.timer, now.Add(c.backOff(g.failures, longest)))
+		c.timers.Set(&g.timer, now.Add(c.backOff(g.failures, maxBackOff)))
 	}
 }
 
-// settle sets what Group returns and what the QP receives, and tells the owner what is news.
-func (g *group) settle(r samad.MemberRecord, err error) {
+// publish sets what Group returns and what the QP receives, and tells the owner what is news.
+func (g *group) publish(r samad.MemberRecord, err error) {
 	emit := func(kind EventKind, mlid verbs.LID) {
 		g.link.client.emit(Event{Kind: kind, Link: g.link, MGID: g.mgid, MLID: mlid})
 	}
@@ -187,7 +187,7 @@ func (g *group) rejoin(now time.Time) {
 		}
 		g.join(now)
 	} else if l.state.Fault == NoFault && pending(g.err) {
-		g.settle(samad.MemberRecord{}, ErrSilent) // there is no telling for how long
+		g.publish(samad.MemberRecord{}, ErrSilent) // there is no telling for how long
 	}
 }
 
@@ -202,7 +202,7 @@ func (g *group) stop(now time.Time) {
 // remove forgets the group without a word to the SA.
 func (g *group) remove(now time.Time) {
 	g.stop(now)
-	g.settle(samad.MemberRecord{}, ErrNoGroup)
+	g.publish(samad.MemberRecord{}, ErrNoGroup)
 	delete(g.link.groups, g.mgid)
 	if g.as == samad.SendOnly {
 		g.link.sendOnly--

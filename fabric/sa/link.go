@@ -234,7 +234,7 @@ func (l *Link) fail(now time.Time, fault Fault, reason string) {
 			if g != l.broadcast { // which keeps trying
 				g.stop(now)
 			}
-			g.settle(samad.MemberRecord{}, ErrNoGroup)
+			g.publish(samad.MemberRecord{}, ErrNoGroup)
 		}
 	}
 	l.setState(LinkState{Fault: fault, Reason: reason})
@@ -271,7 +271,7 @@ func (l *Link) diagnose(now time.Time, refusal samad.Status) {
 					"the subnet manager refuses to add the port to the broadcast group %v (%v): see its log, and whether the group's rate is above the port's",
 					g.mgid, refusal))
 			}
-			g.failed(now, ErrNoGroup, longestAfterRefusal)
+			g.failed(now, ErrNoGroup, maxAfterRefusal)
 		}, g.joinUnanswered)
 }
 

@@ -73,7 +73,7 @@ func TestFaultsHeal(t *testing.T) {
 				r.delay, r.sa.refuse = prompt, nil
 				r.sa.restart()
 				r.SetPort(r.now, r.sa.port)
-				r.run(longestAfterRefusal + moment)
+				r.run(maxAfterRefusal + moment)
 				r.wantGroup(l, broadcast, nil)
 				r.wantGroup(l, mgid(1), nil)
 				equal(t, "attachments", len(r.attached), 2)

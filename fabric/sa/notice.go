@@ -39,7 +39,7 @@ func (c *Client) Notify(now time.Time, n Notice) {
 		return
 	}
 	c.status.Notices++
-	c.advance(now, &c.pathLane)
+	c.advance(now, &c.pathQueue)
 }
 
 func (p *cache) dropPort(gid verbs.GID) {
@@ -58,7 +58,7 @@ func (p *cache) unPath(u samad.UnPath) {
 	wide.Mask &= samad.UnPathSLID | samad.UnPathPKey
 	p.dropIf(func(e *entry) bool {
 		possible := wide.Matches(verbs.Path{SLID: p.client.port.LID, PKey: e.key.PKey})
-		e.doubted = e.doubted || possible && e.asking()
+		e.outdated = e.outdated || possible && e.asking()
 		if e.known() {
 			return u.Matches(e.path.Path)
 		}

@@ -61,7 +61,7 @@ type entry struct {
 	// While a question is open, either the source has it or the SA.
 	sourceWait alarm
 	request    *request
-	doubted    bool // a notice has come since it was put
+	outdated   bool // a notice has come since it was put
 	withheld   alarm
 }
 
@@ -104,7 +104,7 @@ func (c *Client) Stale(now time.Time, key PathKey) {
 	}
 	if !c.status.Silent {
 		e.err = ErrPending
-		e.withheld.Owner = func(time.Time) { c.paths.settle(e, e.path, nil) }
+		e.withheld.Owner = func(time.Time) { c.paths.publish(e, e.path, nil) }
 		c.timers.Set(&e.withheld, now.Add(withholdFor))
 	}
 	c.paths.query(now, e, true)
@@ -136,7 +136,7 @@ func (p *cache) evict(now time.Time) bool {
 		e := p.byUse.Back().Value.(*entry)
 		if !pending(e.err) {
 			p.remove(e)
-			p.client.advance(now, &p.client.pathLane)
+			p.client.advance(now, &p.client.pathQueue)
 			return true
 		}
 		p.byUse.MoveToFront(e.place)
@@ -144,7 +144,7 @@ func (p *cache) evict(now time.Time) bool {
 	return false
 }
 
-// remove, and so drop, leave it to the caller to advance the lane.
+// remove, and so drop, leave it to the caller to advance the queue.
 func (p *cache) remove(e *entry) {
 	p.endQuery(e)
 	p.client.timers.Stop(&e.withheld)
@@ -169,11 +169,11 @@ func (p *cache) dropIf(stale func(*entry) bool) {
 
 func (p *cache) query(now time.Time, e *entry, suspect bool) {
 	c := p.client
-	e.doubted = false
+	e.outdated = false
 	if c.source != nil {
 		// The timer is set first: Ask may call Path, which must find the question open.
 		e.sourceWait.Owner = func(now time.Time) { p.querySA(now, e) }
-		c.timers.Set(&e.sourceWait, now.Add(sourcePatience))
+		c.timers.Set(&e.sourceWait, now.Add(sourceTimeout))
 		if c.source.Ask(now, e.key, suspect) || p.entries[e.key] != e {
 			return
 		}
@@ -191,7 +191,7 @@ func (p *cache) querySA(now time.Time, e *entry) {
 	}
 	question := samad.PathRecord{DGID: e.key.DGID, SGID: c.port.GID, DLID: e.key.DLID, NumPath: 1, PKey: e.key.PKey}
 	c.status.PathQueries++
-	e.request = c.ask(now, &c.pathLane, &request{
+	e.request = c.ask(now, &c.pathQueue, &request{
 		message: samad.Request(mad.MethodGet, mask, question),
 		fits: func(data []byte) bool {
 			r, err := samad.ParsePath(data)
@@ -234,40 +234,40 @@ func (p *cache) learn(now time.Time, e *entry, r samad.PathRecord, supplied bool
 	path.MTU = min(path.MTU, c.port.MTU)
 	e.learned, e.failures = now, 0
 	p.conclude(now, e, c.jitter(c.cfg.RefreshPeriod))
-	p.settle(e, path, nil)
+	p.publish(e, path, nil)
 }
 
 func (p *cache) refused(now time.Time, e *entry, status samad.Status) {
 	e.failures++
 	p.conclude(now, e, p.client.absenceLife(e.failures, samad.TrapInService))
-	p.settle(e, Path{}, fmt.Errorf("%w (%v)", ErrNoPath, status))
+	p.publish(e, Path{}, fmt.Errorf("%w (%v)", ErrNoPath, status))
 }
 
 // unanswered keeps a known path: switches go on forwarding without an SM.
 func (p *cache) unanswered(now time.Time, e *entry) {
 	e.failures++
-	p.conclude(now, e, p.client.backOff(e.failures, longestWait))
+	p.conclude(now, e, p.client.backOff(e.failures, maxWait))
 	if e.known() {
-		p.settle(e, e.path, nil)
+		p.publish(e, e.path, nil)
 	} else {
-		p.settle(e, Path{}, ErrSilent)
+		p.publish(e, Path{}, ErrSilent)
 	}
 }
 
 // conclude ends the question, whose outcome holds for life.
 func (p *cache) conclude(now time.Time, e *entry, life time.Duration) {
 	p.endQuery(e)
-	p.client.advance(now, &p.client.pathLane)
-	if e.doubted {
+	p.client.advance(now, &p.client.pathQueue)
+	if e.outdated {
 		life = 0
 	}
 	e.expires = now.Add(life)
 }
 
-// settle sets what Path returns, and tells the owner if that is news.
-func (p *cache) settle(e *entry, path Path, err error) {
+// publish sets what Path returns, and tells the owner if that is news.
+func (p *cache) publish(e *entry, path Path, err error) {
 	p.client.timers.Stop(&e.withheld)
-	if e.err != nil || path.Path != e.path.Path || e.doubted {
+	if e.err != nil || path.Path != e.path.Path || e.outdated {
 		p.client.emit(Event{Kind: PathChanged, Key: e.key})
 	}
 	e.path, e.err = path, err

@@ -159,7 +159,7 @@ func TestCacheIsBounded(t *testing.T) {
 		r.wantPath(peer(n), 0, ErrPending)
 	}
 	r.wantPath(peer(40), 0, ErrLimit)
-	equal(t, "queries in flight", r.queries(), laneWidth)
+	equal(t, "queries in flight", r.queries(), maxInFlight)
 	r.delay = prompt
 	r.up() // joins do not queue behind paths
 
@@ -307,7 +307,7 @@ func TestSourceComesFirst(t *testing.T) {
 	equal(t, "queries", r.queries(), 0)
 
 	for i, fail := range []func(PathKey){
-		func(PathKey) { r.run(sourcePatience) },
+		func(PathKey) { r.run(sourceTimeout) },
 		func(key PathKey) { r.Decline(r.now, key) },
 		func(key PathKey) { r.Supply(r.now, key, r.sa.record(peer(1))) },
 	} {

@@ -118,7 +118,7 @@ func TestConvergesAfterAnything(t *testing.T) {
 		}
 		for n := range peers {
 			_, _ = r.path(peer(n))
-			r.run(sourcePatience + moment)
+			r.run(sourceTimeout + moment)
 			p, _ := r.path(peer(n))
 			equal(t, "LID", p.DLID, r.sa.lids[peer(n).DGID])
 		}
@@ -134,10 +134,10 @@ func TestConvergesAfterAnything(t *testing.T) {
 
 func (r *rig) checkBounds() {
 	r.drain()
-	equal(r.t, "requests in flight", len(r.inFlight), r.pathLane.flying+r.groupLane.flying)
-	for _, l := range []*lane{&r.pathLane, &r.groupLane} {
-		if l.flying > laneWidth || l.flying < laneWidth && l.waiting.Len() > 0 {
-			r.t.Fatalf("a lane has %d in flight and %d waiting", l.flying, l.waiting.Len())
+	equal(r.t, "requests in flight", len(r.inFlight), r.pathQueue.active+r.groupQueue.active)
+	for _, l := range []*queue{&r.pathQueue, &r.groupQueue} {
+		if l.active > maxInFlight || l.active < maxInFlight && l.waiting.Len() > 0 {
+			r.t.Fatalf("a queue has %d in flight and %d waiting", l.active, l.waiting.Len())
 		}
 	}
 	if n := len(r.paths.entries); n > r.cfg.maxPaths || n != r.paths.byUse.Len() {

@@ -10,10 +10,10 @@ import (
 
 // A request is sent four times, and waits 250 ms, 500 ms, 1 s and 1 s.
 const (
-	tries       = 1 << tryBits
-	tryBits     = 2
-	firstWait   = 250 * time.Millisecond
-	longestWait = time.Second
+	tries     = 1 << tryBits
+	tryBits   = 2
+	firstWait = 250 * time.Millisecond
+	maxWait   = time.Second
 
 	// ResponseWindow is the longest that an answer is of use after its request was sent.
 	ResponseWindow = 3 * time.Second
@@ -21,12 +21,12 @@ const (
 
 // The most that passes before a request that failed is made anew.
 const (
-	longestAfterSilence = 2 * time.Second
-	longestAfterRefusal = 8 * time.Second
+	maxAfterSilence = 2 * time.Second
+	maxAfterRefusal = 8 * time.Second
 )
 
-// laneWidth is how many requests of a lane the SA has at once.
-const laneWidth = 16
+// maxInFlight is how many requests of a queue the SA has at once.
+const maxInFlight = 16
 
 // request is one question to the SA. Unless it is cancelled, it ends in one call of
 // answered or of silent.
@@ -37,7 +37,7 @@ type request struct {
 	answered func(now time.Time, status samad.Status, data []byte)
 	silent   func(now time.Time)
 
-	lane   *lane
+	queue  *queue
 	queued *list.Element
 	id     uint32
 	sent   uint32
@@ -49,26 +49,26 @@ func (r *request) takes(method mad.Method) bool {
 	return method == r.message.Method.Response() || r.message.Method == mad.MethodDelete && method == mad.MethodGet.Response()
 }
 
-// lane holds requests back, so that one host cannot flood the SA.
-type lane struct {
-	flying  int
+// queue holds requests back, so that one host cannot flood the SA.
+type queue struct {
+	active  int
 	waiting list.List
 }
 
-func (l *lane) next() *request {
+func (l *queue) next() *request {
 	r := l.waiting.Remove(l.waiting.Front()).(*request)
 	r.queued = nil
 	return r
 }
 
-func (c *Client) ask(now time.Time, l *lane, r *request) *request {
-	r.lane, r.queued = l, l.waiting.PushBack(r)
+func (c *Client) ask(now time.Time, l *queue, r *request) *request {
+	r.queue, r.queued = l, l.waiting.PushBack(r)
 	c.advance(now, l)
 	return r
 }
 
-func (c *Client) advance(now time.Time, l *lane) {
-	for l.flying < laneWidth && l.waiting.Len() > 0 {
+func (c *Client) advance(now time.Time, l *queue) {
+	for l.active < maxInFlight && l.waiting.Len() > 0 {
 		c.launch(now, l.next())
 	}
 }
@@ -77,7 +77,7 @@ func (c *Client) launch(now time.Time, r *request) {
 	c.serial++
 	r.id = c.serial << tryBits
 	r.timer.Owner = func(now time.Time) { c.try(now, r) }
-	r.lane.flying++
+	r.queue.active++
 	c.inFlight[r.id] = r
 	c.try(now, r)
 }
@@ -95,7 +95,7 @@ func (c *Client) try(now time.Time, r *request) {
 	}
 	r.message.TID = uint64(r.id | r.sent)
 	c.send(r.message)
-	c.timers.Set(&r.timer, now.Add(min(firstWait<<r.sent, longestWait)))
+	c.timers.Set(&r.timer, now.Add(min(firstWait<<r.sent, maxWait)))
 	r.sent++
 }
 
@@ -127,7 +127,7 @@ func (c *Client) answered(now time.Time, m samad.Message) error {
 func (c *Client) cancel(now time.Time, r *request) {
 	if r != nil {
 		c.withdraw(r)
-		c.advance(now, r.lane)
+		c.advance(now, r.queue)
 	}
 }
 
@@ -135,18 +135,18 @@ func (c *Client) cancel(now time.Time, r *request) {
 func (c *Client) withdraw(r *request) {
 	switch {
 	case r.queued != nil:
-		r.lane.waiting.Remove(r.queued)
+		r.queue.waiting.Remove(r.queued)
 		r.queued = nil
 	case c.inFlight[r.id] == r:
 		delete(c.inFlight, r.id)
 		c.timers.Stop(&r.timer)
-		r.lane.flying--
+		r.queue.active--
 	}
 }
 
 // abandonRequests withdraws them all, so that no answer from before a change is believed.
 func (c *Client) abandonRequests() {
-	for _, l := range []*lane{&c.pathLane, &c.groupLane} {
+	for _, l := range []*queue{&c.pathQueue, &c.groupQueue} {
 		for l.waiting.Len() > 0 {
 			l.next()
 		}
@@ -158,7 +158,7 @@ func (c *Client) abandonRequests() {
 
 // tell makes a request whose outcome changes nothing.
 func (c *Client) tell(now time.Time, m samad.Message, ended func()) *request {
-	return c.ask(now, &c.groupLane, &request{
+	return c.ask(now, &c.groupQueue, &request{
 		message:  m,
 		fits:     func([]byte) bool { return true },
 		answered: func(time.Time, samad.Status, []byte) { ended() },

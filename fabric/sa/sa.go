@@ -91,11 +91,11 @@ type Client struct {
 	outbox ring.Ring[Outgoing]
 	events ring.Ring[Event]
 
-	// Paths have a lane of their own, so that a burst of them cannot hold up a join.
-	pathLane, groupLane lane
-	inFlight            map[uint32]*request
-	serial              uint32
-	tables              *rmpp.Endpoint[struct{}]
+	// Paths have a queue of their own, so that a burst of them cannot hold up a join.
+	pathQueue, groupQueue queue
+	inFlight              map[uint32]*request
+	serial                uint32
+	tables                *rmpp.Endpoint[struct{}]
 
 	paths         cache
 	source        Source
@@ -196,15 +196,15 @@ func (c *Client) jitter(d time.Duration) time.Duration {
 }
 
 // backOff returns the wait after so many failures in a row.
-func (c *Client) backOff(failures int, longest time.Duration) time.Duration {
-	return c.jitter(min(firstWait<<min(failures-1, 16), longest))
+func (c *Client) backOff(failures int, maxBackOff time.Duration) time.Duration {
+	return c.jitter(min(firstWait<<min(failures-1, 16), maxBackOff))
 }
 
 // absenceLife returns for how long to believe that a port or a group does not exist:
 // longer if the SA will raise the trap when it appears.
 func (c *Client) absenceLife(failures int, appears samad.Trap) time.Duration {
 	if slices.ContainsFunc(c.subscriptions, func(s *subscription) bool { return s.trap == appears && s.granted }) {
-		return c.backOff(failures, longestAfterRefusal)
+		return c.backOff(failures, maxAfterRefusal)
 	}
 	return c.backOff(failures, time.Second)
 }

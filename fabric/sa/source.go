@@ -25,7 +25,7 @@ type Source interface {
 	Flushed(now time.Time)
 }
 
-const sourcePatience = 500 * time.Millisecond
+const sourceTimeout = 500 * time.Millisecond
 
 // UseSource puts s before the SA, and must come before SetPort. News of ports is then
 // left to s, and groups to their checks: the SM would report each port that comes or

@@ -9,7 +9,7 @@ import (
 )
 
 // An SA that refuses a trap will hardly change its mind.
-const longestAfterRefusedTrap = 5 * time.Minute
+const maxAfterRefusedTrap = 5 * time.Minute
 
 // subscriptions are renewed after every join of a broadcast group. So they are never
 // older than that membership, and a check of it vouches for them too.
@@ -41,7 +41,7 @@ func (all subscriptions) complete() bool {
 	return len(all) > 0 && !slices.ContainsFunc(all, func(s *subscription) bool { return !s.granted && s.trap != samad.TrapUnPath })
 }
 
-// reset leaves it to the caller to advance the lane.
+// reset leaves it to the caller to advance the queue.
 func (all subscriptions) reset() {
 	for _, s := range all {
 		if s.request != nil {
@@ -70,12 +70,12 @@ func (all subscriptions) end(now time.Time) {
 
 func (s *subscription) subscribe(now time.Time) {
 	c := s.client
-	failed := func(now time.Time, longest time.Duration) {
+	failed := func(now time.Time, maxBackOff time.Duration) {
 		s.request = nil
 		s.failures++
-		c.timers.Set(&s.retry, now.Add(c.backOff(s.failures, longest)))
+		c.timers.Set(&s.retry, now.Add(c.backOff(s.failures, maxBackOff)))
 	}
-	s.request = c.ask(now, &c.groupLane, &request{
+	s.request = c.ask(now, &c.groupQueue, &request{
 		message: samad.Request(mad.MethodSet, 0, samad.Subscription(s.trap, true)),
 		fits: func(data []byte) bool {
 			r, err := samad.ParseInform(data)
@@ -84,11 +84,11 @@ func (s *subscription) subscribe(now time.Time) {
 		answered: func(now time.Time, status samad.Status, data []byte) {
 			// A refusal may also be a success whose Subscribe is clear.
 			if r, _ := samad.ParseInform(data); status != samad.OK || !r.Subscribe {
-				failed(now, longestAfterRefusedTrap)
+				failed(now, maxAfterRefusedTrap)
 				return
 			}
 			s.request, s.granted = nil, true
 		},
-		silent: func(now time.Time) { failed(now, longestAfterSilence) },
+		silent: func(now time.Time) { failed(now, maxAfterSilence) },
 	})
 }

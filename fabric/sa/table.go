@@ -13,7 +13,7 @@ import (
 // and repeats even one of a single MAD until it is acknowledged.
 func newTables() *rmpp.Endpoint[struct{}] {
 	const largest = 64 << 10 // an SA may answer with a record for each member of a group
-	return rmpp.New[struct{}](rmpp.Limits{Message: largest, Transfers: laneWidth, Bytes: 4 * largest})
+	return rmpp.New[struct{}](rmpp.Limits{Message: largest, Transfers: maxInFlight, Bytes: 4 * largest})
 }
 
 // receiveSegment takes a MAD of a table, which parses as m. Only the first record of a table is used.

@@ -327,8 +327,8 @@ func (d *double) complete(wc cWC) {
 	}
 }
 
-func (d *double) pollCQ(_, most, out uintptr) uintptr {
-	n := copy(unsafe.Slice(dl.Pointer[cWC](out), most), d.cq)
+func (d *double) pollCQ(_, limit, out uintptr) uintptr {
+	n := copy(unsafe.Slice(dl.Pointer[cWC](out), limit), d.cq)
 	d.cq = d.cq[n:]
 	return uintptr(n)
 }

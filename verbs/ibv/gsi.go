@@ -18,8 +18,8 @@ const (
 	methodSend = 0x03
 )
 
-// farewellLimit is how long Close goes on sending the MADs that were flushed before it.
-const farewellLimit = time.Second
+// closeTimeout is how long Close goes on sending the MADs that were flushed before it.
+const closeTimeout = time.Second
 
 var errGSIMulticast = errors.New("QP 1 cannot join a multicast group")
 
@@ -158,7 +158,7 @@ func (g *gsi) sendAll() {
 		select {
 		case <-d.closed:
 			// The owner's last MADs tell peers that their connections are over.
-			for end := time.Now().Add(farewellLimit); len(g.outbox) > 0 && time.Now().Before(end); {
+			for end := time.Now().Add(closeTimeout); len(g.outbox) > 0 && time.Now().Before(end); {
 				m := <-g.outbox
 				_ = g.sender.Send(m.data, m.to)
 			}

@@ -38,11 +38,11 @@ func CheckMemory(ports ...int) error {
 	return checkLimit(max(total, pinned()))
 }
 
-// setMemoryAside keeps lockable memory for buffers, and returns how many of the
-// most completions to make room for. Under a tight limit, rings get half of that room.
-func (d *device) setMemoryAside(memory, most int) (completions int, _ error) {
+// setMemoryAside keeps lockable memory for buffers, and returns how many
+// completions to make room for, up to limit. Under a tight limit, rings get half of that room.
+func (d *device) setMemoryAside(memory, limit int) (completions int, _ error) {
 	if d.index > 0 { // it must leave that half to the rings
-		completions = min(most, furtherCompletions)
+		completions = min(limit, furtherCompletions)
 		return completions, checkMemlock(completions*entryBytes + QueueMemory/2)
 	}
 	if memory > 0 {
@@ -53,9 +53,9 @@ func (d *device) setMemoryAside(memory, most int) (completions int, _ error) {
 	d.unallocated.Store(int64(memory))
 	openDevices.put(d.common, d.common)
 	if ample := checkMemlock(2*QueueMemory) == nil; !ample {
-		most = min(most, QueueMemory/2/entryBytes-1)
+		limit = min(limit, QueueMemory/2/entryBytes-1)
 	}
-	return most, nil
+	return limit, nil
 }
 
 // ringBytes is about what a card pins for a QP. Rings come in powers of two.

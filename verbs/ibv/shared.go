@@ -82,29 +82,29 @@ func (b *budget) give(qps, entries int) {
 }
 
 // mailbox lets a background goroutine hand the end of its job to the owner. It
-// holds at most one letter for each closing QP and each MAD being sent.
+// holds at most one callback for each closing QP and each MAD being sent.
 type mailbox struct {
-	bell    *poll.Bell
-	mu      sync.Mutex
-	letters []func()
+	bell      *poll.Bell
+	mu        sync.Mutex
+	callbacks []func()
 }
 
-func (m *mailbox) send(letter func()) {
+func (m *mailbox) send(callback func()) {
 	m.mu.Lock()
-	m.letters = append(m.letters, letter)
+	m.callbacks = append(m.callbacks, callback)
 	m.mu.Unlock()
 	m.bell.Ring()
 }
 
-// deliver runs the letters in order. It silences the bell first, so that one
+// deliver runs the callbacks in order. It silences the bell first, so that one
 // that comes meanwhile rings it again.
 func (m *mailbox) deliver() {
 	m.bell.Answer()
 	m.mu.Lock()
-	letters := m.letters
-	m.letters = nil
+	callbacks := m.callbacks
+	m.callbacks = nil
 	m.mu.Unlock()
-	for _, letter := range letters {
-		letter()
+	for _, callback := range callbacks {
+		callback()
 	}
 }

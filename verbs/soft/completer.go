@@ -23,7 +23,7 @@ func (q *rc) complete(now time.Time, h *roce.Header, bitmap []byte) {
 	}
 	if h.Syndrome.IsAck() {
 		if q.toEngine() {
-			q.window.share(h.Syndrome.Credits())
+			q.window.setCredits(h.Syndrome.Credits())
 		} else {
 			bitmap = nil
 		}
@@ -37,12 +37,12 @@ func (q *rc) complete(now time.Time, h *roce.Header, bitmap []byte) {
 	wait, isRNR := h.Syndrome.RNRTimer()
 	switch {
 	case isRNR:
-		q.notReady(now, wait)
+		q.onRNRNak(now, wait)
 	case h.Syndrome == roce.NakSequence:
 		// Linux's rxe follows an RNR NAK with this one, for the packets behind the
 		// refused one. It is no loss, and can be slower than a short RNR timer.
 		if q.rnr == flowing {
-			q.outOfSequence(now)
+			q.onSequenceNak(now)
 		}
 	case h.Syndrome == roce.NakInvalidRequest:
 		q.fail(verbs.RemoteInvalidRequest)
@@ -58,9 +58,9 @@ func (q *rc) complete(now time.Time, h *roce.Header, bitmap []byte) {
 // acknowledge retires the oldest n packets. Bitmap has a bit for each of the next, set if the responder holds it.
 func (q *rc) acknowledge(now time.Time, n int, bitmap []byte) {
 	f, at := &q.flight, now.Sub(q.epoch)
-	inFlight, newest, arrived := f.count[flying], f.newest.serial, 0
+	inFlight, newest, arrived := f.count[outstanding], f.newest.serial, 0
 	arrive := func(t *transmission) {
-		if t.fate == held {
+		if t.state == held {
 			return
 		}
 		arrived++
@@ -86,15 +86,15 @@ func (q *rc) acknowledge(now time.Time, n int, bitmap []byte) {
 		q.progress(n)
 	}
 	if f.newest.serial != newest && !f.newest.resent {
-		first := q.clock.floor == 0
-		q.clock.sample(at, at-f.newest.at)
-		if first && q.clock.floor >= paceBurst {
+		first := q.rtt.minRTT == 0
+		q.rtt.sample(at, at-f.newest.at)
+		if first && q.rtt.minRTT >= paceBurst {
 			q.window.blind = f.serial
 		}
 	}
 	if arrived > 0 {
-		q.window.arrived(arrived, inFlight, f, &q.clock)
-		q.judgeOffload(now)
+		q.window.arrived(arrived, inFlight, f, &q.rtt)
+		q.checkOffload(now)
 	}
 	q.findLost(gaps, at)
 
@@ -111,7 +111,7 @@ func (q *rc) acknowledge(now time.Time, n int, bitmap []byte) {
 // progress moves on by n packets, and completes the messages that they end.
 func (q *rc) progress(n int) {
 	q.unacked = q.unacked.Add(n)
-	q.clock.progressed()
+	q.rtt.progressed()
 	q.retries, q.rnrRetries, q.rnr = q.params.Retry, q.params.RNRRetry, flowing
 	q.probeOwed, q.watch.echoes = false, 0
 	for q.sends.Len() > 0 && q.sends.At(0).end().Sub(q.unacked) <= 0 {
@@ -122,7 +122,7 @@ func (q *rc) progress(n int) {
 
 // findLost looks among the oldest n packets for those that others have overtaken for good.
 func (q *rc) findLost(n int, at time.Duration) {
-	overdue, found, last := at-max(q.clock.smoothed, q.clock.latest)*9/8, 0, uint64(0)
+	overdue, found, last := at-max(q.rtt.smoothed, q.rtt.latest)*9/8, 0, uint64(0)
 	for i := range n {
 		if t := q.flight.At(i); q.flight.overtaken(t, overdue) {
 			q.watch.missed(t)
@@ -131,12 +131,12 @@ func (q *rc) findLost(n int, at time.Duration) {
 		}
 	}
 	if found > 0 {
-		q.window.lost(found, last, &q.flight, &q.clock)
+		q.window.lost(found, last, &q.flight, &q.rtt)
 	}
 }
 
-// outOfSequence acts on the NAK of a responder that drops all behind a gap.
-func (q *rc) outOfSequence(now time.Time) {
+// onSequenceNak acts on the NAK of a responder that drops all behind a gap.
+func (q *rc) onSequenceNak(now time.Time) {
 	if !q.spendRetry() {
 		return
 	}
@@ -150,14 +150,14 @@ func (q *rc) outOfSequence(now time.Time) {
 // goBack has the oldest packet sent again, and all behind it that the responder does not hold.
 func (q *rc) goBack() {
 	for i := range q.flight.Len() {
-		if i == 0 || q.flight.At(i).fate == flying {
+		if i == 0 || q.flight.At(i).state == outstanding {
 			q.flight.mark(i, lost)
 		}
 	}
 	q.unasked, q.probeOwed = 0, false
 }
 
-func (q *rc) notReady(now time.Time, wait verbs.RNRTimer) {
+func (q *rc) onRNRNak(now time.Time, wait verbs.RNRTimer) {
 	q.device.rnrNaksReceived++
 	switch {
 	case q.rnr == waiting:
@@ -181,13 +181,13 @@ func (q *rc) expire(now time.Time) {
 		q.rnr = probing
 		q.await(now)
 	case now.Before(q.timeoutAt):
-		q.clock.probes++
+		q.rtt.probes++
 		q.probeOwed = true
 		q.arm(now)
 	case q.refusedByKernel():
 		q.fail(verbs.RetryExceeded)
 	case q.spendRetry():
-		q.clock.expired()
+		q.rtt.expired()
 		q.probeOwed = true
 		q.await(now)
 	}
@@ -197,7 +197,7 @@ func (q *rc) expire(now time.Time) {
 // spendRetry reports whether there was one left. If not, the QP has failed.
 func (q *rc) spendRetry() bool {
 	if q.retries == 0 {
-		q.judgeSize()
+		q.checkBlackHole()
 		q.fail(verbs.RetryExceeded)
 		return false
 	}

@@ -31,15 +31,15 @@ const (
 	// Reserving the same makes both ends of a link agree on the path MTU.
 	linkOverhead = 80
 
-	// leastAckTimeout, 4.2 ms, is about one turn of the kernel's scheduler. A peer
+	// minAckTimeout, 4.2 ms, is about one turn of the kernel's scheduler. A peer
 	// that is silent for less has more likely lost its CPU than a packet.
-	leastAckTimeout verbs.Timeout = 10
+	minAckTimeout verbs.Timeout = 10
 
 	// A Flush sends about flushBytes, in turns of turnBytes for each QP, before it
-	// lets the owner look at what has arrived. No packet counts as less than leastCost.
+	// lets the owner look at what has arrived. No packet counts as less than minCost.
 	flushBytes = 512 << 10
 	turnBytes  = 64 << 10
-	leastCost  = 256
+	minCost    = 256
 	// For sharedFor after two QPs have taken turns, it sends only sharedFlushBytes.
 	// That costs a bulk flow about 8%, and more than halves the wait of the others.
 	sharedFor        = 2 * time.Second
@@ -87,10 +87,10 @@ type Device struct {
 	paced   timer.Heap[*rc] // QPs that wait for their next packet's time
 	trimAt  time.Time
 
-	crowd     crowd
-	held      int           // early packets, of all QPs
-	unblocked *rc           // one whose next packet is among those
-	lastSent  *transmission // within a Flush, the data packet that an ACK would follow
+	activeSenders activeSenders
+	held          int           // out-of-order packets, of all QPs
+	unblocked     *rc           // one whose next packet is among those
+	lastSent      *transmission // within a Flush, the data packet that an ACK would follow
 
 	lastQPN     verbs.QPN // that had a turn
 	sharedUntil time.Time
@@ -146,7 +146,7 @@ func New(link underlay.Link, peers []netip.Addr, seed uint64) (*Device, error) {
 		MaxQPs:       maxQPs,
 		MaxSendDepth: maxSendDepth,
 		MaxSRQDepth:  maxSRQDepth,
-		AckTimeout:   leastAckTimeout,
+		AckTimeout:   minAckTimeout,
 		Burst:        link.Burst(),
 	}
 	return d, nil
@@ -235,7 +235,7 @@ func (d *Device) receive(now time.Time, p *underlay.Packet) {
 	h := &d.in
 	payload, err := h.Parse(p.Data)
 	switch {
-	case err != nil && d.shutOut(now, p.Src, 0):
+	case err != nil && d.refuses(now, p.Src, 0):
 		return
 	case err == roce.ErrOpcode: //nolint:errorlint // never wrapped, and this is the hot path
 		d.drops[drop.BadOpcode]++
@@ -251,7 +251,7 @@ func (d *Device) receive(now time.Time, p *underlay.Packet) {
 		d.lastRC = d.rcs[h.DestQPN]
 	}
 	switch q := d.lastRC; {
-	case (q == nil || p.Src != q.peer) && d.shutOut(now, p.Src, h.PKey):
+	case (q == nil || p.Src != q.peer) && d.refuses(now, p.Src, h.PKey):
 	case q == nil || q.state != connected || p.Dst != d.link.self:
 		d.drops[drop.UnknownQP]++
 	case p.Src != q.peer:
@@ -273,14 +273,14 @@ func (d *Device) Flush(now time.Time) {
 		q.transmit()
 	}
 	var last netip.Addr
-	for sent, most := 0, flushBytes; sent < most && d.sending.Len() > 0; {
+	for sent, bound := 0, flushBytes; sent < bound && d.sending.Len() > 0; {
 		q := d.sending.Pop()
 		if q.qpn != d.lastQPN && d.lastQPN != 0 {
 			d.sharedUntil = now.Add(sharedFor)
 		}
 		d.lastQPN = q.qpn
 		if now.Before(d.sharedUntil) {
-			most = sharedFlushBytes
+			bound = sharedFlushBytes
 		}
 		q.inTurn = false
 		sent += q.transmit(now)

@@ -18,10 +18,10 @@ func (q *ud) SetPeers(peers []verbs.GID) {
 	}
 }
 
-// shutOut reports whether a packet's sender is refused, and tells the gate if so.
+// refuses reports whether a packet's sender is refused, and tells the gate if so.
 // That is the gate of the packet's partition. In a partition that has none, a
 // sender is refused if every other gate refuses it.
-func (d *Device) shutOut(now time.Time, src netip.Addr, key verbs.PKey) bool {
+func (d *Device) refuses(now time.Time, src netip.Addr, key verbs.PKey) bool {
 	from, known := verbs.GIDFromAddr(src), false
 	var refuser verbs.Gate
 	for _, q := range d.uds {

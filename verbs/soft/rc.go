@@ -80,7 +80,7 @@ func (q *rc) Connect(p verbs.RCParams) error {
 	first := p.SendPSN.Add(0)
 	q.unacked, q.high, q.tail = first, first, first
 	q.retries, q.rnrRetries = p.Retry, p.RNRRetry
-	q.clock.init(p.AckTimeout.Duration(), p.Handshake)
+	q.rtt.init(p.AckTimeout.Duration(), p.Handshake)
 	burst := port.Burst
 	if p.Burst > 0 {
 		burst = min(burst, p.Burst)
@@ -109,7 +109,7 @@ func (q *rc) fail(status verbs.Status) {
 	q.state = failed
 	q.device.timers.Stop(&q.timer)
 	q.device.paced.Stop(&q.pacer)
-	for q.early.Len() > 0 {
+	for q.outOfOrder.Len() > 0 {
 		q.advance()
 	}
 	for ; q.sends.Len() > 0; status = verbs.Flushed {

@@ -159,16 +159,16 @@ func TestTimeoutFollowsALongRoundTrip(t *testing.T) {
 func TestFlightStaysWithinThePeersBurst(t *testing.T) {
 	r := newRig(0)
 	r.Delay = 100 * time.Microsecond
-	most := 0
+	bound := 0
 	r.Filter = func(underlay.Packet) bool {
 		for _, q := range r.nodes[0].rcs {
-			most = max(most, q.high.Sub(q.unacked))
+			bound = max(bound, q.high.Sub(q.unacked))
 		}
 		return true
 	}
 	stream(t, r, 20, func(p *verbs.RCParams) { p.Burst = 50 << 10 })
-	if most != 50 {
-		t.Errorf("at most %d packets of 1 KiB were in flight toward a burst of 50 KiB", most)
+	if bound != 50 {
+		t.Errorf("at most %d packets of 1 KiB were in flight toward a burst of 50 KiB", bound)
 	}
 }
 

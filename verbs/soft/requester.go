@@ -53,7 +53,7 @@ type requester struct {
 	timer, pacer        timer.Timer[*rc]
 	window              window
 	epoch               time.Time // the first transmission, from which the QP's clock counts
-	clock               ackClock
+	rtt                 rttEstimator
 	watch               watch
 }
 
@@ -89,14 +89,14 @@ func (q *rc) room() int {
 	case waiting:
 		return 0
 	case probing:
-		return 1 - q.flight.count[flying]
+		return 1 - q.flight.count[outstanding]
 	default:
-		return q.window.size - q.flight.count[flying]
+		return q.window.size - q.flight.count[outstanding]
 	}
 }
 
 func (q *rc) canTransmit() bool {
-	hasNew := q.high != q.tail && q.flight.Len() < mostAhead
+	hasNew := q.high != q.tail && q.flight.Len() < maxAhead
 	return (hasNew || q.flight.count[lost] > 0) && q.room() > 0
 }
 
@@ -117,24 +117,24 @@ func (q *rc) transmit(now time.Time) (cost int) {
 		q.epoch = now
 	}
 	at, w := now.Sub(q.epoch), &q.window
-	if q.flight.Len() == 0 && at-q.flight.newest.at > restartAfter+q.clock.smoothed {
+	if q.flight.Len() == 0 && at-q.flight.newest.at > restartAfter+q.rtt.smoothed {
 		w.restart()
-		q.clock.floor = 0
+		q.rtt.minRTT = 0
 	}
 	if q.probeOwed {
 		// The wait for an answer starts when the probe leaves, which on a busy host can be much later.
 		cost = q.probe(at)
-		if cost > 0 && q.clock.misses > 0 {
+		if cost > 0 && q.rtt.backoffs > 0 {
 			q.await(now)
 		}
 	}
-	w.wake(at, q.clock.floor)
+	w.wake(at, q.rtt.minRTT)
 	for cost < turnBytes && q.canTransmit() {
-		if w.holds(at, q.clock.floor) {
+		if w.holds(at, q.rtt.minRTT) {
 			q.device.paced.Set(&q.pacer, q.epoch.Add(w.due+paceStep))
 			break
 		}
-		cost += max(q.emit(at, q.flight.next(), false), leastCost)
+		cost += max(q.emit(at, q.flight.next(), false), minCost)
 	}
 	w.waiting = q.canTransmit()
 	if cost > 0 && !q.timer.Running() {
@@ -164,7 +164,7 @@ func (q *rc) emit(at time.Duration, i int, probe bool) int {
 
 	h := q.header(roce.SendOpcode(index == 0, last), psn)
 	q.unasked++
-	h.AckReq = last || probe || !q.canTransmit() || q.unasked >= q.window.askEvery(q.clock.floor >= paceBurst)
+	h.AckReq = last || probe || !q.canTransmit() || q.unasked >= q.window.askEvery(q.rtt.minRTT >= paceBurst)
 	if h.AckReq {
 		q.unasked = 0
 	}
@@ -188,7 +188,7 @@ func (q *rc) probe(at time.Duration) (cost int) {
 		return 0
 	}
 	last := q.flight.lastFlying()
-	if q.clock.misses > 0 { // an early probe is too often needless to be evidence
+	if q.rtt.backoffs > 0 { // an early probe is too often needless to be evidence
 		q.watch.missed(q.flight.At(0))
 		q.watch.missed(q.flight.At(last))
 	}
@@ -202,9 +202,9 @@ func (q *rc) probe(at time.Duration) (cost int) {
 
 // await starts the ACK timeout.
 func (q *rc) await(now time.Time) {
-	wait := q.clock.timeout()
-	if q.clock.misses >= patientFrom && !q.watch.heard && q.flight.Len() >= q.window.size {
-		wait = max(wait, firstPatience)
+	wait := q.rtt.timeout()
+	if q.rtt.backoffs >= initialWindowBackoffs && !q.watch.heard && q.flight.Len() >= q.window.size {
+		wait = max(wait, initialWindowTimeout)
 	}
 	q.timeoutAt = now.Add(wait)
 	q.arm(now)
@@ -214,8 +214,8 @@ func (q *rc) await(now time.Time) {
 // means another loss than a slow peer, so probes that cost no retry come first.
 func (q *rc) arm(now time.Time) {
 	at := q.timeoutAt
-	if q.window.loss > 0 && q.clock.misses == 0 && q.clock.smoothed > 0 {
-		wait := q.clock.probeWait()
+	if q.window.loss > 0 && q.rtt.backoffs == 0 && q.rtt.smoothed > 0 {
+		wait := q.rtt.probeWait()
 		if q.flight.Len() == 1 && q.sends.At(0).packets == 1 {
 			wait += ackDelay
 		}

@@ -20,9 +20,9 @@ type responder struct {
 	msn      uint32
 	refused  bool // a NAK for expected is out, so later packets are dropped in silence
 
-	early  ring.Ring[*early] // by distance from expected, up to the last that is held
-	bitmap []byte            // of those, in the last ACK
-	load   load
+	outOfOrder ring.Ring[*outOfOrder] // by distance from expected, up to the last that is held
+	bitmap     []byte                 // of those, in the last ACK
+	load       load
 
 	receiving bool // a message has begun in buffer
 	buffer    posted
@@ -41,7 +41,7 @@ func (q *rc) respond(now time.Time, h *roce.Header, payload []byte) {
 		q.oweAck(now)
 	default:
 		q.device.drops[drop.OutOfSequence]++
-		if ahead < 0 || q.early.Len() > 0 && !q.refused {
+		if ahead < 0 || q.outOfOrder.Len() > 0 && !q.refused {
 			q.oweAck(now)
 		} else if !q.refused {
 			q.nak(roce.NakSequence)
@@ -74,7 +74,7 @@ func (q *rc) accept(now time.Time, op roce.Opcode, asks bool, payload []byte) {
 
 	q.filled += copy(q.buffer.data[q.filled:], payload)
 	q.expected, q.refused = q.expected.Add(1), false
-	d.crowd.count(&q.load, len(payload))
+	d.activeSenders.count(&q.load, len(payload))
 	if ends {
 		q.receiving = false
 		q.msn++
@@ -82,7 +82,7 @@ func (q *rc) accept(now time.Time, op roce.Opcode, asks bool, payload []byte) {
 		d.yield = q.srq.len() == 0
 	}
 	switch {
-	case q.early.Len() > 0:
+	case q.outOfOrder.Len() > 0:
 		q.advance()
 		q.oweAck(now)
 	case starts && ends && !q.ackOwed:
@@ -107,7 +107,7 @@ func (q *rc) sendAck(now time.Time) {
 		return
 	}
 	d, s := q.device, roce.Ack
-	if senders := d.crowd.size(now); senders > 1 && q.toEngine() {
+	if senders := d.activeSenders.size(now); senders > 1 && q.toEngine() {
 		s = roce.AckWithCredits(packetsIn(d.port.Burst/senders, q.mtu))
 	}
 	if q.answer(s, q.expected.Add(-1), q.describeHeld()) && d.lastSent != nil {

@@ -72,7 +72,7 @@ func (n *node) newRC() verbs.RC {
 func params(to netip.Addr, qpn verbs.QPN) verbs.RCParams {
 	return verbs.RCParams{
 		Path: verbs.Path{DGID: verbs.GIDFromAddr(to), MTU: verbs.MTU1024}, RemoteQPN: qpn,
-		RNRTimer: 12, RNRRetry: 6, Retry: 6, AckTimeout: leastAckTimeout,
+		RNRTimer: 12, RNRRetry: 6, Retry: 6, AckTimeout: minAckTimeout,
 	}
 }
 

@@ -156,7 +156,7 @@ func (q *ud) transmit() {
 }
 
 func (d *Device) receiveDatagram(now time.Time, p *underlay.Packet, h *roce.Header, payload []byte) {
-	if d.shutOut(now, p.Src, h.PKey) {
+	if d.refuses(now, p.Src, h.PKey) {
 		return
 	}
 	if h.DestQPN == verbs.MulticastQPN {

@@ -75,7 +75,7 @@ func (w *watch) answered() {
 	}
 }
 
-func (q *rc) judgeOffload(now time.Time) {
+func (q *rc) checkOffload(now time.Time) {
 	if q.watch.strikes < enoughStrikes {
 		return
 	}
@@ -93,17 +93,17 @@ func (q *rc) unproven() bool {
 // echo follows a probe of unproven size with an empty duplicate, which a responder
 // acknowledges and does not deliver. A peer that is frozen or gone answers neither.
 func (q *rc) echo() {
-	if q.toEngine() && q.clock.misses > 0 && q.unproven() {
+	if q.toEngine() && q.rtt.backoffs > 0 && q.unproven() {
 		h := q.header(roce.SendOnly, q.unacked.Add(-1))
 		h.AckReq, q.watch.echoing = true, true
 		q.device.link.SendAlone(q.peer, h, nil)
 	}
 }
 
-// judgeSize is called when the retries have run out.
-func (q *rc) judgeSize() {
+// checkBlackHole is called when the retries have run out.
+func (q *rc) checkBlackHole() {
 	if q.watch.echoes >= enoughEchoes && q.unproven() {
-		q.stepDown("small packets reach the peer, but the network silently drops those")
+		q.lowerPathMTU("small packets reach the peer, but the network silently drops those")
 	}
 }
 
@@ -111,16 +111,16 @@ func (q *rc) judgeSize() {
 // cannot leave this host. What the first timeout learns may be stale, and is not used.
 func (q *rc) refusedByKernel() bool {
 	refused, size := q.device.link.TooLarge(q.peer), int(q.flight.At(0).size)
-	if refused == 0 || size < refused || size <= verbs.MTU256.Bytes() || q.clock.misses == 0 && q.retries > 0 {
+	if refused == 0 || size < refused || size <= verbs.MTU256.Bytes() || q.rtt.backoffs == 0 && q.retries > 0 {
 		return false
 	}
-	q.stepDown("the kernel knows the route to the peer to be too narrow for packets")
+	q.lowerPathMTU("the kernel knows the route to the peer to be too narrow for packets")
 	return true
 }
 
-// stepDown advises a path MTU below the oldest packet. It skips 2048: a hop that
+// lowerPathMTU advises a path MTU below the oldest packet. It skips 2048: a hop that
 // takes no jumbo frames most often has an MTU of 1500, and each step costs a connection.
-func (q *rc) stepDown(fault string) {
+func (q *rc) lowerPathMTU(fault string) {
 	size, mtu := int(q.flight.At(0).size), verbs.MTU1024
 	for mtu.Bytes() >= size {
 		mtu--

@@ -123,12 +123,12 @@ func TestHeldPacketsAreBounded(t *testing.T) {
 	for range 3 {
 		_, q := connect(a, b, asEngine)
 		qps = append(qps, q)
-		for psn := 1; psn < 2*mostAhead; psn += 2 {
+		for psn := 1; psn < 2*maxAhead; psn += 2 {
 			r.inject(addrA, addrB, roce.Header{Opcode: roce.SendOnly, PKey: 0xffff, DestQPN: q.QPN(), PSN: verbs.PSN(psn)}, nil)
 		}
 	}
-	if ack, last := r.wire[mostAhead-1], r.wire[len(r.wire)-1]; b.held != mostHeld || last.Syndrome != roce.NakSequence ||
-		!bytes.Equal(ack.payload, bytes.Repeat([]byte{0xaa}, mostAhead/8)) {
+	if ack, last := r.wire[maxAhead-1], r.wire[len(r.wire)-1]; b.held != maxHeld || last.Syndrome != roce.NakSequence ||
+		!bytes.Equal(ack.payload, bytes.Repeat([]byte{0xaa}, maxAhead/8)) {
 		t.Errorf("%d are held; the first QP answered % x and the last %+v", b.held, ack.payload, last)
 	}
 	for _, q := range qps {

@@ -3,12 +3,12 @@ package soft
 import "time"
 
 const (
-	leastWindow      = 4
-	firstWindowBytes = 128 << 10
-	// leastPacketCost is what even a tiny packet takes of the receiver's burst.
-	leastPacketCost = 1024
-	// leastGrowth is the bytes that a window in use gains in a second, however long the round trip.
-	leastGrowth = 100 << 10
+	minWindow          = 4
+	initialWindowBytes = 128 << 10
+	// minPacketCost is what even a tiny packet takes of the receiver's burst.
+	minPacketCost = 1024
+	// minGrowth is the bytes that a window in use gains in a second, however long the round trip.
+	minGrowth = 100 << 10
 	// A connection that has been idle for restartAfter knows its path no better than a new one.
 	restartAfter = time.Second
 
@@ -22,8 +22,8 @@ const (
 	lossMemory = 256
 	someLoss   = 0.0001
 	heavyLoss  = 0.03
-	// deepestCut is what congestion leaves of the window, as in CUBIC (RFC 9438).
-	deepestCut = 0.7
+	// cubicBeta is what congestion leaves of the window, as in CUBIC (RFC 9438).
+	cubicBeta = 0.7
 
 	// A paced QP wakes every paceStep, and sends no more than paceBurst's worth at once, unless it woke late.
 	paceStep  = 500 * time.Microsecond
@@ -37,7 +37,7 @@ const (
 type window struct {
 	size      int
 	first     int
-	most      int // what the receiver's socket can hold
+	maxSize   int // what the receiver's socket can hold
 	limit     int // our share of that
 	threshold int // where slow start ends
 	credit    int // toward the next increase
@@ -53,25 +53,25 @@ type window struct {
 	waiting bool          // the last turn ended with a packet ready
 }
 
-func packetsIn(bytes, mtu int) int { return max(leastWindow, bytes/max(mtu, leastPacketCost)) }
+func packetsIn(bytes, mtu int) int { return max(minWindow, bytes/max(mtu, minPacketCost)) }
 
 func (w *window) init(burst, mtu int) {
-	w.growEvery = time.Second * time.Duration(max(mtu, leastPacketCost)) / leastGrowth
-	w.most = packetsIn(burst, mtu)
-	w.first, w.limit = packetsIn(firstWindowBytes, mtu), w.most
-	w.size, w.threshold = min(w.most, w.first), w.most
+	w.growEvery = time.Second * time.Duration(max(mtu, minPacketCost)) / minGrowth
+	w.maxSize = packetsIn(burst, mtu)
+	w.first, w.limit = packetsIn(initialWindowBytes, mtu), w.maxSize
+	w.size, w.threshold = min(w.maxSize, w.first), w.maxSize
 }
 
-func (w *window) restart() { w.size, w.threshold = min(w.size, w.first), w.most }
+func (w *window) restart() { w.size, w.threshold = min(w.size, w.first), w.maxSize }
 
-// share takes the receiver's word for how many packets it has room for.
-func (w *window) share(packets int) {
-	w.limit = min(max(packets, leastWindow), w.most)
+// setCredits takes the receiver's word for how many packets it has room for.
+func (w *window) setCredits(packets int) {
+	w.limit = min(max(packets, minWindow), w.maxSize)
 	w.size = min(w.size, w.limit)
 }
 
 // arrived takes note of n packets, of inFlight.
-func (w *window) arrived(n, inFlight int, f *flight, c *ackClock) {
+func (w *window) arrived(n, inFlight int, f *flight, c *rttEstimator) {
 	w.loss *= lossMemory / float64(lossMemory+n)
 	if w.loss < someLoss {
 		w.loss = 0
@@ -79,14 +79,14 @@ func (w *window) arrived(n, inFlight int, f *flight, c *ackClock) {
 	switch queue := c.queue(); {
 	case 2*inFlight < w.size || f.newest.serial <= w.cutAt:
 		// This window has not been tested.
-	case w.size < w.threshold && queue > max(startQueue, c.floor/4):
+	case w.size < w.threshold && queue > max(startQueue, c.minRTT/4):
 		w.threshold = w.size
 	case w.size < w.threshold:
 		w.size = min(w.size+n, w.threshold, w.limit)
 	default:
 		// One packet a round trip would take many seconds to fill a long path, or to win a share of it.
 		step := max(1, int(c.recent()/w.growEvery))
-		if queue < max(hostDelay, c.floor/32) {
+		if queue < max(hostDelay, c.minRTT/32) {
 			step += w.size / 16
 		}
 		w.credit += n * step
@@ -95,16 +95,16 @@ func (w *window) arrived(n, inFlight int, f *flight, c *ackClock) {
 }
 
 // lost takes note of n packets that were lost while others arrived. Last is the latest of their transmissions.
-func (w *window) lost(n int, last uint64, f *flight, c *ackClock) {
+func (w *window) lost(n int, last uint64, f *flight, c *rttEstimator) {
 	if last <= w.blind {
 		return
 	}
 	w.loss += (1 - w.loss) * float64(n) / float64(lossMemory+n)
-	switch empty := c.floor + hostDelay; {
+	switch empty := c.minRTT + hostDelay; {
 	case w.loss >= heavyLoss:
-		w.cut(deepestCut, last, f)
+		w.cut(cubicBeta, last, f)
 	case c.recent() > empty:
-		w.cut(max(deepestCut, float64(empty)/float64(c.recent())), last, f)
+		w.cut(max(cubicBeta, float64(empty)/float64(c.recent())), last, f)
 	}
 }
 
@@ -120,46 +120,46 @@ func (w *window) cut(to float64, lost uint64, f *flight) {
 		return
 	}
 	w.cutAt = f.serial
-	w.size = max(leastWindow, int(to*float64(w.size)))
+	w.size = max(minWindow, int(to*float64(w.size)))
 	w.threshold = w.size
 }
 
 // holds reports whether the next packet has to wait, and otherwise counts it.
-func (w *window) holds(at, floor time.Duration) bool {
+func (w *window) holds(at, minRTT time.Duration) bool {
 	if w.due > at {
 		return true
 	}
-	w.due += w.gap(floor)
+	w.due += w.gap(minRTT)
 	return false
 }
 
 // wake limits how much of the time since the last turn can be made up for.
-func (w *window) wake(at, floor time.Duration) {
-	most := paceBurst
+func (w *window) wake(at, minRTT time.Duration) {
+	bound := paceBurst
 	if w.waiting {
-		most = max(most, floor/2)
+		bound = max(bound, minRTT/2)
 	}
-	w.due = max(w.due, at-most)
+	w.due = max(w.due, at-bound)
 }
 
 // askEvery returns after how many packets to ask for an ACK: twice a window, so
 // that one is on its way while the rest is sent. A busy responder answers many at once.
 func (w *window) askEvery(paced bool) int {
-	most := 16
+	bound := 16
 	if paced {
-		most = min(most, max(4, w.size/32)) // each ACK lets as many go at once
+		bound = min(bound, max(4, w.size/32)) // each ACK lets as many go at once
 	}
-	return min(most, w.size/2)
+	return min(bound, w.size/2)
 }
 
 // gap returns the time between packets that spreads the window over most of a
 // round trip. On a path shorter than paceBurst that never holds a packet back.
-func (w *window) gap(floor time.Duration) time.Duration {
-	if floor < paceBurst {
+func (w *window) gap(minRTT time.Duration) time.Duration {
+	if minRTT < paceBurst {
 		return 0
 	}
 	if w.size < w.threshold {
-		return floor / time.Duration(2*w.size)
+		return minRTT / time.Duration(2*w.size)
 	}
-	return floor * 4 / time.Duration(5*w.size)
+	return minRTT * 4 / time.Duration(5*w.size)
 }

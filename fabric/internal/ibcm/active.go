@@ -50,7 +50,7 @@ func (d *Dial) validate() error {
 	return nil
 }
 
-// dial is the progress of a Dial through the peer's objections.
+// dial is the progress of a Dial through the peer's REJs.
 type dial struct {
 	Dial
 	service int // index in Services
@@ -79,7 +79,7 @@ func (m *Manager) Dial(now time.Time, d Dial) (*Conn, error) {
 		AckTimeout: d.AckTimeout,
 	}
 	c.params.Path.MTU = min(c.params.Path.MTU, m.cfg.Port.MTU)
-	m.recall(now, c)
+	m.applyNegotiated(now, c)
 	m.request(now, c)
 	return c, nil
 }
@@ -88,7 +88,7 @@ func (m *Manager) Dial(now time.Time, d Dial) (*Conn, error) {
 // answer to one round cannot be taken for an answer to the next.
 func (m *Manager) request(now time.Time, c *Conn) {
 	d, path := c.dial, c.params.Path
-	m.name(c)
+	m.assignID(c)
 	c.tid = m.cfg.Rand.Uint64()
 	c.service = d.Services[d.service]
 	c.giveUp = now.Add(time.Duration(c.retries+1)*c.wait + halfOpenLimit)
@@ -143,7 +143,7 @@ func (m *Manager) onREP(now time.Time, from Route, msg *rep) error {
 	case reqSent:
 		m.replied(now, c, from, msg)
 	case repReceived:
-		m.stall(c, from, aboutREP)
+		m.sendMRA(c, from, aboutREP)
 	case established:
 		m.send(from, c.last) // the RTU was lost
 	default:
@@ -161,13 +161,13 @@ func (m *Manager) replied(now time.Time, c *Conn, from Route, msg *rep) {
 	}
 
 	if old := m.byQP[c.remoteQP()]; old != nil {
-		m.tell(c, c.rejection(object(ReasonStale)))
+		m.tell(c, c.rejection(newRejectInfo(ReasonStale)))
 		m.close(now, c, Cause{Ending: Stale})
 		m.evict(now, old, Stale)
 		return
 	}
 	if m.cfg.UsableReply != nil && !m.cfg.UsableReply(c.peerPrivate) {
-		m.tell(c, c.rejection(object(ReasonConsumer)))
+		m.tell(c, c.rejection(newRejectInfo(ReasonConsumer)))
 		m.close(now, c, Cause{Ending: BadReply})
 		return
 	}

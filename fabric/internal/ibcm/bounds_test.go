@@ -59,7 +59,7 @@ func TestUndrainedQueues(t *testing.T) {
 	_, b := pair(t)
 	for qpn := range verbs.QPN(2 * maxOutgoing) {
 		if b.hear(1, request(1, 10+qpn)) == nil {
-			must(t, b.hear(1, &rej{commIDs: commIDs{local: commID(10 + qpn)}, objection: object(ReasonTimeout, 0, 0, 0, 0, 0, 0, 0, 1)}))
+			must(t, b.hear(1, &rej{commIDs: commIDs{local: commID(10 + qpn)}, rejectInfo: newRejectInfo(ReasonTimeout, 0, 0, 0, 0, 0, 0, 0, 1)}))
 		}
 	}
 	equal(t, "events", b.events.Len(), maxBacklog)
@@ -81,10 +81,10 @@ func TestEndedBound(t *testing.T) {
 	b.runOut()
 }
 
-func TestLessonBound(t *testing.T) {
-	ls := lessons{}
-	for n := range maxLessons + 10 {
-		ls.open(epoch, lessonKey{peerKey: peerKey{gid: gid(n)}})
+func TestNegotiationBound(t *testing.T) {
+	ls := negotiations{}
+	for n := range maxNegotiated + 10 {
+		ls.open(epoch, negotiatedKey{peerKey: peerKey{gid: gid(n)}})
 	}
-	equal(t, "lessons", len(ls), maxLessons)
+	equal(t, "peers remembered", len(ls), maxNegotiated)
 }

@@ -121,8 +121,8 @@ func (m *Manager) await(now time.Time, c *Conn, d time.Duration) {
 	m.timers.Set(&c.timer, timer.Earliest(now.Add(d), c.giveUp))
 }
 
-// stall answers a repeated REQ or REP while the caller is busy with its QP.
-func (m *Manager) stall(c *Conn, to Route, about subject) {
+// sendMRA answers a repeated REQ or REP while the caller is busy with its QP.
+func (m *Manager) sendMRA(c *Conn, to Route, about subject) {
 	m.send(to, encode(c.tid, &mra{commIDs: c.ids, about: about, timeout: mraTimeout}))
 }
 
@@ -176,9 +176,9 @@ func (m *Manager) expire(now time.Time, c *Conn) {
 		m.send(c.route, c.last)
 		m.await(now, c, c.wait)
 	case c.state == dreqSent:
-		m.rest(now, c)
+		m.enterTimeWait(now, c)
 	default:
-		m.tell(c, c.rejection(m.timeoutObjection()))
+		m.tell(c, c.rejection(m.timeoutInfo()))
 		m.close(now, c, Cause{Ending: TimedOut})
 	}
 }

@@ -29,9 +29,9 @@ const (
 	maxHalfOpen     = 256 // requested by peers and not yet established
 	maxPerPeer      = 32  // requested by one port in one partition
 	// Of those, what a familiar port may have past maxHalfOpen and MaxConns: one for each worker, and two that are being replaced.
-	keptPlaces  = verbs.MaxQueues + 2
-	maxEnded    = 4096 // disconnecting or in time-wait; more are forgotten at once
-	maxOutgoing = 1024 // more are lost, as they might be on the wire
+	reservedConns = verbs.MaxQueues + 2
+	maxEnded      = 4096 // disconnecting or in time-wait; more are forgotten at once
+	maxOutgoing   = 1024 // more are lost, as they might be on the wire
 	// No event is ever dropped. Past maxBacklog of them no new connection is
 	// admitted, and one that exists adds three at most.
 	maxBacklog = 1024
@@ -119,11 +119,11 @@ type Config struct {
 type Manager struct {
 	cfg Config
 
-	byLocal  map[commID]*Conn
-	byRemote map[remoteID]*Conn  // accepted connections, time-wait included
-	byQP     map[remoteQP]*Conn  // live connections whose remote QP is known
-	byPeer   map[peerKey][]*Conn // live accepted connections
-	lessons  lessons
+	byLocal      map[commID]*Conn
+	byRemote     map[remoteID]*Conn  // accepted connections, time-wait included
+	byQP         map[remoteQP]*Conn  // live connections whose remote QP is known
+	byPeer       map[peerKey][]*Conn // live accepted connections
+	negotiations negotiations
 
 	dialled, accepted, halfOpen, ended int
 
@@ -154,12 +154,12 @@ func New(cfg Config) *Manager {
 	cfg.MaxConns = cmp.Or(cfg.MaxConns, defaultMaxConns)
 	cfg.IdleTimeout = cmp.Or(cfg.IdleTimeout, defaultIdleTimeout)
 	return &Manager{
-		cfg:      cfg,
-		byLocal:  map[commID]*Conn{},
-		byRemote: map[remoteID]*Conn{},
-		byQP:     map[remoteQP]*Conn{},
-		byPeer:   map[peerKey][]*Conn{},
-		lessons:  lessons{},
+		cfg:          cfg,
+		byLocal:      map[commID]*Conn{},
+		byRemote:     map[remoteID]*Conn{},
+		byQP:         map[remoteQP]*Conn{},
+		byPeer:       map[peerKey][]*Conn{},
+		negotiations: negotiations{},
 	}
 }
 
@@ -216,8 +216,8 @@ func (m *Manager) send(to Route, datagram mad.MAD) {
 	}
 }
 
-// name gives c a fresh communication ID, and takes back the one it had.
-func (m *Manager) name(c *Conn) {
+// assignID gives c a fresh communication ID, and takes back the one it had.
+func (m *Manager) assignID(c *Conn) {
 	id := commID(m.cfg.Rand.Uint64())
 	for id == 0 || m.byLocal[id] != nil {
 		id++

@@ -247,12 +247,12 @@ func TestOnlyThePeerIsHeard(t *testing.T) {
 	a, b := pair(t)
 	_, c := connect(a, b, 10)
 	ids := commIDs{c.ids.remote, c.ids.local}
-	stranger, partition, carrier, noGRH := routeTo(3), routeTo(1), routeTo(1), routeTo(1)
-	partition.Path.PKey, carrier.Via, noGRH.Path.DGID = 0x8001, 99, verbs.GID{}
-	for _, from := range []Route{stranger, partition, carrier, noGRH} {
+	stranger, partition, transport, noGRH := routeTo(3), routeTo(1), routeTo(1), routeTo(1)
+	partition.Path.PKey, transport.Via, noGRH.Path.DGID = 0x8001, 99, verbs.GID{}
+	for _, from := range []Route{stranger, partition, transport, noGRH} {
 		for _, msg := range []message{
-			&rej{commIDs: ids, objection: object(ReasonConsumer)},
-			&rej{commIDs: commIDs{local: ids.local}, objection: a.timeoutObjection()},
+			&rej{commIDs: ids, rejectInfo: newRejectInfo(ReasonConsumer)},
+			&rej{commIDs: commIDs{local: ids.local}, rejectInfo: a.timeoutInfo()},
 			&dreq{commIDs: ids, remoteQPN: 11},
 		} {
 			m := encode(1, msg)
@@ -274,14 +274,14 @@ func TestBadRequests(t *testing.T) {
 	for name, c := range map[string]struct {
 		spoil  func(*req)
 		err    error
-		answer objection
+		answer rejectInfo
 	}{
-		"another source": {func(m *req) { m.primary.localGID = gid(3) }, ErrStray, objection{}},
-		"QP 1":           {func(m *req) { m.qpn = 1 }, ErrMalformed, objection{}},
-		"service":        {func(m *req) { m.service++ }, ErrStray, object(8)},
-		"UC":             {func(m *req) { m.transport = 1 }, ErrStray, object(9)},
-		"another target": {func(m *req) { m.primary.remoteGID = gid(3) }, ErrStray, object(12, gidBytes(2)...)},
-		"MTU code":       {func(m *req) { m.mtu = 0 }, nil, object(26, 0x50)},
+		"another source": {func(m *req) { m.primary.localGID = gid(3) }, ErrStray, rejectInfo{}},
+		"QP 1":           {func(m *req) { m.qpn = 1 }, ErrMalformed, rejectInfo{}},
+		"service":        {func(m *req) { m.service++ }, ErrStray, newRejectInfo(8)},
+		"UC":             {func(m *req) { m.transport = 1 }, ErrStray, newRejectInfo(9)},
+		"another target": {func(m *req) { m.primary.remoteGID = gid(3) }, ErrStray, newRejectInfo(12, gidBytes(2)...)},
+		"MTU code":       {func(m *req) { m.mtu = 0 }, nil, newRejectInfo(26, 0x50)},
 	} {
 		t.Run(name, func(t *testing.T) {
 			_, b := pair(t)
@@ -289,7 +289,7 @@ func TestBadRequests(t *testing.T) {
 			c.spoil(msg)
 			wantErr(t, b.hear(1, msg), c.err)
 			if c.answer.reason != 0 {
-				equal(t, "answer", said[*rej](b).objection, c.answer)
+				equal(t, "answer", said[*rej](b).rejectInfo, c.answer)
 			}
 			b.quiet()
 			equal(t, "state kept", len(b.byLocal), 0)

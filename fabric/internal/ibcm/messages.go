@@ -211,19 +211,19 @@ func (m *mra) layout(c *cursor) {
 type rej struct {
 	commIDs
 	about subject
-	objection
+	rejectInfo
 	private [148]byte
 }
 
-// objection is a reason with its additional reject information (ARI).
-type objection struct {
+// rejectInfo is a reason with its additional reject information (ARI).
+type rejectInfo struct {
 	reason Reason
 	ariLen uint8
 	ari    [72]byte
 }
 
-func object(reason Reason, ari ...byte) objection {
-	o := objection{reason: reason}
+func newRejectInfo(reason Reason, ari ...byte) rejectInfo {
+	o := rejectInfo{reason: reason}
 	o.ariLen = uint8(copy(o.ari[:], ari))
 	return o
 }

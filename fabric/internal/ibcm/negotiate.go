@@ -11,14 +11,14 @@ import (
 // else sends a REJ that suggests it, and the dialler starts another round.
 
 const (
-	maxRounds  = 4 // suggestions followed in one dial
-	maxLessons = 4096
-	lessonLife = 10 * time.Minute
+	maxRounds      = 4 // suggestions followed in one dial
+	maxNegotiated  = 4096
+	negotiatedLife = 10 * time.Minute
 )
 
-// negotiate changes c's proposal to meet an objection, and reports whether
+// negotiate changes c's proposal to meet a REJ, and reports whether
 // another round is worth trying.
-func (m *Manager) negotiate(now time.Time, c *Conn, o objection) bool {
+func (m *Manager) negotiate(now time.Time, c *Conn, o rejectInfo) bool {
 	d := c.dial
 	if o.reason == ReasonServiceID {
 		d.service = (d.service + 1) % len(d.Services)
@@ -26,34 +26,34 @@ func (m *Manager) negotiate(now time.Time, c *Conn, o objection) bool {
 		if d.unknown == len(d.Services) {
 			return false
 		}
-		m.lessons.open(now, d.lessonKey()).service = d.service
+		m.negotiations.open(now, d.negotiatedKey()).service = d.service
 		return true
 	}
 	if o.reason == ReasonMTU && (o.ariLen == 0 || !verbs.MTU(o.ari[0]>>4).Valid()) {
-		o = object(ReasonMTU, byte(c.params.Path.MTU-1)<<4) // no suggestion: try the next size down
+		o = newRejectInfo(ReasonMTU, byte(c.params.Path.MTU-1)<<4) // no suggestion: try the next size down
 	}
 	if d.rounds == maxRounds || !m.follow(c, o) {
 		return false
 	}
 	d.rounds++
-	l := m.lessons.open(now, d.lessonKey())
-	l.objections = slices.DeleteFunc(l.objections, func(old objection) bool { return old.reason == o.reason })
-	l.objections = append(l.objections, o)
+	l := m.negotiations.open(now, d.negotiatedKey())
+	l.rejects = slices.DeleteFunc(l.rejects, func(old rejectInfo) bool { return old.reason == o.reason })
+	l.rejects = append(l.rejects, o)
 	return true
 }
 
-// recall starts a dial from where the last one to that peer ended.
-func (m *Manager) recall(now time.Time, c *Conn) {
-	if l := m.lessons[c.dial.lessonKey()]; l != nil && now.Before(l.expires) {
+// applyNegotiated starts a dial from where the last one to that peer ended.
+func (m *Manager) applyNegotiated(now time.Time, c *Conn) {
+	if l := m.negotiations[c.dial.negotiatedKey()]; l != nil && now.Before(l.expires) {
 		c.dial.service = l.service % len(c.dial.Services)
-		for _, o := range l.objections {
+		for _, o := range l.rejects {
 			m.follow(c, o)
 		}
 	}
 }
 
 // follow applies the suggestion in o, if it is a change that this port can use.
-func (m *Manager) follow(c *Conn, o objection) bool {
+func (m *Manager) follow(c *Conn, o rejectInfo) bool {
 	path, route := c.params.Path, c.route
 	ari := &cursor{data: o.ari[:]}
 	usable := true
@@ -96,7 +96,7 @@ func (m *Manager) follow(c *Conn, o objection) bool {
 }
 
 // redirect reads a ClassPortInfo into path and route, and reports whether they
-// can be used. The connection stays in its partition and on its carrier.
+// can be used. The connection stays in its partition and on its transport.
 func (m *Manager) redirect(ari *cursor, path *verbs.Path, route *Route) bool {
 	var gid verbs.GID
 	var pkey verbs.PKey
@@ -131,50 +131,50 @@ func (m *Manager) canReach(gid verbs.GID) bool {
 	return (a.IsGlobalUnicast() || a.IsLinkLocalUnicast()) && a.Is4() == own.Is4() && a != own
 }
 
-// lesson is what a peer's REJs have taught. It holds the objections rather than
+// negotiated is what a peer's REJs have asked for. It holds those rather than
 // the path that they led to, because the caller's path can change meanwhile.
-type lesson struct {
-	service    int
-	objections []objection // one for each reason at most
-	expires    time.Time
+type negotiated struct {
+	service int
+	rejects []rejectInfo // one for each reason at most
+	expires time.Time
 }
 
-type lessonKey struct {
+type negotiatedKey struct {
 	peerKey
 	cm verbs.QPN
 }
 
-func (d *dial) lessonKey() lessonKey {
-	return lessonKey{peerKey{d.Route.Path.DGID, d.Route.Path.PKey.Full()}, d.Route.QPN}
+func (d *dial) negotiatedKey() negotiatedKey {
+	return negotiatedKey{peerKey{d.Route.Path.DGID, d.Route.Path.PKey.Full()}, d.Route.QPN}
 }
 
-type lessons map[lessonKey]*lesson
+type negotiations map[negotiatedKey]*negotiated
 
-// open returns the lesson to add to. A full table loses an arbitrary one.
-func (ls lessons) open(now time.Time, key lessonKey) *lesson {
+// open returns the entry to add to. A full table loses an arbitrary one.
+func (ls negotiations) open(now time.Time, key negotiatedKey) *negotiated {
 	l := ls[key]
-	if l == nil && len(ls) >= maxLessons {
+	if l == nil && len(ls) >= maxNegotiated {
 		for victim := range ls {
 			delete(ls, victim)
 			break
 		}
 	}
 	if l == nil || !now.Before(l.expires) {
-		l = &lesson{expires: now.Add(lessonLife)}
+		l = &negotiated{expires: now.Add(negotiatedLife)}
 		ls[key] = l
 	}
 	return l
 }
 
-// doubt drops what may have made a dial fail. A lower MTU cannot have.
-func (ls lessons) doubt(key lessonKey) {
+// forgetNegotiated drops what may have made a dial fail. A lower MTU cannot have.
+func (ls negotiations) forgetNegotiated(key negotiatedKey) {
 	l := ls[key]
 	if l == nil {
 		return
 	}
 	l.service = 0
-	l.objections = slices.DeleteFunc(l.objections, func(o objection) bool { return o.reason != ReasonMTU })
-	if len(l.objections) == 0 {
+	l.rejects = slices.DeleteFunc(l.rejects, func(o rejectInfo) bool { return o.reason != ReasonMTU })
+	if len(l.rejects) == 0 {
 		delete(ls, key)
 	}
 }

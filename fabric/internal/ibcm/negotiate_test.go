@@ -12,16 +12,16 @@ import (
 func gidBytes(n int) []byte { g := gid(n); return g[:] }
 
 // redirectTo returns a ClassPortInfo for QP 0x000107 of host 3, with Q_Key 0x0b1b and SL 2.
-func redirectTo(lid, pkeyLow byte) objection {
-	return object(ReasonRedirectCM, slices.Concat(
+func redirectTo(lid, pkeyLow byte) rejectInfo {
+	return newRejectInfo(ReasonRedirectCM, slices.Concat(
 		make([]byte, 8), gidBytes(3), []byte{0, 0x20, 0, 0, 0, lid, 0xff, pkeyLow, 0, 0, 1, 7, 0, 0, 0x0b, 0x1b}, make([]byte, 32))...)
 }
 
 // objectTo answers h's next REQ with o.
-func (h *host) objectTo(o objection) *req {
+func (h *host) objectTo(o rejectInfo) *req {
 	h.t.Helper()
 	msg := said[*req](h)
-	must(h.t, h.hear(2, &rej{commIDs: commIDs{remote: msg.localID}, objection: o}))
+	must(h.t, h.hear(2, &rej{commIDs: commIDs{remote: msg.localID}, rejectInfo: o}))
 	return msg
 }
 
@@ -29,39 +29,39 @@ func TestSuggestions(t *testing.T) {
 	const roce, ib = verbs.Ethernet, verbs.InfiniBand
 	for name, c := range map[string]struct {
 		link   verbs.LinkLayer
-		o      objection
+		o      rejectInfo
 		change func(*req, *Route) // nil if the suggestion is of no use
 	}{
-		"lower MTU":      {roce, object(26, 0x20), func(m *req, _ *Route) { m.mtu = verbs.MTU512 }},
-		"unnamed MTU":    {roce, object(26), func(m *req, _ *Route) { m.mtu = verbs.MTU1024 }},
-		"same MTU":       {roce, object(26, 0x40), nil},
-		"higher MTU":     {roce, object(26, 0x50), nil},
-		"GID":            {roce, object(12, gidBytes(3)...), func(m *req, r *Route) { m.primary.remoteGID, r.Path.DGID = gid(3), gid(3) }},
-		"own GID":        {roce, object(12, gidBytes(1)...), nil},
-		"no GID":         {roce, object(12), nil},
-		"cut GID":        {roce, object(12, gidBytes(3)[:15]...), nil},
-		"other family":   {roce, object(12, slices.Concat([]byte{0xfe, 0x80}, make([]byte, 13), []byte{1})...), nil},
-		"multicast GID":  {roce, object(25, append(gidBytes(3)[:12], 239, 1, 1, 1)...), nil},
-		"LID":            {ib, object(13, 1, 2), func(m *req, _ *Route) { m.primary.remoteLID = 0x102 }},
-		"multicast LID":  {ib, object(13, 0xc0, 0), nil},
-		"LID on RoCE":    {roce, object(13, 1, 2), nil},
-		"SL":             {ib, object(14, 0x30), func(m *req, _ *Route) { m.primary.sl = 3 }},
-		"traffic class":  {roce, object(15, 0x68), func(m *req, _ *Route) { m.primary.trafficClass = 0x68 }},
-		"hop limit":      {roce, object(16, 9), func(m *req, _ *Route) { m.primary.hopLimit = 9 }},
-		"no hops":        {roce, object(16, 0), nil},
-		"unknown router": {ib, object(16, 9), nil},
-		"rate":           {ib, object(17, 3<<2), func(m *req, _ *Route) { m.primary.rate = 3 }},
-		"unknown rate":   {ib, object(17, 63<<2), nil},
-		"flow label":     {roce, object(32, 0x12, 0x34, 0x50), func(m *req, _ *Route) { m.primary.flowLabel = 0x12345 }},
-		"port":           {roce, object(25, gidBytes(3)...), func(m *req, r *Route) { m.primary.remoteGID, r.Path.DGID = gid(3), gid(3) }},
-		"port, no LID":   {ib, object(25, gidBytes(3)...), nil},
+		"lower MTU":      {roce, newRejectInfo(26, 0x20), func(m *req, _ *Route) { m.mtu = verbs.MTU512 }},
+		"unnamed MTU":    {roce, newRejectInfo(26), func(m *req, _ *Route) { m.mtu = verbs.MTU1024 }},
+		"same MTU":       {roce, newRejectInfo(26, 0x40), nil},
+		"higher MTU":     {roce, newRejectInfo(26, 0x50), nil},
+		"GID":            {roce, newRejectInfo(12, gidBytes(3)...), func(m *req, r *Route) { m.primary.remoteGID, r.Path.DGID = gid(3), gid(3) }},
+		"own GID":        {roce, newRejectInfo(12, gidBytes(1)...), nil},
+		"no GID":         {roce, newRejectInfo(12), nil},
+		"cut GID":        {roce, newRejectInfo(12, gidBytes(3)[:15]...), nil},
+		"other family":   {roce, newRejectInfo(12, slices.Concat([]byte{0xfe, 0x80}, make([]byte, 13), []byte{1})...), nil},
+		"multicast GID":  {roce, newRejectInfo(25, append(gidBytes(3)[:12], 239, 1, 1, 1)...), nil},
+		"LID":            {ib, newRejectInfo(13, 1, 2), func(m *req, _ *Route) { m.primary.remoteLID = 0x102 }},
+		"multicast LID":  {ib, newRejectInfo(13, 0xc0, 0), nil},
+		"LID on RoCE":    {roce, newRejectInfo(13, 1, 2), nil},
+		"SL":             {ib, newRejectInfo(14, 0x30), func(m *req, _ *Route) { m.primary.sl = 3 }},
+		"traffic class":  {roce, newRejectInfo(15, 0x68), func(m *req, _ *Route) { m.primary.trafficClass = 0x68 }},
+		"hop limit":      {roce, newRejectInfo(16, 9), func(m *req, _ *Route) { m.primary.hopLimit = 9 }},
+		"no hops":        {roce, newRejectInfo(16, 0), nil},
+		"unknown router": {ib, newRejectInfo(16, 9), nil},
+		"rate":           {ib, newRejectInfo(17, 3<<2), func(m *req, _ *Route) { m.primary.rate = 3 }},
+		"unknown rate":   {ib, newRejectInfo(17, 63<<2), nil},
+		"flow label":     {roce, newRejectInfo(32, 0x12, 0x34, 0x50), func(m *req, _ *Route) { m.primary.flowLabel = 0x12345 }},
+		"port":           {roce, newRejectInfo(25, gidBytes(3)...), func(m *req, r *Route) { m.primary.remoteGID, r.Path.DGID = gid(3), gid(3) }},
+		"port, no LID":   {ib, newRejectInfo(25, gidBytes(3)...), nil},
 		"CM": {ib, redirectTo(9, 0xff), func(m *req, r *Route) {
 			m.primary.remoteGID, m.primary.remoteLID = gid(3), 9
 			r.Path.DGID, r.Path.DLID, r.Path.SL, r.QPN, r.QKey = gid(3), 9, 2, 0x107, 0x0b1b
 		}},
 		"CM, no LID":          {ib, redirectTo(0, 0xff), nil},
 		"CM, other partition": {roce, redirectTo(0, 1), nil},
-		"no suggestion":       {roce, object(28, 0x20), nil},
+		"no suggestion":       {roce, newRejectInfo(28, 0x20), nil},
 	} {
 		t.Run(name, func(t *testing.T) {
 			a, _ := pair(t)
@@ -91,17 +91,17 @@ func TestRoundsAreBounded(t *testing.T) {
 	a, _ := pair(t)
 	c := a.dial(dialTo(2, 10))
 	for class := range byte(maxRounds + 1) {
-		a.objectTo(object(ReasonTrafficClass, class+1))
+		a.objectTo(newRejectInfo(ReasonTrafficClass, class+1))
 	}
 	a.closed(c, Cause{Refused, ReasonTrafficClass})
 	a.quiet()
 }
 
-func TestLessonsFade(t *testing.T) {
+func TestNegotiationsFade(t *testing.T) {
 	a, _ := pair(t)
 	a.dial(dialTo(2, 10))
-	a.objectTo(object(ReasonMTU, 0x30))
-	a.objectTo(object(ReasonRedirectPort, gidBytes(3)...))
+	a.objectTo(newRejectInfo(ReasonMTU, 0x30))
+	a.objectTo(newRejectInfo(ReasonRedirectPort, gidBytes(3)...))
 	a.runOut()
 	a.outgoing = ring.Ring[Outgoing]{}
 
@@ -112,7 +112,7 @@ func TestLessonsFade(t *testing.T) {
 	a.dial(dialTo(4, 11))
 	equal(t, "MTU to another peer", said[*req](a).mtu, verbs.MTU4096)
 
-	a.now = epoch.Add(lessonLife)
+	a.now = epoch.Add(negotiatedLife)
 	a.dial(dialTo(2, 12))
 	equal(t, "MTU much later", said[*req](a).mtu, verbs.MTU4096)
 }

@@ -38,7 +38,7 @@ func (m *Manager) onREQ(now time.Time, from Route, tid uint64, msg *req) error {
 
 	terms, refusal, err := m.admit(now, from, msg)
 	if refusal.reason != 0 {
-		answer := &rej{commIDs: commIDs{remote: msg.localID}, about: aboutREQ, objection: refusal}
+		answer := &rej{commIDs: commIDs{remote: msg.localID}, about: aboutREQ, rejectInfo: refusal}
 		copy(answer.private[:], terms.Private)
 		m.send(from, encode(tid, answer))
 		return err
@@ -58,7 +58,7 @@ func (m *Manager) onREQ(now time.Time, from Route, tid uint64, msg *req) error {
 		Retry:      msg.retry,
 		AckTimeout: max(msg.primary.ackTimeout, m.cfg.Port.AckTimeout, 1), // 0 would turn the timer off
 	}
-	m.name(c)
+	m.assignID(c)
 	m.byRemote[c.remoteID()] = c
 	m.byQP[c.remoteQP()] = c
 	m.byPeer[c.peerKey()] = append(m.byPeer[c.peerKey()], c)
@@ -69,13 +69,13 @@ func (m *Manager) onREQ(now time.Time, from Route, tid uint64, msg *req) error {
 	return nil
 }
 
-// admit returns the listener's terms for a new REQ, and any objection to it,
+// admit returns the listener's terms for a new REQ, and any reason to reject it,
 // with an error if the caller should count that.
 //
 // The checks that depend on the REQ alone come first. A dialler keeps its QP
 // from round to round, so a late copy of a vetoed REQ would otherwise make the
 // connection that followed it look stale.
-func (m *Manager) admit(now time.Time, from Route, msg *req) (Terms, objection, error) {
+func (m *Manager) admit(now time.Time, from Route, msg *req) (Terms, rejectInfo, error) {
 	var terms Terms
 	var listening bool
 	if m.cfg.Listener != nil {
@@ -87,13 +87,13 @@ func (m *Manager) admit(now time.Time, from Route, msg *req) (Terms, objection, 
 	}
 	switch {
 	case !listening:
-		return Terms{}, object(ReasonServiceID), ErrStray
+		return Terms{}, newRejectInfo(ReasonServiceID), ErrStray
 	case msg.transport != transportRC || msg.extendedTransport != 0:
-		return terms, object(ReasonTransport), ErrStray
+		return terms, newRejectInfo(ReasonTransport), ErrStray
 	case msg.primary.remoteGID != m.cfg.Port.GID:
-		return terms, object(ReasonGID, m.cfg.Port.GID[:]...), ErrStray
+		return terms, newRejectInfo(ReasonGID, m.cfg.Port.GID[:]...), ErrStray
 	case !msg.mtu.Valid() || msg.mtu > mtu:
-		return terms, object(ReasonMTU, byte(mtu)<<4), nil
+		return terms, newRejectInfo(ReasonMTU, byte(mtu)<<4), nil
 	}
 
 	// A QP serves one connection, so the peer has lost the old one. As Linux
@@ -102,14 +102,14 @@ func (m *Manager) admit(now time.Time, from Route, msg *req) (Terms, objection, 
 		if old.isPeer(from) {
 			m.evict(now, old, Stale)
 		}
-		return terms, object(ReasonStale), nil
+		return terms, newRejectInfo(ReasonStale), nil
 	}
 	peer := peerKey{msg.primary.localGID, terms.PKey.Full()}
-	kept := len(m.byPeer[peer]) < keptPlaces && m.cfg.Familiar != nil && m.cfg.Familiar(peer.gid)
+	kept := len(m.byPeer[peer]) < reservedConns && m.cfg.Familiar != nil && m.cfg.Familiar(peer.gid)
 	if m.events.Len() >= maxBacklog || !kept && (m.halfOpen >= maxHalfOpen || !m.makeRoom(now, peer) || m.accepted >= m.cfg.MaxConns) {
-		return terms, object(ReasonNoResources), ErrLimit
+		return terms, newRejectInfo(ReasonNoResources), ErrLimit
 	}
-	return terms, objection{}, nil
+	return terms, rejectInfo{}, nil
 }
 
 // makeRoom reports whether a peer may have another connection. One that crashes
@@ -160,11 +160,11 @@ func (m *Manager) onRepeatedREQ(c *Conn, from Route) error {
 	case !c.isPeer(from):
 		return ErrStray
 	case c.state == reqReceived:
-		m.stall(c, from, aboutREQ)
+		m.sendMRA(c, from, aboutREQ)
 	case c.state == repSent, c.state == timeWait && c.last.Header().Attribute == attrREJ:
 		m.send(from, c.last)
 	case c.state == timeWait:
-		answer := c.rejection(object(ReasonStale))
+		answer := c.rejection(newRejectInfo(ReasonStale))
 		answer.about = aboutREQ
 		m.send(from, encode(c.tid, answer))
 	}

@@ -224,7 +224,7 @@ func FuzzReceive(f *testing.F) {
 		ids := commIDs{9 + id, id}
 		var run []byte
 		for _, msg := range []message{
-			request(1, verbs.QPN(9+id)), &mra{commIDs: ids}, &rej{commIDs: ids, objection: redirectTo(9, 0xff)},
+			request(1, verbs.QPN(9+id)), &mra{commIDs: ids}, &rej{commIDs: ids, rejectInfo: redirectTo(9, 0xff)},
 			&rep{commIDs: ids, qpn: 11}, &rtu{commIDs: ids}, &dreq{commIDs: ids, remoteQPN: verbs.QPN(9 + id)}, &drep{commIDs: ids},
 		} {
 			m := encode(1, msg)

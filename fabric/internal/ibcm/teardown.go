@@ -12,7 +12,7 @@ import (
 // is Disconnect.
 func (m *Manager) Reject(now time.Time, c *Conn, reason Reason) {
 	c.disowned, m.ending = true, true
-	m.hangUp(now, c, reason)
+	m.terminate(now, c, reason)
 	m.ending = false
 }
 
@@ -23,20 +23,20 @@ func (m *Manager) Disconnect(now time.Time, c *Conn) { m.Reject(now, c, ReasonCo
 func (m *Manager) evict(now time.Time, c *Conn, why Ending) {
 	m.events.Push(Event{Closed, c, Cause{Ending: why}})
 	if why == Stale {
-		m.hangUp(now, c, ReasonStale)
+		m.terminate(now, c, ReasonStale)
 	} else {
-		m.hangUp(now, c, ReasonConsumer)
+		m.terminate(now, c, ReasonConsumer)
 	}
 }
 
-// hangUp ends c and tells the peer, with the message that suits c's state.
-func (m *Manager) hangUp(now time.Time, c *Conn, reason Reason) {
+// terminate ends c and tells the peer, with the message that suits c's state.
+func (m *Manager) terminate(now time.Time, c *Conn, reason Reason) {
 	switch c.state {
 	case reqSent:
-		m.tell(c, c.rejection(m.timeoutObjection()))
+		m.tell(c, c.rejection(m.timeoutInfo()))
 		m.retire(now, c)
 	case reqReceived, repReceived:
-		m.tell(c, c.rejection(object(reason)))
+		m.tell(c, c.rejection(newRejectInfo(reason)))
 		m.retire(now, c)
 	case repSent, established:
 		m.release(c)
@@ -50,8 +50,8 @@ func (m *Manager) hangUp(now time.Time, c *Conn, reason Reason) {
 	}
 }
 
-func (c *Conn) rejection(o objection) *rej {
-	msg := &rej{commIDs: c.ids, about: aboutOther, objection: o}
+func (c *Conn) rejection(o rejectInfo) *rej {
+	msg := &rej{commIDs: c.ids, about: aboutOther, rejectInfo: o}
 	switch c.state {
 	case reqReceived:
 		msg.about = aboutREQ
@@ -63,10 +63,10 @@ func (c *Conn) rejection(o objection) *rej {
 	return msg
 }
 
-// timeoutObjection says that we give up. It carries our GUID, by which the peer
+// timeoutInfo says that we give up. It carries our GUID, by which the peer
 // finds the connection even if we never learned its ID.
-func (m *Manager) timeoutObjection() objection {
-	return object(ReasonTimeout, binary.BigEndian.AppendUint64(nil, uint64(m.cfg.Port.GUID))...)
+func (m *Manager) timeoutInfo() rejectInfo {
+	return newRejectInfo(ReasonTimeout, binary.BigEndian.AppendUint64(nil, uint64(m.cfg.Port.GUID))...)
 }
 
 func (m *Manager) onREJ(now time.Time, from Route, msg *rej) error {
@@ -83,12 +83,12 @@ func (m *Manager) onREJ(now time.Time, from Route, msg *rej) error {
 	switch {
 	case c == nil:
 		return ErrStray
-	case c.state == reqSent && m.negotiate(now, c, msg.objection):
+	case c.state == reqSent && m.negotiate(now, c, msg.rejectInfo):
 		m.request(now, c)
 	case c.live():
 		m.close(now, c, rejectedFor(msg.reason))
 	case c.state == dreqSent:
-		m.rest(now, c)
+		m.enterTimeWait(now, c)
 	}
 	return nil
 }
@@ -108,7 +108,7 @@ func (m *Manager) onDREQ(now time.Time, from Route, tid uint64, msg *dreq) error
 	if c.live() {
 		m.close(now, c, Cause{Ending: Disconnected})
 	} else if c.state == dreqSent {
-		m.rest(now, c)
+		m.enterTimeWait(now, c)
 	}
 	return nil
 }
@@ -119,7 +119,7 @@ func (m *Manager) onDREP(now time.Time, from Route, msg *drep) error {
 		return ErrStray
 	}
 	if c.state == dreqSent {
-		m.rest(now, c)
+		m.enterTimeWait(now, c)
 	}
 	return nil
 }
@@ -127,7 +127,7 @@ func (m *Manager) onDREP(now time.Time, from Route, msg *drep) error {
 // close ends a live connection of whose end the peer needs no more telling.
 func (m *Manager) close(now time.Time, c *Conn, cause Cause) {
 	if c.state == reqSent {
-		m.lessons.doubt(c.dial.lessonKey())
+		m.negotiations.forgetNegotiated(c.dial.negotiatedKey())
 	}
 	m.events.Push(Event{Closed, c, cause})
 	m.retire(now, c)
@@ -135,7 +135,7 @@ func (m *Manager) close(now time.Time, c *Conn, cause Cause) {
 
 func (m *Manager) retire(now time.Time, c *Conn) {
 	m.release(c)
-	m.rest(now, c)
+	m.enterTimeWait(now, c)
 }
 
 // release moves c from the live connections to the ended ones.
@@ -159,8 +159,8 @@ func (m *Manager) release(c *Conn) {
 	}
 }
 
-// rest puts an ended connection into time-wait.
-func (m *Manager) rest(now time.Time, c *Conn) {
+// enterTimeWait puts an ended connection into time-wait.
+func (m *Manager) enterTimeWait(now time.Time, c *Conn) {
 	c.state = timeWait
 	m.timers.Set(&c.timer, now.Add(timeWaitLength))
 	if m.ended > maxEnded {

@@ -16,15 +16,15 @@ import (
 // MostSRQMemory is the largest memory limit that an SRQ may be given.
 const MostSRQMemory = 16 * units.GiB
 
-// Between returns a reader of whole numbers from least to most.
-func Between[T ~int | ~uint8](least, most int) func(string) (T, error) {
+// Between returns a reader of whole numbers from low to high.
+func Between[T ~int | ~uint8](low, high int) func(string) (T, error) {
 	return func(text string) (T, error) {
 		n, err := strconv.Atoi(text)
 		if errors.Is(err, strconv.ErrSyntax) {
-			return 0, fmt.Errorf("%q is not a number: use one from %d to %d", text, least, most)
+			return 0, fmt.Errorf("%q is not a number: use one from %d to %d", text, low, high)
 		}
-		if err != nil || n < least || n > most {
-			return 0, fmt.Errorf("%q is out of range: use a number from %d to %d", text, least, most)
+		if err != nil || n < low || n > high {
+			return 0, fmt.Errorf("%q is out of range: use a number from %d to %d", text, low, high)
 		}
 		return T(n), nil
 	}

@@ -19,9 +19,9 @@ const (
 	prefix  = "@ipoibd/"
 	timeout = 3 * time.Second
 
-	// After making a report, a daemon rests restFactor times as long as that took, up to longestRest.
-	restFactor  = 4
-	longestRest = time.Second
+	// After making a report, a daemon rests restFactor times as long as that took, up to maxRest.
+	restFactor = 4
+	maxRest    = time.Second
 )
 
 // Report is the output of `ipoibd status --json`.
@@ -52,7 +52,7 @@ func Pace[T any](f func() (T, error)) func() (T, error) {
 			time.Sleep(time.Until(rested))
 			began = time.Now()
 			result, err = f()
-			rested = time.Now().Add(min(restFactor*time.Since(began), longestRest))
+			rested = time.Now().Add(min(restFactor*time.Since(began), maxRest))
 		}
 		return result, err
 	}

@@ -13,10 +13,10 @@ import (
 )
 
 const (
-	// A user may have maxClients connections. Other users than root and the daemon's own get none past maxCrowd.
-	maxClients  = 32
-	maxCrowd    = 256
-	acceptPause = 100 * time.Millisecond
+	// A user may have maxClients connections. Other users than root and the daemon's own get none past maxTotalClients.
+	maxClients      = 32
+	maxTotalClients = 256
+	acceptPause     = 100 * time.Millisecond
 )
 
 // Server is one daemon's socket.
@@ -26,7 +26,7 @@ type Server struct {
 
 	mu      sync.Mutex
 	clients map[uint32]int // by user
-	crowd   int            // their sum
+	total   int            // their sum
 }
 
 // Listen opens a socket in the calling thread's network namespace. Its name is
@@ -95,18 +95,18 @@ func (s *Server) Serve(report func() (Report, error)) {
 func (s *Server) admit(user uint32) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.clients[user] == maxClients || s.crowd >= maxCrowd && !rootOrSelf(user) {
+	if s.clients[user] == maxClients || s.total >= maxTotalClients && !rootOrSelf(user) {
 		return false
 	}
 	s.clients[user]++
-	s.crowd++
+	s.total++
 	return true
 }
 
 func (s *Server) dismiss(user uint32) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.crowd--
+	s.total--
 	s.clients[user]--
 	if s.clients[user] == 0 {
 		delete(s.clients, user)

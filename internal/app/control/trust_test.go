@@ -200,7 +200,7 @@ func TestUsersWhoHoldConnectionsShutOutOnlyThemselves(t *testing.T) {
 			return nil
 		})
 	}
-	for n := range uintptr(maxCrowd / maxClients) {
+	for n := range uintptr(maxTotalClients / maxClients) {
 		hold(stranger+100+n, maxClients) // each is served, whatever the earlier ones hold
 	}
 	hold(reader, 0)

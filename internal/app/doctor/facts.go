@@ -56,7 +56,7 @@ type cardFacts struct {
 	library            error
 	memory             error
 	memlock            uint64 // the limit, in bytes
-	mostUsed           int64
+	maxMemory          int64
 	pathMTU            verbs.MTU // 0 unless it opened
 	noSRQ, noMulticast error
 

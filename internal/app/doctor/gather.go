@@ -131,14 +131,14 @@ func gatherEngine(name string) engineFacts {
 }
 
 func gatherCard(name string) cardFacts {
-	c := cardFacts{name: name, library: ibv.CheckLibrary(), mostUsed: datapath.MaxMemory(datapath.Config{})}
+	c := cardFacts{name: name, library: ibv.CheckLibrary(), maxMemory: datapath.MaxMemory(datapath.Config{})}
 	c.port, c.gid, c.notFound = ibv.Locate(ibv.Config{Device: name})
-	c.memory = ibv.CheckMemory(int(c.mostUsed))
+	c.memory = ibv.CheckMemory(int(c.maxMemory))
 	var limit unix.Rlimit
 	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) // it fails only on a bad argument
 	c.memlock = limit.Cur
 
-	device, err := ibv.Open(ibv.Config{Device: name, Memory: int(c.mostUsed)})
+	device, err := ibv.Open(ibv.Config{Device: name, Memory: int(c.maxMemory)})
 	c.open = err
 	if err == nil {
 		port := device.Port()

@@ -138,7 +138,7 @@ func (c cardFacts) judge(h hostFacts) section {
 	explained := c.notFound != nil
 	explained = !s.require("Library", c.library, "libibverbs loads") || explained
 	explained = !s.require("Device file", p.Verbs.Err, "%s", p.Verbs.Path) || explained
-	explained = !s.require("Locked memory", c.memory, "%s; the default settings lock up to %s, and more with many peers", c.describeMemlock(), size(c.mostUsed+ibv.QueueMemory)) || explained
+	explained = !s.require("Locked memory", c.memory, "%s; the default settings lock up to %s, and more with many peers", c.describeMemlock(), size(c.maxMemory+ibv.QueueMemory)) || explained
 	switch {
 	case c.open == nil:
 		s.judgeMTU(c.pathMTU, p.NetDevice)
@@ -177,7 +177,7 @@ func (c cardFacts) describeMemlock() string {
 	switch {
 	case c.memlock == unix.RLIM_INFINITY:
 		return "no limit"
-	case c.memlock < uint64(c.mostUsed):
+	case c.memlock < uint64(c.maxMemory):
 		return fmt.Sprintf("CAP_IPC_LOCK lifts the limit of %s", size(int64(c.memlock)))
 	}
 	return "the limit is " + size(int64(c.memlock))

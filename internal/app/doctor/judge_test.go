@@ -27,7 +27,7 @@ func healthy() facts {
 				Verbs: ibv.Node{Path: "/dev/infiniband/uverbs0"},
 			},
 			gid:     ibv.GIDEntry{Index: 3, GID: verbs.GIDFromAddr(netip.MustParseAddr("203.0.113.1"))},
-			memlock: unix.RLIM_INFINITY, mostUsed: 386 << 20, pathMTU: verbs.MTU4096,
+			memlock: unix.RLIM_INFINITY, maxMemory: 386 << 20, pathMTU: verbs.MTU4096,
 		}},
 		engines: []engineFacts{{
 			name: "eth0", endpoint: underlay.Endpoint{Name: "eth0", Addr: netip.MustParseAddr("192.0.2.1")},

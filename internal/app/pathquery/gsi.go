@@ -15,8 +15,8 @@ import (
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
-// longestTurn bounds how late a signal or a change of the port is noticed.
-const longestTurn = 250 * time.Millisecond
+// maxTurn bounds how late a signal or a change of the port is noticed.
+const maxTurn = 250 * time.Millisecond
 
 // machine is a protocol machine that speaks MADs.
 type machine interface {
@@ -66,7 +66,7 @@ func (q *gsi) flush(m machine) (failure error) {
 // turn sends what the machines have, and gives them the next MAD or timeout. The
 // first takes the SA's class, and the last the service's.
 func (q *gsi) turn(machines ...machine) (err error) {
-	deadline := time.Now().Add(longestTurn)
+	deadline := time.Now().Add(maxTurn)
 	for _, m := range machines {
 		err = errors.Join(err, q.flush(m))
 		deadline = timer.Earliest(deadline, m.Deadline())

@@ -64,7 +64,7 @@ func (s *service) run(ctx context.Context, port umad.Port) error {
 			if err != nil {
 				return fmt.Errorf("%s is gone: %w", portName(port), err)
 			}
-			s.port, readAt = fresh.State, now.Add(longestTurn)
+			s.port, readAt = fresh.State, now.Add(maxTurn)
 			s.server.SetPort(now, s.port)
 			if t := portTrouble(s.port); t != trouble {
 				trouble = t

@@ -21,8 +21,8 @@ import (
 const (
 	// Bulk is a size of write that keeps TCP busy.
 	Bulk = 256 << 10
-	// patience bounds connecting, and draining a stream whose sender has finished.
-	patience = 20 * time.Second
+	// streamTimeout bounds connecting, and draining a stream whose sender has finished.
+	streamTimeout = 20 * time.Second
 )
 
 // zeros is what all streams send.
@@ -71,7 +71,7 @@ func (o TCP) Connect(ctx context.Context, from, to *host.Host, addr netip.Addr) 
 		return nil, nil, err
 	}
 	defer func() { _ = l.Close() }()
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, streamTimeout)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { _ = l.Close() })()
 
@@ -163,7 +163,7 @@ func (s *Stream) Err() error {
 // Finish follows Send. It closes the connection when all has arrived, or ctx ends, and returns Err.
 func (s *Stream) Finish(ctx context.Context) error {
 	defer context.AfterFunc(ctx, s.Abort)()
-	_, _ = s.tx.Close(), s.rx.SetReadDeadline(time.Now().Add(patience)) // the reader finds out what fails
+	_, _ = s.tx.Close(), s.rx.SetReadDeadline(time.Now().Add(streamTimeout)) // the reader finds out what fails
 	<-s.drained
 	_ = s.rx.Close()
 	if got := s.Received(); got != s.sent {

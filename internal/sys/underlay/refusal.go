@@ -12,8 +12,8 @@ import (
 	"github.com/ipoibd/ipoibd/internal/wire/roce"
 )
 
-// mostTooLarge bounds the hosts that a refusal is remembered for. A QP that misses its own soon causes another.
-const mostTooLarge = 1024
+// maxTooLarge bounds the hosts that a refusal is remembered for. A QP that misses its own soon causes another.
+const maxTooLarge = 1024
 
 // refusals is what the kernel's errors have taught, until the engine asks.
 type refusals struct {
@@ -50,7 +50,7 @@ func (u *UDP) refused(r *run, m *message, errno unix.Errno) {
 	// To the transport this is loss: it resends, and slows down.
 	u.drops[drop.SendFailed] += uint64(r.packets)
 	if errno == unix.EMSGSIZE {
-		if u.tooLarge == nil || len(u.tooLarge) == mostTooLarge {
+		if u.tooLarge == nil || len(u.tooLarge) == maxTooLarge {
 			u.tooLarge = map[netip.Addr]int{}
 		}
 		u.tooLarge[r.dst] = min(cmp.Or(u.tooLarge[r.dst], r.payload), r.payload)

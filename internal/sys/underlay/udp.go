@@ -41,7 +41,7 @@ type UDP struct {
 	sockets      []*socket                // the unicast one, then one for each group
 	sources      [verbs.MaxQueues]*socket // what sends to each remote queue: the unicast socket, until Connect
 	fds          []unix.PollFd
-	eager        poll.Eager
+	poller       poll.BusyPoller
 	drops        drop.Counts
 	out          outbox
 	in           inbox
@@ -93,7 +93,7 @@ func (u *UDP) Wait(fds []unix.PollFd, deadline time.Time) error {
 	for _, s := range u.sockets {
 		u.fds = append(u.fds, unix.PollFd{Fd: int32(s.fd), Events: unix.POLLIN})
 	}
-	err := u.eager.Wait(u.fds, deadline)
+	err := u.poller.Wait(u.fds, deadline)
 	copy(fds, u.fds)
 	for i, s := range u.sockets {
 		s.ready = u.fds[len(fds)+i].Revents != 0

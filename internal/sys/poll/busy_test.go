@@ -8,7 +8,7 @@ import (
 )
 
 // polls plays waits that are a millisecond apart, and returns how many of them polled.
-func polls(e *Eager, now *time.Time, waits int, yield time.Duration, found bool) (n int) {
+func polls(e *BusyPoller, now *time.Time, waits int, yield time.Duration, found bool) (n int) {
 	for range waits {
 		if *now = now.Add(time.Millisecond); e.mayPoll(*now) {
 			n++
@@ -20,8 +20,8 @@ func polls(e *Eager, now *time.Time, waits int, yield time.Duration, found bool)
 	return n
 }
 
-func TestEagerPollsOnlyWhileThatPays(t *testing.T) {
-	var e Eager
+func TestBusyPollerPollsOnlyWhileThatPays(t *testing.T) {
+	var e BusyPoller
 	now := time.Unix(1e9, 0)
 	for _, c := range []struct {
 		what  string
@@ -31,9 +31,9 @@ func TestEagerPollsOnlyWhileThatPays(t *testing.T) {
 		want  int
 	}{
 		{"answers come at once", 100, time.Microsecond, true, 100},
-		{"nothing comes", mostMisses + 10*restFor, time.Microsecond, false, mostMisses + 10},
+		{"nothing comes", maxMisses + 10*restFor, time.Microsecond, false, maxMisses + 10},
 		{"answers come again", restFor - 1 + 100, time.Microsecond, true, 100},
-		{"another program has the CPU", 1000, 3 * time.Millisecond, true, int(time.Second / crowdedFor)},
+		{"another program has the CPU", 1000, 3 * time.Millisecond, true, int(time.Second / contendedFor)},
 		{"it has ended", 100, time.Microsecond, true, 100},
 	} {
 		if got := polls(&e, &now, c.waits, c.yield, c.found); got != c.want {
@@ -42,19 +42,19 @@ func TestEagerPollsOnlyWhileThatPays(t *testing.T) {
 	}
 }
 
-func TestEagerKeepsTheDeadlineAndSeesTheBell(t *testing.T) {
+func TestBusyPollerKeepsTheDeadlineAndSeesTheBell(t *testing.T) {
 	bell, err := NewBell()
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer bell.Close()
-	var e Eager
+	var e BusyPoller
 	fds := []unix.PollFd{{Fd: bell.FD(), Events: unix.POLLIN, Revents: unix.POLLIN}}
 	if err := e.Wait(fds, time.Now().Add(time.Millisecond)); err != nil || fds[0].Revents != 0 {
 		t.Errorf("a silent bell gave %#x, %v", fds[0].Revents, err)
 	}
 	bell.Ring()
-	if err := new(Eager).Wait(fds, time.Time{}); err != nil || fds[0].Revents != unix.POLLIN {
+	if err := new(BusyPoller).Wait(fds, time.Time{}); err != nil || fds[0].Revents != unix.POLLIN {
 		t.Errorf("a bell that was rung gave %#x, %v", fds[0].Revents, err)
 	}
 }

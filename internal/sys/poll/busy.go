@@ -10,24 +10,24 @@ import (
 const (
 	// spinFor is about what it costs to sleep and be woken.
 	spinFor = 50 * time.Microsecond
-	// After mostMisses polls in a row that found nothing, only one wait in restFor polls.
-	mostMisses = 4
-	restFor    = 64
-	// A yield that lasts crowdedAfter went to a program that needs the CPU. Only a
-	// sleeper may take it back from such a one, so nothing polls for crowdedFor.
-	crowdedAfter = 500 * time.Microsecond
-	crowdedFor   = 100 * time.Millisecond
+	// After maxMisses polls in a row that found nothing, only one wait in restFor polls.
+	maxMisses = 4
+	restFor   = 64
+	// A yield that lasts contendedAfter went to a program that needs the CPU. Only a
+	// sleeper may take it back from such a one, so nothing polls for contendedFor.
+	contendedAfter = 500 * time.Microsecond
+	contendedFor   = 100 * time.Millisecond
 )
 
-// Eager is [Wait] for a loop whose packets are often answered at once. It polls for a
+// BusyPoller is [Wait] for a loop whose packets are often answered at once. It polls for a
 // moment before it sleeps, for as long as that pays. The zero value is ready.
-type Eager struct {
-	misses, rest int
-	crowdedUntil time.Time
+type BusyPoller struct {
+	misses, rest   int
+	contendedUntil time.Time
 }
 
 // Wait is as the function.
-func (e *Eager) Wait(fds []unix.PollFd, deadline time.Time) error {
+func (e *BusyPoller) Wait(fds []unix.PollFd, deadline time.Time) error {
 	if began := time.Now(); (deadline.IsZero() || deadline.Sub(began) > spinFor) && e.mayPoll(began) {
 		for now := began; ; {
 			// What we wait for is often the work of a program that was woken on this CPU.
@@ -46,26 +46,26 @@ func (e *Eager) Wait(fds []unix.PollFd, deadline time.Time) error {
 	return Wait(fds, deadline)
 }
 
-func (e *Eager) mayPoll(now time.Time) bool {
+func (e *BusyPoller) mayPoll(now time.Time) bool {
 	if e.rest > 0 {
 		e.rest--
 		return false
 	}
-	return !now.Before(e.crowdedUntil)
+	return !now.Before(e.contendedUntil)
 }
 
 // polled learns from one look, which took last and makes total, and reports whether to look again.
-func (e *Eager) polled(now time.Time, last, total time.Duration, found bool) bool {
+func (e *BusyPoller) polled(now time.Time, last, total time.Duration, found bool) bool {
 	switch {
-	case last >= crowdedAfter:
-		e.crowdedUntil = now.Add(crowdedFor)
+	case last >= contendedAfter:
+		e.contendedUntil = now.Add(contendedFor)
 	case found:
 		e.misses = 0
 	case total < spinFor:
 		return true
 	default:
 		e.misses++
-		if e.misses >= mostMisses {
+		if e.misses >= maxMisses {
 			e.rest = restFor - 1
 		}
 	}

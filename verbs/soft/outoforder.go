@@ -8,39 +8,39 @@ import (
 )
 
 const (
-	// mostAhead bounds how far past a gap packets are sent and held.
-	mostAhead = 4096
-	// mostHeld bounds the packets that all QPs hold together: 16 MiB. Beyond it they go back as plain RC does.
-	mostHeld = 4096
+	// maxAhead bounds how far past a gap packets are sent and held.
+	maxAhead = 4096
+	// maxHeld bounds the packets that all QPs hold together: 16 MiB. Beyond it they go back as plain RC does.
+	maxHeld = 4096
 )
 
-// early is a packet that came behind a gap. A responder whose peer is an engine
+// outOfOrder is a packet that came behind a gap. A responder whose peer is an engine
 // holds it, and says so in its ACKs, so that only the gap is sent again. It never
 // goes back on that word.
-type early struct {
+type outOfOrder struct {
 	op      roce.Opcode
 	size    int
 	payload *[4096]byte
 }
 
-var earlyPool = sync.Pool{New: func() any { return &early{payload: new([4096]byte)} }}
+var outOfOrderPool = sync.Pool{New: func() any { return &outOfOrder{payload: new([4096]byte)} }}
 
 // hold keeps a packet that is so far ahead of the expected one, if it can.
 func (q *rc) hold(ahead int, op roce.Opcode, payload []byte) bool {
 	d := q.device
 	// The bitmap has to fit a packet.
-	if !q.toEngine() || q.refused || ahead >= min(mostAhead, 8*q.mtu) || len(payload) > q.mtu || d.held == mostHeld {
+	if !q.toEngine() || q.refused || ahead >= min(maxAhead, 8*q.mtu) || len(payload) > q.mtu || d.held == maxHeld {
 		return false
 	}
-	for q.early.Len() <= ahead {
-		q.early.Push(nil)
+	for q.outOfOrder.Len() <= ahead {
+		q.outOfOrder.Push(nil)
 	}
-	if *q.early.At(ahead) != nil {
+	if *q.outOfOrder.At(ahead) != nil {
 		return false
 	}
-	e := earlyPool.Get().(*early)
+	e := outOfOrderPool.Get().(*outOfOrder)
 	e.op, e.size = op, copy(e.payload[:], payload)
-	*q.early.At(ahead) = e
+	*q.outOfOrder.At(ahead) = e
 	d.held++
 	return true
 }
@@ -48,11 +48,11 @@ func (q *rc) hold(ahead int, op roce.Opcode, payload []byte) bool {
 // advance moves the held packets one place on, and has Poll take the next if it is there.
 func (q *rc) advance() {
 	d := q.device
-	if e := q.early.Pop(); e != nil {
-		earlyPool.Put(e)
+	if e := q.outOfOrder.Pop(); e != nil {
+		outOfOrderPool.Put(e)
 		d.held--
 	}
-	if q.state == connected && q.early.Len() > 0 && *q.early.At(0) != nil {
+	if q.state == connected && q.outOfOrder.Len() > 0 && *q.outOfOrder.At(0) != nil {
 		d.unblocked = q
 	}
 }
@@ -63,7 +63,7 @@ func (d *Device) release(now time.Time) {
 	q := d.unblocked
 	d.unblocked = nil
 	if q.state == connected {
-		e := *q.early.At(0)
+		e := *q.outOfOrder.At(0)
 		q.accept(now, e.op, true, e.payload[:e.size])
 	}
 }
@@ -71,11 +71,11 @@ func (d *Device) release(now time.Time) {
 // describeHeld returns a bit for each packet from the expected one on, lowest first, set if it is held.
 func (q *rc) describeHeld() []byte {
 	q.bitmap = q.bitmap[:0]
-	for i := range q.early.Len() {
+	for i := range q.outOfOrder.Len() {
 		if i%8 == 0 {
 			q.bitmap = append(q.bitmap, 0)
 		}
-		if *q.early.At(i) != nil {
+		if *q.outOfOrder.At(i) != nil {
 			q.bitmap[i/8] |= 1 << (i % 8)
 		}
 	}
