@@ -27,7 +27,8 @@ func (d *Device) attach(c *Config, found *netlink.Tuntap) (_ *netlink.Tuntap, er
 	if !exists {
 		flags |= unix.IFF_TUN_EXCL
 	}
-	if d.fd, err = claim(name, flags); err != nil {
+	d.fd, err = claim(name, flags)
+	if err != nil {
 		return nil, err
 	}
 	// Look again, for a rival that started at the same moment.

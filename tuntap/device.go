@@ -96,10 +96,12 @@ func Open(c Config) (_ *Device, err error) {
 		return nil, err
 	}
 	d := &Device{Queue: Queue{-1}, speed: c.Speed}
-	if d.origin, err = namespace.Current(); err != nil {
+	d.origin, err = namespace.Current()
+	if err != nil {
 		return nil, err
 	}
-	if d.home, err = openHome(); err != nil {
+	d.home, err = openHome()
+	if err != nil {
 		d.origin.Close()
 		return nil, err
 	}

@@ -38,7 +38,8 @@ func serve(ctx context.Context, s *settings, log *logger, hangups <-chan os.Sign
 	if err != nil {
 		return err
 	}
-	if v.group, err = daemon.StartGroup(s.configs(), log.Logger); err != nil {
+	v.group, err = daemon.StartGroup(s.configs(), log.Logger)
+	if err != nil {
 		return s.locate(err)
 	}
 	v.serveMetrics(opened)

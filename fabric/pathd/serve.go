@@ -77,8 +77,9 @@ func (s *Server) miss(now time.Time, r request, q question) {
 		s.refuse(r, samad.NoRecords)
 		return
 	}
-	other := q.reverse()
-	if row := q.row(); s.asking(row) || s.fetchRow(now, row) {
+	other, row := q.reverse(), q.row()
+	inRow := s.asking(row) || s.fetchRow(now, row)
+	if inRow {
 		other = row
 	}
 	if !s.asking(other) {

@@ -119,7 +119,10 @@ func (l *Link) Group(now time.Time, mgid verbs.GID) (verbs.Path, error) {
 	}
 	g := l.groups[mgid]
 	if g == nil {
-		if l.sendOnly >= maxSendOnly && !l.evict(now) {
+		if l.sendOnly >= maxSendOnly {
+			l.evict(now)
+		}
+		if l.sendOnly >= maxSendOnly {
 			return verbs.Path{}, ErrLimit
 		}
 		g = l.add(mgid, samad.SendOnly)
@@ -162,7 +165,7 @@ func (l *Link) add(mgid verbs.GID, as samad.JoinState) *group {
 }
 
 // evict leaves the send-only group that was used longest ago, of those that nobody waits for.
-func (l *Link) evict(now time.Time) bool {
+func (l *Link) evict(now time.Time) {
 	var oldest *group
 	for _, g := range l.groups {
 		if g.as == samad.SendOnly && !pending(g.err) && (oldest == nil || g.used.Before(oldest.used)) {
@@ -172,7 +175,7 @@ func (l *Link) evict(now time.Time) bool {
 	if oldest != nil {
 		oldest.leave(now)
 	}
-	return oldest != nil
+
 }
 
 // sorted gives the groups an order, so that a run can be repeated from its seed.

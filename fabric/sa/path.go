@@ -120,8 +120,11 @@ func (p *cache) add(now time.Time, key PathKey) (*entry, error) {
 		return nil, errNoPartition
 	case key.DGID == verbs.GID{} || key.DGID[0] == 0xff || key.DLID != 0 && !key.DLID.IsUnicast():
 		return nil, ErrNoPath
-	case len(p.entries) >= c.cfg.maxPaths && !p.evict(now):
-		return nil, ErrLimit
+	case len(p.entries) >= c.cfg.maxPaths:
+		evicted := p.evict(now)
+		if !evicted {
+			return nil, ErrLimit
+		}
 	}
 	e := &entry{key: key, err: ErrPending}
 	e.place = p.byUse.PushFront(e)

@@ -67,7 +67,8 @@ func (d *device) CreateAH(p verbs.Path) (verbs.AH, error) {
 	}
 	h := &ah{dev: d, attr: attr}
 	h.pkeyIndex, h.pkeyErr = d.sysfs.pkeyIndex(p.PKey)
-	if h.handle, err = object(lib.createAH.Call(d.pd, uintptr(unsafe.Pointer(&attr)))); err != nil {
+	h.handle, err = object(lib.createAH.Call(d.pd, uintptr(unsafe.Pointer(&attr))))
+	if err != nil {
 		return nil, fmt.Errorf("making an address handle for %v: %w", p.DGID.Addr(), err)
 	}
 	d.ahs.put(h.handle, h)

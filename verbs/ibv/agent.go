@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"sync/atomic"
 
 	"github.com/ipoibd/ipoibd/fabric/umad"
@@ -11,7 +12,10 @@ import (
 )
 
 // shares lists the open shares of QP 1. Set-up calls add to it while the owner reads it.
-type shares struct{ list atomic.Pointer[[]*gsi] }
+type shares struct {
+	adding sync.Mutex
+	list   atomic.Pointer[[]*gsi]
+}
 
 func (s *shares) all() []*gsi {
 	if list := s.list.Load(); list != nil {
@@ -21,15 +25,9 @@ func (s *shares) all() []*gsi {
 }
 
 func (s *shares) add(g *gsi) {
-	for {
-		old, list := s.list.Load(), []*gsi{g}
-		if old != nil {
-			list = slices.Concat(*old, list)
-		}
-		if s.list.CompareAndSwap(old, &list) {
-			return
-		}
-	}
+	s.adding.Lock()
+	defer s.adding.Unlock()
+	s.list.Store(new(append(slices.Clip(s.all()), g)))
 }
 
 // OpenAgent fails with [umad.ErrUnavailable] if libibumad or its device is missing.

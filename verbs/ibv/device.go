@@ -121,7 +121,8 @@ func (h host) open(c Config) (verbs.Device, error) {
 	d.counters = findCounters(d.sysfs)
 	d.lid.Store(uint32(info.LID))
 
-	if d.home, err = namespace.Current(); err != nil {
+	d.home, err = namespace.Current()
+	if err != nil {
 		return nil, err
 	}
 	if err := d.open(c.Memory); err != nil {
@@ -145,7 +146,8 @@ func (d *device) OpenQueue() (verbs.Queue, error) {
 // open closes the queue if it fails.
 func (d *device) open(memory int) (err error) {
 	d.closed, d.blocking = make(chan struct{}), make(chan struct{}, 4)
-	if d.context, err = openContext(d.info); err == nil {
+	d.context, err = openContext(d.info)
+	if err == nil {
 		if err = d.start(memory); err == nil {
 			return nil
 		}
@@ -175,13 +177,16 @@ func (d *device) start(memory int) (err error) {
 		d.qps.Store(int64(d.port.MaxQPs))
 	}
 
-	if d.pd, err = object(lib.allocPD.Call(d.context)); err != nil {
+	d.pd, err = object(lib.allocPD.Call(d.context))
+	if err != nil {
 		return fmt.Errorf("ibv_alloc_pd: %w", err)
 	}
-	if d.channel, err = object(lib.createChannel.Call(d.context)); err != nil {
+	d.channel, err = object(lib.createChannel.Call(d.context))
+	if err != nil {
 		return fmt.Errorf("ibv_create_comp_channel: %w", err)
 	}
-	if d.cq, err = object(lib.createCQ.Call(d.context, uintptr(completions), 0, d.channel, uintptr(d.index%int(max(d.ops.numCompVectors, 1))))); err != nil {
+	d.cq, err = object(lib.createCQ.Call(d.context, uintptr(completions), 0, d.channel, uintptr(d.index%int(max(d.ops.numCompVectors, 1)))))
+	if err != nil {
 		return pinError("creating the completion queue", completions*entryBytes, err)
 	}
 	return d.startLoop()

@@ -70,12 +70,14 @@ const (
 )
 
 func (d *device) startLoop() (err error) {
-	if d.scratchPages, err = mapMemory(int(unsafe.Sizeof(scratch{}))); err != nil {
+	d.scratchPages, err = mapMemory(int(unsafe.Sizeof(scratch{})))
+	if err != nil {
 		return err
 	}
 	d.scratch = (*scratch)(unsafe.Pointer(&d.scratchPages[0]))
 	d.senders = map[verbs.QPN]*sendQueue{}
-	if d.mailbox.bell, err = poll.NewBell(); err != nil {
+	d.mailbox.bell, err = poll.NewBell()
+	if err != nil {
 		return err
 	}
 	for i, fd := range [...]int32{

@@ -47,7 +47,8 @@ func (r *region) Free() error {
 		return nil // closing the device has freed it
 	}
 	defer r.dev.leave()
-	if !r.dev.regions.remove(r.mr, r) {
+	registered := r.dev.regions.remove(r.mr, r)
+	if !registered {
 		return nil
 	}
 	return r.release()

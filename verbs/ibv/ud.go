@@ -115,7 +115,8 @@ func (q *ud) Attach(group verbs.GID, lid verbs.LID) (err error) {
 	}
 	m := &membership{gid: group, lid: lid}
 	if d.port.LinkLayer == verbs.Ethernet {
-		if m.socket, err = joinIP(group.Addr(), d.port.NetDevice); err != nil {
+		m.socket, err = joinIP(group.Addr(), d.port.NetDevice)
+		if err != nil {
 			return fmt.Errorf("joining %v on %s: %w", group.Addr(), d.gid.NetDevice, err)
 		}
 	}

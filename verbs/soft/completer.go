@@ -137,9 +137,11 @@ func (q *rc) findLost(n int, at time.Duration) {
 
 // onSequenceNak acts on the NAK of a responder that drops all behind a gap.
 func (q *rc) onSequenceNak(now time.Time) {
-	if !q.spendRetry() {
+	if q.retries == 0 {
+		q.retriesExceeded()
 		return
 	}
+	q.retries--
 	q.watch.missed(q.flight.At(0))
 	q.window.wentBack(&q.flight)
 	q.goBack()
@@ -186,7 +188,10 @@ func (q *rc) expire(now time.Time) {
 		q.arm(now)
 	case q.refusedByKernel():
 		q.fail(verbs.RetryExceeded)
-	case q.spendRetry():
+	case q.retries == 0:
+		q.retriesExceeded()
+	default:
+		q.retries--
 		q.rtt.expired()
 		q.probeOwed = true
 		q.await(now)
@@ -194,13 +199,7 @@ func (q *rc) expire(now time.Time) {
 	q.schedule()
 }
 
-// spendRetry reports whether there was one left. If not, the QP has failed.
-func (q *rc) spendRetry() bool {
-	if q.retries == 0 {
-		q.checkBlackHole()
-		q.fail(verbs.RetryExceeded)
-		return false
-	}
-	q.retries--
-	return true
+func (q *rc) retriesExceeded() {
+	q.checkBlackHole()
+	q.fail(verbs.RetryExceeded)
 }

@@ -130,10 +130,11 @@ func (q *rc) transmit(now time.Time) (cost int) {
 	}
 	w.wake(at, q.rtt.minRTT)
 	for cost < turnBytes && q.canTransmit() {
-		if w.holds(at, q.rtt.minRTT) {
+		if w.due > at {
 			q.device.paced.Set(&q.pacer, q.epoch.Add(w.due+paceStep))
 			break
 		}
+		w.due += w.gap(q.rtt.minRTT)
 		cost += max(q.emit(at, q.flight.next(), false), minCost)
 	}
 	w.waiting = q.canTransmit()

@@ -34,10 +34,12 @@ type responder struct {
 
 // respond takes one packet of a SEND: sequence first, then opcode and length, then a buffer.
 func (q *rc) respond(now time.Time, h *roce.Header, payload []byte) {
-	switch ahead := h.PSN.Sub(q.expected); {
+	ahead := h.PSN.Sub(q.expected)
+	kept := ahead > 0 && q.hold(ahead, h.Opcode, payload)
+	switch {
 	case ahead == 0:
 		q.accept(now, h.Opcode, h.AckReq, payload)
-	case ahead > 0 && q.hold(ahead, h.Opcode, payload):
+	case kept:
 		q.oweAck(now)
 	default:
 		q.device.drops[drop.OutOfSequence]++
@@ -110,7 +112,8 @@ func (q *rc) sendAck(now time.Time) {
 	if senders := d.activeSenders.size(now); senders > 1 && q.toEngine() {
 		s = roce.AckWithCredits(packetsIn(d.port.Burst/senders, q.mtu))
 	}
-	if q.answer(s, q.expected.Add(-1), q.describeHeld()) && d.lastSent != nil {
+	bundled := q.answer(s, q.expected.Add(-1), q.describeHeld())
+	if bundled && d.lastSent != nil {
 		d.lastSent.bundled = true // it may have been alone until now
 	}
 }

@@ -124,15 +124,6 @@ func (w *window) cut(to float64, lost uint64, f *flight) {
 	w.threshold = w.size
 }
 
-// holds reports whether the next packet has to wait, and otherwise counts it.
-func (w *window) holds(at, minRTT time.Duration) bool {
-	if w.due > at {
-		return true
-	}
-	w.due += w.gap(minRTT)
-	return false
-}
-
 // wake limits how much of the time since the last turn can be made up for.
 func (w *window) wake(at, minRTT time.Duration) {
 	bound := paceBurst

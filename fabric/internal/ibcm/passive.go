@@ -1,6 +1,7 @@
 package ibcm
 
 import (
+	"slices"
 	"time"
 
 	"github.com/ipoibd/ipoibd/verbs"
@@ -106,26 +107,25 @@ func (m *Manager) admit(now time.Time, from Route, msg *req) (Terms, rejectInfo,
 	}
 	peer := peerKey{msg.primary.localGID, terms.PKey.Full()}
 	kept := len(m.byPeer[peer]) < reservedConns && m.cfg.Familiar != nil && m.cfg.Familiar(peer.gid)
-	if m.events.Len() >= maxBacklog || !kept && (m.halfOpen >= maxHalfOpen || !m.makeRoom(now, peer) || m.accepted >= m.cfg.MaxConns) {
+	full := m.events.Len() >= maxBacklog || !kept && m.halfOpen >= maxHalfOpen
+	if !full && !kept {
+		m.makeRoom(now, peer)
+		full = len(m.byPeer[peer]) >= maxPerPeer || m.accepted >= m.cfg.MaxConns
+	}
+	if full {
 		return terms, newRejectInfo(ReasonNoResources), ErrLimit
 	}
 	return terms, rejectInfo{}, nil
 }
 
-// makeRoom reports whether a peer may have another connection. One that crashes
+// makeRoom ends an idle connection of a peer that is at maxPerPeer. One that crashes
 // leaves its connections behind, and those must not lock it out.
-func (m *Manager) makeRoom(now time.Time, peer peerKey) bool {
+func (m *Manager) makeRoom(now time.Time, peer peerKey) {
 	conns := m.byPeer[peer]
-	if len(conns) < maxPerPeer {
-		return true
+	idle := slices.IndexFunc(conns, func(c *Conn) bool { return c.state == established && now.Sub(c.seen) >= displaceAfter })
+	if len(conns) >= maxPerPeer && idle >= 0 {
+		m.evict(now, conns[idle], Idle)
 	}
-	for _, c := range conns {
-		if c.state == established && now.Sub(c.seen) >= displaceAfter {
-			m.evict(now, c, Idle)
-			return true
-		}
-	}
-	return false
 }
 
 // returnPath turns a REQ's path around.

@@ -80,10 +80,11 @@ func (m *Manager) onREJ(now time.Time, from Route, msg *rej) error {
 		}
 	}
 	c := m.find(from, msg.commIDs)
+	again := c != nil && c.state == reqSent && m.negotiate(now, c, msg.rejectInfo)
 	switch {
 	case c == nil:
 		return ErrStray
-	case c.state == reqSent && m.negotiate(now, c, msg.rejectInfo):
+	case again:
 		m.request(now, c)
 	case c.live():
 		m.close(now, c, rejectedFor(msg.reason))

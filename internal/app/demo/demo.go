@@ -60,11 +60,13 @@ func Run(ctx context.Context, out io.Writer, c Config) (err error) {
 	defer hosts.Close()
 
 	d, config := &demo{Config: c, out: out}, daemon.Config{Interface: c.Interface}
-	if d.sender, err = station.Start(hosts.A, netip.MustParsePrefix("198.51.100.1/24"), config, nil); err != nil {
+	d.sender, err = station.Start(hosts.A, netip.MustParsePrefix("198.51.100.1/24"), config, nil)
+	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, d.sender.Stop()) }()
-	if d.receiver, err = station.Start(hosts.B, netip.MustParsePrefix("198.51.100.2/24"), config, nil); err != nil {
+	d.receiver, err = station.Start(hosts.B, netip.MustParsePrefix("198.51.100.2/24"), config, nil)
+	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, d.receiver.Stop()) }()

@@ -59,10 +59,12 @@ func New() (*Host, error) {
 
 // unshare moves the calling thread into a new namespace, which becomes h's.
 func (h *Host) unshare() (err error) {
-	if h.ns, err = netns.New(); err != nil {
+	h.ns, err = netns.New()
+	if err != nil {
 		return fmt.Errorf("make a network namespace: %w", err)
 	}
-	if h.netlink, err = netlink.NewHandle(unix.NETLINK_ROUTE); err != nil {
+	h.netlink, err = netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
 		_ = h.ns.Close()
 		return fmt.Errorf("open netlink: %w", err)
 	}

@@ -100,10 +100,12 @@ type Pair struct{ A, B *Host }
 func NewPair(mtu int, a, b []netip.Prefix) (*Pair, error) {
 	var p Pair
 	var err error
-	if p.A, err = New(); err != nil {
+	p.A, err = New()
+	if err != nil {
 		return nil, err
 	}
-	if p.B, err = New(); err != nil {
+	p.B, err = New()
+	if err != nil {
 		p.A.Close()
 		return nil, err
 	}
