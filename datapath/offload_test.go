@@ -81,7 +81,7 @@ func TestUnfinishedPacketsCrossWholeOrInOrder(t *testing.T) {
 				}
 				return
 			}
-			u, _ := packet.IP(sent).Unfinished(1000)
+			u, _ := packet.IP(sent).Offloaded(1000)
 			for n := range u.Segments() {
 				if n >= len(b.inbox) || !bytes.Equal(b.inbox[n], u.Segment(make([]byte, 1040), n)) || host.left[n] != (tuntap.Virtio{}) {
 					t.Fatalf("segment %d is not among the %d that came", n, len(b.inbox))
@@ -202,7 +202,7 @@ func TestNoPacketArrivesUnfinishedUnannounced(t *testing.T) {
 			}
 			sent := scripted(a, b).segment(layers.TCP{}, 1+random.IntN(1<<(10+random.IntN(6))))
 			whole[string(sent)] = true
-			u, _ := packet.IP(slices.Clone(sent)).Unfinished(1000)
+			u, _ := packet.IP(slices.Clone(sent)).Offloaded(1000)
 			if u.Segments() == 1 {
 				packet.FinishChecksum(u.IP[u.Header:], packet.TCPChecksumAt)
 				finished[string(u.IP)] = true

@@ -40,7 +40,7 @@ func valueReaders() []kong.Option {
 		reads(func(s string) (string, error) { return s, nil }), reads(arg.Duration), reads(arg.Between[flowCount](1, 256)),
 		reads(verbs.ParsePKey), reads(verbs.ParseMTU), reads(verbs.ParseRNRTimer), reads(verbs.ParseAckTimeout),
 		reads(srq.ParsePolicy), reads(parseRetries), reads(parseMTU), reads(arg.SRQMemory[byteSize]), reads(parsePrefix), reads(parseNeighbor),
-		reads(arg.Between[bufferCount](1, arg.MostSRQMemory/srq.SlotSize)), reads(arg.Between[gidIndex](0, 255)),
+		reads(arg.Between[bufferCount](1, arg.MaxSRQMemory/srq.SlotSize)), reads(arg.Between[gidIndex](0, 255)),
 		reads(arg.Between[queueCount](1, tuntap.MaxQueues)),
 		reads(parseAllowed), reads(parseListenAddress), reads(arg.OneOf(map[string]logFormat{"text": textLog, "json": jsonLog}, "text or json")),
 		reads(arg.OneOf(map[string]slog.Level{

@@ -56,9 +56,9 @@ type Config struct {
 	// IdleTimeout closes a dialled connection on which nothing is Seen, and
 	// twice that an accepted one. 0 means two minutes.
 	IdleTimeout time.Duration
-	// Familiar, if set, names the ports that a flood of requests must not lock out.
+	// Confirmed, if set, names the ports that a flood of requests must not lock out.
 	// Each may have all the connections that it needs, whatever the other bounds say.
-	Familiar func(verbs.GID) bool
+	Confirmed func(verbs.GID) bool
 }
 
 // Interface is a local IPoIB interface.
@@ -119,7 +119,7 @@ func New(cfg Config) *Manager {
 		Rand:        cfg.Rand,
 		MaxConns:    cfg.MaxConns,
 		IdleTimeout: cfg.IdleTimeout,
-		Familiar:    cfg.Familiar,
+		Confirmed:   cfg.Confirmed,
 		Listener:    m.terms,
 		UsableReply: usableReply,
 	})

@@ -82,7 +82,7 @@ func (f *Flags) axes() []axis {
 		over("--retry", both, f.Retry, arg.Between[verbs.Retries](0, 6), func(c c) *verbs.Retries { return &c.Retry }),
 		over("--srq-memory", ip, f.SRQMemory, arg.SRQMemory[int64], func(c c) *int64 { return &c.SRQMemory }),
 		over("--srq-policy", ip, f.SRQPolicy, srq.ParsePolicy, func(c c) *srq.Policy { return &c.Policy }),
-		over("--srq-size", both, f.SRQSize, arg.Between[int](1, arg.MostSRQMemory/srq.SlotSize), func(c c) *int { return &c.SRQSize }),
+		over("--srq-size", both, f.SRQSize, arg.Between[int](1, arg.MaxSRQMemory/srq.SlotSize), func(c c) *int { return &c.SRQSize }),
 		over("--rnr-timer", both, f.RNRTimer, readRNRTimer, func(c c) *uint8 { return &c.RNRTimer }),
 		over("--rnr-retry", both, f.RNRRetry, readRNRRetry, func(c c) *verbs.Retries { return &c.RNRRetry }),
 	}, func(a axis) bool { return len(a.steps) == 0 && a.err == nil })

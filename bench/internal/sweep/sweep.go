@@ -98,7 +98,7 @@ const (
 	// Where nothing piled up to go by, it starts at blindSize and takes longer steps.
 	blindSize, blindStep = 16, 4
 
-	maxBuffers = arg.MostSRQMemory / srq.SlotSize
+	maxBuffers = arg.MaxSRQMemory / srq.SlotSize
 )
 
 // search starts from the most messages that piled up under Windows, which is what

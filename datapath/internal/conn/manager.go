@@ -47,7 +47,7 @@ type Manager struct {
 // NewManager returns a manager that has no interface yet. The first worker must not run yet.
 func NewManager(c Config) (*Manager, error) {
 	m := &Manager{config: c, port: c.Device.Port(), conns: map[*cm.Conn]*conn{}}
-	m.cm = cm.New(cm.Config{Port: m.port, Rand: c.Rand, MaxConns: min(neigh.MaxPeers, m.port.MaxQPs/2), Familiar: c.Limits.Confirmed})
+	m.cm = cm.New(cm.Config{Port: m.port, Rand: c.Rand, MaxConns: min(neigh.MaxPeers, m.port.MaxQPs/2), Confirmed: c.Limits.Confirmed})
 	if !c.QP1 {
 		return m, nil
 	}

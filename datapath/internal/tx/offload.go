@@ -53,7 +53,7 @@ func (m *Message) CanOffload() bool { return m.cut == 0 && HeaderLen+m.Size+trai
 // WithTrailer returns what a connection carries for m.
 func (m *Message) WithTrailer() verbs.Buffer {
 	b := m.Wire()
-	if m.work == packet.Finished {
+	if m.work == packet.NoOffload {
 		return b
 	}
 	b.Data = binary.BigEndian.AppendUint16(b.Data, uint16(m.work))
@@ -72,12 +72,12 @@ func (m *Message) FromVirtio(h *tuntap.Header) bool {
 	if v.Flags&unix.VIRTIO_NET_HDR_F_NEEDS_CSUM == 0 {
 		return !segmented
 	}
-	start, at, work := int(v.ChecksumStart)-packet.EthernetLen, int(v.ChecksumOffset), packet.ChecksumLeft
+	start, at, work := int(v.ChecksumStart)-packet.EthernetLen, int(v.ChecksumOffset), packet.ChecksumPartial
 	if segmented {
 		work = packet.Offload(v.GSOSize)
 	}
 	if ip, err := packet.ParseIP(h.Type, body); err == nil && at == packet.TCPChecksumAt && !h.Dst.IsMulticast() {
-		if u, ok := ip.Unfinished(work); ok && u.Header == start {
+		if u, ok := ip.Offloaded(work); ok && u.Header == start {
 			m.offload = offload{work: u.Offload, largest: uint16(u.Largest()), segments: uint16(u.Segments())}
 			return true
 		}
@@ -93,7 +93,7 @@ func (m *Message) FromVirtio(h *tuntap.Header) bool {
 // Segments are cut one at a time, so that they take few slots and stay in order.
 func SegmentFront(now time.Time, q *ring.Ring[Message]) {
 	m := q.At(0)
-	u, _ := m.IP().Unfinished(m.work) // as FromVirtio has checked
+	u, _ := m.IP().Offloaded(m.work) // as FromVirtio has checked
 	if m.segments == 1 {
 		packet.FinishChecksum(u.IP[u.Header:], packet.TCPChecksumAt)
 		m.offload = offload{}
@@ -118,7 +118,7 @@ func ToVirtio(ip packet.IP, trailer []byte) (v tuntap.Virtio, ok bool) {
 	if len(trailer) < trailerLen || len(trailer) > trailerLen+maxPadding {
 		return v, len(trailer) == 0
 	}
-	u, ok := ip.Unfinished(packet.Offload(binary.BigEndian.Uint16(trailer)))
+	u, ok := ip.Offloaded(packet.Offload(binary.BigEndian.Uint16(trailer)))
 	if !ok {
 		return v, false
 	}
@@ -126,7 +126,7 @@ func ToVirtio(ip packet.IP, trailer []byte) (v tuntap.Virtio, ok bool) {
 		Flags: unix.VIRTIO_NET_HDR_F_NEEDS_CSUM, HeaderLen: uint16(packet.EthernetLen + u.Data),
 		ChecksumStart: uint16(packet.EthernetLen + u.Header), ChecksumOffset: packet.TCPChecksumAt,
 	}
-	if u.Offload == packet.ChecksumLeft {
+	if u.Offload == packet.ChecksumPartial {
 		return v, true
 	}
 	v.GSOType, v.GSOSize = unix.VIRTIO_NET_HDR_GSO_TCPV6, uint16(u.Offload)

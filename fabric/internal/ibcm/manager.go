@@ -28,7 +28,7 @@ const (
 	defaultMaxConns = 4096
 	maxHalfOpen     = 256 // requested by peers and not yet established
 	maxPerPeer      = 32  // requested by one port in one partition
-	// Of those, what a familiar port may have past maxHalfOpen and MaxConns: one for each worker, and two that are being replaced.
+	// Of those, what a confirmed port may have past maxHalfOpen and MaxConns: one for each worker, and two that are being replaced.
 	reservedConns = verbs.MaxQueues + 2
 	maxEnded      = 4096 // disconnecting or in time-wait; more are forgotten at once
 	maxOutgoing   = 1024 // more are lost, as they might be on the wire
@@ -109,8 +109,8 @@ type Config struct {
 	// Listener says whether anyone listens for a request, and on what terms.
 	// Nil is nobody.
 	Listener func(Request) (Terms, bool)
-	// Familiar says whether a port was in use before any flood of requests that there may be. Nil is none.
-	Familiar func(verbs.GID) bool
+	// Confirmed says whether a port was in use before any flood of requests that there may be. Nil is none.
+	Confirmed func(verbs.GID) bool
 	// UsableReply judges the private data of a REP. Nil accepts all.
 	UsableReply func(private []byte) bool
 }

@@ -106,7 +106,7 @@ func (m *Manager) admit(now time.Time, from Route, msg *req) (Terms, rejectInfo,
 		return terms, newRejectInfo(ReasonStale), nil
 	}
 	peer := peerKey{msg.primary.localGID, terms.PKey.Full()}
-	kept := len(m.byPeer[peer]) < reservedConns && m.cfg.Familiar != nil && m.cfg.Familiar(peer.gid)
+	kept := len(m.byPeer[peer]) < reservedConns && m.cfg.Confirmed != nil && m.cfg.Confirmed(peer.gid)
 	full := m.events.Len() >= maxBacklog || !kept && m.halfOpen >= maxHalfOpen
 	if !full && !kept {
 		m.makeRoom(now, peer)

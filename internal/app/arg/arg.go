@@ -13,8 +13,8 @@ import (
 	"github.com/ipoibd/ipoibd/srq"
 )
 
-// MostSRQMemory is the largest memory limit that an SRQ may be given.
-const MostSRQMemory = 16 * units.GiB
+// MaxSRQMemory is the largest memory limit that an SRQ may be given.
+const MaxSRQMemory = 16 * units.GiB
 
 // Between returns a reader of whole numbers from low to high.
 func Between[T ~int | ~uint8](low, high int) func(string) (T, error) {
@@ -44,7 +44,7 @@ func OneOf[T any](values map[string]T, choices string) func(string) (T, error) {
 // SRQMemory reads an SRQ's memory limit.
 func SRQMemory[T ~int64](text string) (T, error) {
 	n, err := units.RAMInBytes(Squeeze(text))
-	if err != nil || n < srq.SlotSize || n > MostSRQMemory {
+	if err != nil || n < srq.SlotSize || n > MaxSRQMemory {
 		return 0, fmt.Errorf("%q is not a size from 64KiB to 16GiB: write it like 256MiB", text)
 	}
 	return T(n), nil

@@ -1,17 +1,17 @@
 package packet
 
 // Offload is the work that a TCP packet's sender has left to its network card.
-// From LeastSegment up, it is the data in each of the segments that the packet
+// From MinGSOSize up, it is the data in each of the segments that the packet
 // stands for, all of which lack their checksums. It travels in this form too.
 type Offload uint16
 
 const (
-	// Finished is any ordinary packet.
-	Finished Offload = 0
-	// ChecksumLeft means that the checksum field holds the sum of the pseudo-header alone.
-	ChecksumLeft Offload = 1
-	// LeastSegment is the smallest that Linux makes.
-	LeastSegment Offload = 8
+	// NoOffload is any ordinary packet.
+	NoOffload Offload = 0
+	// ChecksumPartial means that the checksum field holds the sum of the pseudo-header alone.
+	ChecksumPartial Offload = 1
+	// MinGSOSize is the smallest that Linux makes.
+	MinGSOSize Offload = 8
 )
 
 // TCPChecksumAt is where the checksum is in a TCP header.
@@ -26,47 +26,47 @@ const (
 	tcpCWR = 0x80
 )
 
-// Unfinished is a whole TCP packet with work left on it.
-type Unfinished struct {
+// Offloaded is a whole TCP packet with work left on it.
+type Offloaded struct {
 	IP
 	Offload      Offload
 	Header, Data int // the offsets of its TCP header, and of what follows that
 }
 
-// Unfinished checks that o is work that can be done on p.
-func (p IP) Unfinished(o Offload) (u Unfinished, ok bool) {
+// Offloaded checks that o is work that can be done on p.
+func (p IP) Offloaded(o Offload) (u Offloaded, ok bool) {
 	t, ok := p.Transport()
-	if !ok || t.Protocol != TCP || t.Fragment || len(p)-t.Offset < tcpHeaderLen || o != ChecksumLeft && o < LeastSegment {
+	if !ok || t.Protocol != TCP || t.Fragment || len(p)-t.Offset < tcpHeaderLen || o != ChecksumPartial && o < MinGSOSize {
 		return u, false
 	}
-	u = Unfinished{p, o, t.Offset, t.Offset + 4*int(p[t.Offset+12]>>4)}
+	u = Offloaded{p, o, t.Offset, t.Offset + 4*int(p[t.Offset+12]>>4)}
 	if len(p)-u.Data <= int(o) {
-		u.Offload = ChecksumLeft
+		u.Offload = ChecksumPartial
 	}
 	return u, u.Data >= u.Header+tcpHeaderLen && u.Data <= len(p)
 }
 
 // Largest returns the size of the largest packet that u stands for.
-func (u *Unfinished) Largest() int {
-	if u.Offload == ChecksumLeft {
+func (u *Offloaded) Largest() int {
+	if u.Offload == ChecksumPartial {
 		return len(u.IP)
 	}
 	return u.Data + int(u.Offload)
 }
 
 // Segments returns how many packets u stands for.
-func (u *Unfinished) Segments() int {
-	if u.Offload == ChecksumLeft {
+func (u *Offloaded) Segments() int {
+	if u.Offload == ChecksumPartial {
 		return 1
 	}
 	return (len(u.IP)-u.Data-1)/int(u.Offload) + 1
 }
 
 // ReducesWindow reports whether u has ECN's CWR flag, which only its first segment may bear.
-func (u *Unfinished) ReducesWindow() bool { return u.IP[u.Header+tcpFlagsAt]&tcpCWR != 0 }
+func (u *Offloaded) ReducesWindow() bool { return u.IP[u.Header+tcpFlagsAt]&tcpCWR != 0 }
 
 // Segment writes to buf the nth of u's two or more segments, from 0, as Linux would have made it.
-func (u *Unfinished) Segment(buf []byte, n int) IP {
+func (u *Offloaded) Segment(buf []byte, n int) IP {
 	from := u.Data + n*int(u.Offload)
 	to := min(from+int(u.Offload), len(u.IP))
 	s := IP(buf[:u.Data+to-from])

@@ -40,7 +40,7 @@ func unfinish(ip packet.IP) {
 func TestSegmentsAreThoseThatGopacketBuilds(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		v4, id := rapid.Bool().Draw(t, "v4"), rapid.Uint16().Draw(t, "id")
-		size := rapid.IntRange(int(packet.LeastSegment), 9000).Draw(t, "size")
+		size := rapid.IntRange(int(packet.MinGSOSize), 9000).Draw(t, "size")
 		data := noise(rapid.IntRange(0, min(50*size, 65000)).Draw(t, "length"))
 		tcp := layers.TCP{
 			Seq: rapid.Uint32().Draw(t, "seq"), ACK: true, PSH: true, FIN: rapid.Bool().Draw(t, "fin"), CWR: rapid.Bool().Draw(t, "cwr"),
@@ -49,7 +49,7 @@ func TestSegmentsAreThoseThatGopacketBuilds(t *testing.T) {
 		whole := tcpPacket(t, v4, id, tcp, data)
 		finished := slices.Clone(whole)
 		unfinish(whole)
-		u, ok := whole.Unfinished(packet.Offload(size))
+		u, ok := whole.Offloaded(packet.Offload(size))
 		pieces := slices.Collect(slices.Chunk(data, size))
 		if !ok || u.Segments() != max(len(pieces), 1) || u.ReducesWindow() != tcp.CWR {
 			t.Fatalf("%v, with %d segments for %d", ok, u.Segments(), len(pieces))
@@ -89,7 +89,7 @@ func FuzzUnfinished(f *testing.F) {
 				return
 			}
 		}
-		u, ok := ip.Unfinished(packet.Offload(offload))
+		u, ok := ip.Offloaded(packet.Offload(offload))
 		if !ok || u.Segments() == 1 {
 			return
 		}
