@@ -159,11 +159,12 @@ func (s *Server) report(now time.Time, p *port, sub *subscription) {
 		s.reporting--
 		p.reporting = false
 		sub.tries++
-		if answer.Status == samad.OK {
+		switch {
+		case answer.Status == samad.OK:
 			sub.tries = 0
-		} else if sub.tries < reportTries {
+		case sub.tries < reportTries:
 			sub.owed.add(part)
-		} else if p.subscription == sub {
+		case p.subscription == sub:
 			s.unsubscribe(p)
 		}
 		s.enqueue(p)
