@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"math/rand/v2"
 	"net/netip"
+	"sync"
 	"testing"
 	"time"
 
@@ -36,7 +37,8 @@ type hub struct {
 	card    *double
 	port    *datapath.Port
 	ifc     *datapath.Interface
-	peers   map[verbs.GID]*cm.Manager // the loop's
+	mu      sync.Mutex // of peers
+	peers   map[verbs.GID]*cm.Manager
 	frames  chan packet.MAC
 	bell    int
 	reached chan verbs.GID
@@ -49,10 +51,9 @@ func newHub(t *testing.T, card *double) *hub {
 	check(t, err)
 	h.port, err = datapath.NewPort(device, datapath.PortConfig{CM: datapath.InBand})
 	check(t, err)
-	h.ifc, err = h.port.AddInterface(datapath.Config{Mode: datapath.Connected, PKey: verbs.DefaultPKey, RNRTimer: 1, AckTimeout: 22})
+	h.ifc, err = h.port.AddInterface(datapath.Config{Mode: datapath.Connected, PKey: verbs.DefaultPKey, Tuning: datapath.Tuning{RNRTimer: 1, AckTimeout: 22}})
 	check(t, err)
-	h.ifc.Serve(h, tuntap.Link{MAC: h.ifc.Address().MAC(), MTU: datapath.MaxMTU, Carrier: true})
-	device.Flush(time.Now()) // the peers do not repeat a request that finds no buffer
+
 	ctx, stop := context.WithCancel(context.Background())
 	ended := make(chan error)
 	go func() { ended <- h.port.Run(ctx) }()
@@ -60,8 +61,11 @@ func newHub(t *testing.T, card *double) *hub {
 		stop()
 		check(t, <-ended)
 		card.transmit = func(verbs.GID, verbs.QPN, []byte) {}
-		check(t, device.Close())
+		check(t, h.port.Close())
 	})
+	link := tuntap.Link{MAC: h.ifc.Address().MAC(), MTU: datapath.MaxMTU, Carrier: true}
+	check(t, h.ifc.Serve(datapath.Attachment{TAP: h, Queues: []datapath.Queue{h}, Link: link}))
+	h.port.Ping() // the peers do not repeat a request that finds no buffer
 	return h
 }
 
@@ -69,8 +73,9 @@ func (*hub) route() cm.Route {
 	return cm.Route{Path: verbs.Path{DGID: cardAddress, PKey: verbs.DefaultPKey, Global: true}, Via: peerUD}
 }
 
-// dial belongs on the loop.
 func (h *hub) dial(n int) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	gid := verbs.GIDFromAddr(netip.AddrFrom4([4]byte{198, 19, byte(n >> 8), byte(n)}))
 	m := cm.New(cm.Config{Port: verbs.Port{GID: gid, GUID: verbs.GUID(n + 1), MTU: verbs.MTU4096, LinkLayer: verbs.Ethernet}, Rand: rand.NewPCG(uint64(n), 0)})
 	terms := cm.Interface{QPN: peerUD, PKey: verbs.DefaultPKey, ReceiveMTU: datapath.MaxMTU + 4}
@@ -81,6 +86,8 @@ func (h *hub) dial(n int) {
 }
 
 func (h *hub) transmit(to verbs.GID, qpn verbs.QPN, message []byte) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	switch {
 	case h.peers[to] == nil:
 	case qpn == peerIn:
@@ -111,6 +118,8 @@ func (h *hub) answer(gid verbs.GID) {
 
 func (h *hub) Read(header *tuntap.Header, payload []byte) (int, error) {
 	const size, experimental = 9000, 253
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	if len(h.frames) == 0 {
 		_, _ = unix.Read(h.bell, make([]byte, 8))
 		return 0, tuntap.ErrEmpty
@@ -130,11 +139,9 @@ func TestTenThousandPeers(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			h := newHub(t, newDouble(t, m, unlimited))
 			for first := 0; first < peers; first += atOnce {
-				check(t, h.port.Do(func() {
-					for n := range atOnce {
-						h.dial(first + n)
-					}
-				}))
+				for n := range atOnce {
+					h.dial(first + n)
+				}
 				for n := range atOnce {
 					select {
 					case <-h.reached:
