@@ -32,7 +32,7 @@ type (
 	queueCount  int
 )
 
-const leastMTU = 68 // RFC 791
+const minMTU = 68 // RFC 791
 
 // valueReaders tells kong how each type of flag is written.
 func valueReaders() []kong.Option {
@@ -40,7 +40,7 @@ func valueReaders() []kong.Option {
 		reads(func(s string) (string, error) { return s, nil }), reads(arg.Duration), reads(arg.Between[flowCount](1, 256)),
 		reads(verbs.ParsePKey), reads(verbs.ParseMTU), reads(verbs.ParseRNRTimer), reads(verbs.ParseAckTimeout),
 		reads(srq.ParsePolicy), reads(parseRetries), reads(parseMTU), reads(arg.SRQMemory[byteSize]), reads(parsePrefix), reads(parseNeighbor),
-		reads(arg.Between[bufferCount](1, arg.MostSRQMemory/srq.SlotSize)), reads(arg.Between[gidIndex](0, 255)),
+		reads(arg.Between[bufferCount](1, arg.MaxSRQMemory/srq.SlotSize)), reads(arg.Between[gidIndex](0, 255)),
 		reads(arg.Between[queueCount](1, tuntap.MaxQueues)),
 		reads(parseAllowed), reads(parseListenAddress), reads(arg.OneOf(map[string]logFormat{"text": textLog, "json": jsonLog}, "text or json")),
 		reads(arg.OneOf(map[string]slog.Level{
@@ -82,7 +82,7 @@ func parseMTU(text string) (ipMTU, error) {
 	if code, err := arg.Between[int](int(verbs.MTU256), int(verbs.MTU4096))(text); err == nil {
 		return 0, fmt.Errorf("%d looks like the code of a path MTU, and this is the IP MTU: you may mean --path-mtu %v", code, verbs.MTU(code))
 	}
-	return arg.Between[ipMTU](leastMTU, datapath.MaxMTU)(text)
+	return arg.Between[ipMTU](minMTU, datapath.MaxMTU)(text)
 }
 
 func parsePrefix(text string) (netip.Prefix, error) {
@@ -105,7 +105,8 @@ func parseAllowed(text string) (allowed, error) {
 		return allowed{}, fmt.Errorf("%q is not a network or an address: write it like 192.0.2.0/24 or 192.0.2.7", text)
 	}
 	const mappedBits = 96
-	if p = p.Masked(); p.Addr().Is4In6() {
+	p = p.Masked()
+	if p.Addr().Is4In6() {
 		p = netip.PrefixFrom(p.Addr().Unmap(), p.Bits()-mappedBits)
 	}
 	if p.Addr().IsMulticast() || p.IsSingleIP() && p.Addr().IsUnspecified() {
@@ -142,7 +143,8 @@ func (n neighbor) String() string { return fmt.Sprintf("%v=%v", n.ip, n.address)
 func parseNeighbor(text string) (n neighbor, err error) {
 	ip, address, paired := strings.Cut(text, "=")
 	n.ip, err = netip.ParseAddr(strings.TrimSpace(ip))
-	if n.ip = n.ip.Unmap().WithZone(""); err != nil || !paired || n.ip.IsMulticast() || n.ip.IsUnspecified() {
+	n.ip = n.ip.Unmap().WithZone("")
+	if err != nil || !paired || n.ip.IsMulticast() || n.ip.IsUnspecified() {
 		return n, fmt.Errorf("%q is not a host's IP address and its link address: write IP=ADDRESS, with the address that `ipoibd status` shows there", text)
 	}
 	if err = n.address.UnmarshalText([]byte(address)); err == nil && !n.address.IsUnicast() {

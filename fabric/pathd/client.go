@@ -5,6 +5,8 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/base/ring"
+
 	"github.com/ipoibd/ipoibd/fabric/internal/pathmad"
 	"github.com/ipoibd/ipoibd/fabric/internal/rmpp"
 	"github.com/ipoibd/ipoibd/fabric/mad"
@@ -65,15 +67,15 @@ type Client struct {
 	rest   time.Duration
 	err    error
 
-	route     verbs.Path // to the server; its DLID is 0 while that is unknown
-	doubted   time.Time  // when the route was last asked for anew
-	token     uint32
-	renewAt   time.Time
-	wantTable bool
-	step      *call // of subscribing or fetching
+	route       verbs.Path // to the server; its DLID is 0 while that is unknown
+	relocatedAt time.Time  // when the route was last asked for anew
+	token       uint32
+	renewAt     time.Time
+	wantTable   bool
+	step        *call // of subscribing or fetching
 
 	wanted map[sa.PathKey]*want
-	toGet  queue[sa.PathKey]
+	toGet  ring.Ring[sa.PathKey]
 	gets   int
 
 	calls  calls
@@ -118,7 +120,8 @@ func (s source) Ask(now time.Time, key sa.PathKey, suspect bool) bool {
 	case len(c.wanted) == maxWanted:
 		return false
 	default:
-		c.wanted[key], c.toGet = &want{suspect: suspect}, append(c.toGet, key)
+		c.wanted[key] = &want{suspect: suspect}
+		c.toGet.Push(key)
 		c.getNext(now)
 	}
 	return true
@@ -138,7 +141,7 @@ func (c *Client) Receive(now time.Time, from verbs.Source, b []byte) error {
 	}
 	h := pathmad.Header(b)
 	if c.route.DLID == 0 || from.LID != c.route.DLID {
-		if h.Method == mad.MethodReport && c.phase != locating && c.cfg.Notices && now.Sub(c.doubted) >= time.Second {
+		if h.Method == mad.MethodReport && c.phase != locating && c.cfg.Notices && now.Sub(c.relocatedAt) >= time.Second {
 			c.relocate(now) // the server may have moved. Only the SA can say, and the notice will come again.
 		}
 		return ErrStray
@@ -150,7 +153,8 @@ func (c *Client) Receive(now time.Time, from verbs.Source, b []byte) error {
 	if rmpp.Active(b) && h.Method == mad.MethodGetTable.Response() {
 		// A table that is no longer wanted is acknowledged too, which frees the server of it.
 		var err error
-		if b, err = c.tables.Receive(now, from.LID, b); b == nil {
+		b, err = c.tables.Receive(now, from.LID, b)
+		if b == nil {
 			if call != nil && err == nil {
 				c.calls.timers.Set(&call.timer, now.Add(answerWait))
 			}
@@ -205,12 +209,12 @@ func (c *Client) Tick(now time.Time) {
 
 // Deadline returns when Tick next has work, or the zero time for never.
 func (c *Client) Deadline() time.Time {
-	return timer.Earliest(c.wakeAt, timer.Earliest(c.calls.timers.Deadline(), c.tables.Deadline()))
+	return timer.Earliest(c.wakeAt, c.calls.timers.Deadline(), c.tables.Deadline())
 }
 
 // NextMAD takes a MAD that waits to be sent to QP 1. One that cannot be sent may be dropped.
 func (c *Client) NextMAD() (sa.Outgoing, bool) {
-	if out, ok := c.out.pop(); ok {
+	if out, ok := c.out.TryPop(); ok {
 		return out, true
 	}
 	for lid, m, ok := c.tables.NextMAD(); ok; lid, m, ok = c.tables.NextMAD() {

@@ -4,6 +4,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/base/ring"
+
 	"github.com/ipoibd/ipoibd/fabric/internal/pathmad"
 	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
@@ -12,9 +14,9 @@ import (
 )
 
 const (
-	// A change is published once nothing more has changed for quiet, or patience after it began.
+	// A change is published once nothing more has changed for quiet, or maxDelay after it began.
 	quiet    = 200 * time.Millisecond
-	patience = time.Second
+	maxDelay = time.Second
 
 	// maxNamed is how many LIDs a host is told of one by one. For more, it gets one wildcard.
 	maxNamed = 4
@@ -31,7 +33,7 @@ type notifier struct {
 	stale       staleness
 	first, last time.Time // of the changes that are not yet published
 
-	toReport  queue[*port]
+	toReport  ring.Ring[*port]
 	reporting int
 }
 
@@ -101,9 +103,9 @@ func (s *Server) publishDeadline() time.Time {
 	case s.first.IsZero():
 		return time.Time{}
 	case s.looking:
-		return s.first.Add(patience)
+		return s.first.Add(maxDelay)
 	default:
-		return timer.Earliest(s.last.Add(quiet), s.first.Add(patience))
+		return timer.Earliest(s.last.Add(quiet), s.first.Add(maxDelay))
 	}
 }
 
@@ -129,17 +131,16 @@ func (p *port) awaitsNotice() bool {
 
 func (s *Server) enqueue(p *port) {
 	if !p.reporting && p.awaitsNotice() {
-		p.reporting, s.toReport = true, append(s.toReport, p)
+		p.reporting = true
+		s.toReport.Push(p)
 	}
 }
 
 func (s *Server) reportNext(now time.Time) {
-	for s.reporting < reportWindow {
-		p, ok := s.toReport.pop()
-		if !ok {
-			return
-		}
-		if p.reporting = p.awaitsNotice(); p.reporting {
+	for s.reporting < reportWindow && s.toReport.Len() > 0 {
+		p := s.toReport.Pop()
+		p.reporting = p.awaitsNotice()
+		if p.reporting {
 			s.report(now, p, p.subscription)
 		}
 	}
@@ -157,11 +158,13 @@ func (s *Server) report(now time.Time, p *port, sub *subscription) {
 	s.calls.start(&m.Message, p.lid, now.Add(reportWait), func(now time.Time, answer pathmad.Message) {
 		s.reporting--
 		p.reporting = false
-		if answer.Status == samad.OK {
+		sub.tries++
+		switch {
+		case answer.Status == samad.OK:
 			sub.tries = 0
-		} else if sub.tries++; sub.tries < reportTries {
+		case sub.tries < reportTries:
 			sub.owed.add(part)
-		} else if p.subscription == sub {
+		case p.subscription == sub:
 			s.unsubscribe(p)
 		}
 		s.enqueue(p)

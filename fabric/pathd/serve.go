@@ -77,8 +77,9 @@ func (s *Server) miss(now time.Time, r request, q question) {
 		s.refuse(r, samad.NoRecords)
 		return
 	}
-	other := q.reverse()
-	if row := q.row(); s.asking(row) || s.fetchRow(now, row) {
+	other, row := q.reverse(), q.row()
+	inRow := s.asking(row) || s.fetchRow(now, row)
+	if inRow {
 		other = row
 	}
 	if !s.asking(other) {
@@ -116,13 +117,13 @@ func (s *Server) fetch(now time.Time, r request, q question) {
 
 // fetchRow counts a miss. For a host with many peers it asks for all its paths in one table.
 func (s *Server) fetchRow(now time.Time, row question) bool {
-	const leastMisses, recordsPerQuery = 64, 32
+	const minMisses, recordsPerQuery = 64, 32
 	p := s.ports[row.source]
 	if p == nil {
 		return false
 	}
 	p.misses++
-	if p.misses < max(leastMisses, len(s.ports)/recordsPerQuery) || s.noTables || s.stats.Paths+2*len(s.ports) > s.maxPaths {
+	if p.misses < max(minMisses, len(s.ports)/recordsPerQuery) || s.noTables || s.stats.Paths+2*len(s.ports) > s.maxPaths {
 		return false
 	}
 	p.misses = 0
@@ -138,7 +139,8 @@ func (s *Server) serveTable(now time.Time, r request) {
 	m := s.response(r, samad.OK)
 	m.Stride = samad.PathLen
 	for record := range s.pathsFrom(r.source) {
-		if m.Data = record.Append(m.Data); len(m.Data) == maxTable*samad.PathLen {
+		m.Data = record.Append(m.Data)
+		if len(m.Data) == maxTable*samad.PathLen {
 			break
 		}
 	}

@@ -21,7 +21,7 @@ const (
 	lookPause = 100 * time.Millisecond
 	// maxSuspects is how many ports are asked after one by one. For more, one table is cheaper.
 	maxSuspects = 32
-	probeLanes  = 16
+	probeWindow = 16
 )
 
 // watch finds out what has changed. No SM says so, so it compares the SA's paths
@@ -61,7 +61,7 @@ func (i smInfo) Append(b []byte) []byte {
 
 func (s *Server) restartWatch(now time.Time) {
 	s.saAnswers, s.beatAt = false, time.Time{}
-	if s.self.Active && isUnicast(s.self.LID) && isUnicast(s.self.SMLID) {
+	if s.self.Active && s.self.LID.IsUnicast() && s.self.SMLID.IsUnicast() {
 		s.beatAt = now
 	}
 }
@@ -162,7 +162,8 @@ func (s *Server) sweep(start time.Time, suspects []verbs.GID) {
 	s.age(start)
 	s.subscribeToSA(start, true)
 	s.ask(start, question{source: s.self.GID, pkey: verbs.DefaultPKey}, func(now time.Time, got result) {
-		if s.noTables = got.status != samad.OK; s.noTables {
+		s.noTables = got.status != samad.OK
+		if s.noTables {
 			s.probeAll(now, slices.AppendSeq(suspects, maps.Keys(s.ports)))
 			return
 		}
@@ -182,18 +183,23 @@ func (s *Server) sweep(start time.Time, suspects []verbs.GID) {
 }
 
 // probeAll probes a few ports at a time, and gives up if the SA stops answering.
-func (s *Server) probeAll(now time.Time, todo queue[verbs.GID]) {
-	lanes, complete := probeLanes, true
+func (s *Server) probeAll(now time.Time, todo []verbs.GID) {
+	probing, complete := probeWindow, true
 	var next func(time.Time, bool)
 	next = func(now time.Time, ok bool) {
 		complete = complete && ok
-		if gid, more := todo.pop(); more && complete {
+		if complete && len(todo) > 0 {
+			gid := todo[0]
+			todo = todo[1:]
 			s.probe(now, gid, next)
-		} else if lanes--; lanes == 0 {
+			return
+		}
+		probing--
+		if probing == 0 {
 			s.endLook(now, complete)
 		}
 	}
-	for range probeLanes {
+	for range probeWindow {
 		next(now, true)
 	}
 }

@@ -119,7 +119,10 @@ func (l *Link) Group(now time.Time, mgid verbs.GID) (verbs.Path, error) {
 	}
 	g := l.groups[mgid]
 	if g == nil {
-		if l.sendOnly >= maxSendOnly && !l.evict(now) {
+		if l.sendOnly >= maxSendOnly {
+			l.evict(now)
+		}
+		if l.sendOnly >= maxSendOnly {
 			return verbs.Path{}, ErrLimit
 		}
 		g = l.add(mgid, samad.SendOnly)
@@ -162,7 +165,7 @@ func (l *Link) add(mgid verbs.GID, as samad.JoinState) *group {
 }
 
 // evict leaves the send-only group that was used longest ago, of those that nobody waits for.
-func (l *Link) evict(now time.Time) bool {
+func (l *Link) evict(now time.Time) {
 	var oldest *group
 	for _, g := range l.groups {
 		if g.as == samad.SendOnly && !pending(g.err) && (oldest == nil || g.used.Before(oldest.used)) {
@@ -172,7 +175,7 @@ func (l *Link) evict(now time.Time) bool {
 	if oldest != nil {
 		oldest.leave(now)
 	}
-	return oldest != nil
+
 }
 
 // sorted gives the groups an order, so that a run can be repeated from its seed.
@@ -234,7 +237,7 @@ func (l *Link) fail(now time.Time, fault Fault, reason string) {
 			if g != l.broadcast { // which keeps trying
 				g.stop(now)
 			}
-			g.settle(samad.MemberRecord{}, ErrNoGroup)
+			g.publish(samad.MemberRecord{}, ErrNoGroup)
 		}
 	}
 	l.setState(LinkState{Fault: fault, Reason: reason})
@@ -271,7 +274,7 @@ func (l *Link) diagnose(now time.Time, refusal samad.Status) {
 					"the subnet manager refuses to add the port to the broadcast group %v (%v): see its log, and whether the group's rate is above the port's",
 					g.mgid, refusal))
 			}
-			g.failed(now, ErrNoGroup, longestAfterRefusal)
+			g.failed(now, ErrNoGroup, maxAfterRefusal)
 		}, g.joinUnanswered)
 }
 

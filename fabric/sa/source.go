@@ -25,7 +25,7 @@ type Source interface {
 	Flushed(now time.Time)
 }
 
-const sourcePatience = 500 * time.Millisecond
+const sourceTimeout = 500 * time.Millisecond
 
 // UseSource puts s before the SA, and must come before SetPort. News of ports is then
 // left to s, and groups to their checks: the SM would report each port that comes or
@@ -45,7 +45,8 @@ func (c *Client) Supply(now time.Time, key PathKey, r PathRecord) {
 	}
 	e := c.paths.entries[key]
 	if e == nil && len(c.paths.entries) < c.cfg.maxPaths {
-		if e, _ = c.paths.add(now, key); e != nil {
+		e, _ = c.paths.add(now, key)
+		if e != nil {
 			e.err, e.path.Path = nil, r.Path() // nobody waits, so there is no news
 			c.paths.byUse.MoveToBack(e.place)
 			c.paths.learn(now, e, r, true)

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"unsafe"
 
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -32,13 +33,15 @@ func (d *device) addressVector(p verbs.Path) (attr cAHAttr, err error) {
 	roce := d.port.LinkLayer == verbs.Ethernet
 	attr = cAHAttr{sl: p.SL, rate: p.Rate, port: uint8(d.info.Number)}
 	if !roce {
-		if attr.dlid = p.DLID; p.DLID == 0 {
+		attr.dlid = p.DLID
+		if p.DLID == 0 {
 			return attr, fmt.Errorf("the path to %v has no LID", p.DGID)
 		}
 		lmc, _ := d.sysfs.number("lid_mask_count")
 		attr.pathBits = uint8(p.SLID) & (1<<lmc - 1)
 	}
-	if attr.global = roce || d.needsGRH || p.Global || p.HopLimit > 0 || p.DGID.IsMulticast(); !attr.global {
+	attr.global = roce || d.needsGRH || p.Global || p.HopLimit > 0 || p.DGID.IsMulticast()
+	if !attr.global {
 		return attr, nil
 	}
 	attr.dgid, attr.flowLabel, attr.trafficClass, attr.hopLimit = p.DGID, p.FlowLabel, p.TrafficClass, p.HopLimit
@@ -64,7 +67,8 @@ func (d *device) CreateAH(p verbs.Path) (verbs.AH, error) {
 	}
 	h := &ah{dev: d, attr: attr}
 	h.pkeyIndex, h.pkeyErr = d.sysfs.pkeyIndex(p.PKey)
-	if h.handle, err = object(lib.createAH.Call(d.pd, uintptr(unsafe.Pointer(&attr)))); err != nil {
+	h.handle, err = object(lib.createAH.Call(d.pd, uintptr(unsafe.Pointer(&attr))))
+	if err != nil {
 		return nil, fmt.Errorf("making an address handle for %v: %w", p.DGID.Addr(), err)
 	}
 	d.ahs.put(h.handle, h)
@@ -121,9 +125,5 @@ func holdsIPv4(grh *[verbs.GRHLen]byte) bool {
 		return true
 	}
 	header := grh[20:]
-	var sum uint32
-	for i := 0; i < len(header); i += 2 {
-		sum += uint32(binary.BigEndian.Uint16(header[i:]))
-	}
-	return header[0] == 0x45 && sum%0xffff == 0
+	return header[0] == 0x45 && packet.Checksum(header) == 0
 }

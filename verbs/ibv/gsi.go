@@ -18,8 +18,8 @@ const (
 	methodSend = 0x03
 )
 
-// farewellLimit is how long Close goes on sending the MADs that were flushed before it.
-const farewellLimit = time.Second
+// closeTimeout is how long Close goes on sending the MADs that were flushed before it.
+const closeTimeout = time.Second
 
 var errGSIMulticast = errors.New("QP 1 cannot join a multicast group")
 
@@ -62,22 +62,15 @@ func (d *device) OpenGSI(sendDepth, recvDepth int) (verbs.UD, error) {
 	if d.sysfs.kernelCM() {
 		return nil, fmt.Errorf("%s: %w, the kernel's ib_cm", d.port.Name, verbs.ErrGSIBusy)
 	}
-	if err := thisHost.umad(d.info).Err; err != nil {
-		return nil, fmt.Errorf("%w: %w", umad.ErrUnavailable, err)
-	}
-
-	config := umad.Config{Device: d.info.Device, Port: d.info.Number, Class: cmClass, Version: cmVersion}
-	sender, err := umad.Open(config)
+	config := umad.Config{Class: cmClass, Version: cmVersion}
+	sender, err := d.openUMAD(config)
 	if err != nil {
 		return nil, err
 	}
 	config.Methods = []uint8{methodSend}
-	receiver, err := umad.Open(config)
+	receiver, err := d.openUMAD(config)
 	if err != nil {
 		_ = sender.Close()
-		if errors.Is(err, umad.ErrInUse) {
-			err = fmt.Errorf("%s: %w", d.port.Name, verbs.ErrGSIBusy)
-		}
 		return nil, err
 	}
 	return d.addGSI(verbs.GSIQPN, receiver, sender, sendDepth, recvDepth), nil
@@ -165,7 +158,7 @@ func (g *gsi) sendAll() {
 		select {
 		case <-d.closed:
 			// The owner's last MADs tell peers that their connections are over.
-			for end := time.Now().Add(farewellLimit); len(g.outbox) > 0 && time.Now().Before(end); {
+			for end := time.Now().Add(closeTimeout); len(g.outbox) > 0 && time.Now().Before(end); {
 				m := <-g.outbox
 				_ = g.sender.Send(m.data, m.to)
 			}

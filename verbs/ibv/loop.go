@@ -70,18 +70,20 @@ const (
 )
 
 func (d *device) startLoop() (err error) {
-	if d.scratchPages, err = mapMemory(int(unsafe.Sizeof(scratch{}))); err != nil {
+	d.scratchPages, err = mapMemory(int(unsafe.Sizeof(scratch{})))
+	if err != nil {
 		return err
 	}
 	d.scratch = (*scratch)(unsafe.Pointer(&d.scratchPages[0]))
 	d.senders = map[verbs.QPN]*sendQueue{}
-	if err := d.mailbox.start(); err != nil {
+	d.mailbox.bell, err = poll.NewBell()
+	if err != nil {
 		return err
 	}
 	for i, fd := range [...]int32{
 		fdChannel: dl.Pointer[cChannel](d.channel).fd,
 		fdAsync:   d.ops.asyncFD,
-		fdMailbox: int32(d.mailbox.bell),
+		fdMailbox: d.mailbox.bell.FD(),
 	} {
 		if err := unix.SetNonblock(int(fd), true); err != nil {
 			return os.NewSyscallError("fcntl", err)
@@ -173,7 +175,8 @@ func (d *device) Poll(_ time.Time, out []verbs.Completion) int {
 
 func (d *device) handOut(out []verbs.Completion) int {
 	n := copy(out, d.ready[d.next:])
-	if d.next += n; d.next == len(d.ready) {
+	d.next += n
+	if d.next == len(d.ready) {
 		d.ready, d.next, d.heard = d.ready[:0], 0, len(d.retired)
 	}
 	return n

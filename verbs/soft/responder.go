@@ -20,9 +20,9 @@ type responder struct {
 	msn      uint32
 	refused  bool // a NAK for expected is out, so later packets are dropped in silence
 
-	early  ring.Ring[*early] // by distance from expected, up to the last that is held
-	bitmap []byte            // of those, in the last ACK
-	load   load
+	outOfOrder ring.Ring[*outOfOrder] // by distance from expected, up to the last that is held
+	bitmap     []byte                 // of those, in the last ACK
+	load       load
 
 	receiving bool // a message has begun in buffer
 	buffer    posted
@@ -34,14 +34,16 @@ type responder struct {
 
 // respond takes one packet of a SEND: sequence first, then opcode and length, then a buffer.
 func (q *rc) respond(now time.Time, h *roce.Header, payload []byte) {
-	switch ahead := h.PSN.Sub(q.expected); {
+	ahead := h.PSN.Sub(q.expected)
+	kept := ahead > 0 && q.hold(ahead, h.Opcode, payload)
+	switch {
 	case ahead == 0:
 		q.accept(now, h.Opcode, h.AckReq, payload)
-	case ahead > 0 && q.hold(ahead, h.Opcode, payload):
+	case kept:
 		q.oweAck(now)
 	default:
 		q.device.drops[drop.OutOfSequence]++
-		if ahead < 0 || q.early.Len() > 0 && !q.refused {
+		if ahead < 0 || q.outOfOrder.Len() > 0 && !q.refused {
 			q.oweAck(now)
 		} else if !q.refused {
 			q.nak(roce.NakSequence)
@@ -57,7 +59,8 @@ func (q *rc) accept(now time.Time, op roce.Opcode, asks bool, payload []byte) {
 		return
 	}
 	if starts {
-		if q.buffer, q.receiving = d.claim(now, q.srq, len(payload) == 0); !q.receiving {
+		q.buffer, q.receiving = d.claim(now, q.srq, len(payload) == 0)
+		if !q.receiving {
 			d.rnrNaksSent++
 			q.nak(roce.RNRNak(q.params.RNRTimer))
 			return
@@ -73,7 +76,7 @@ func (q *rc) accept(now time.Time, op roce.Opcode, asks bool, payload []byte) {
 
 	q.filled += copy(q.buffer.data[q.filled:], payload)
 	q.expected, q.refused = q.expected.Add(1), false
-	d.crowd.count(&q.load, len(payload))
+	d.activeSenders.count(&q.load, len(payload))
 	if ends {
 		q.receiving = false
 		q.msn++
@@ -81,7 +84,7 @@ func (q *rc) accept(now time.Time, op roce.Opcode, asks bool, payload []byte) {
 		d.yield = q.srq.len() == 0
 	}
 	switch {
-	case q.early.Len() > 0:
+	case q.outOfOrder.Len() > 0:
 		q.advance()
 		q.oweAck(now)
 	case starts && ends && !q.ackOwed:
@@ -101,14 +104,16 @@ func (q *rc) oweAck(by time.Time) {
 
 // sendAck is called by Flush as it takes the QP off Device.acking.
 func (q *rc) sendAck(now time.Time) {
-	if q.ackAt = (time.Time{}); !q.ackOwed {
+	q.ackAt = time.Time{}
+	if !q.ackOwed {
 		return
 	}
 	d, s := q.device, roce.Ack
-	if senders := d.crowd.size(now); senders > 1 && q.toEngine() {
+	if senders := d.activeSenders.size(now); senders > 1 && q.toEngine() {
 		s = roce.AckWithCredits(packetsIn(d.port.Burst/senders, q.mtu))
 	}
-	if q.answer(s, q.expected.Add(-1), q.describeHeld()) && d.lastSent != nil {
+	bundled := q.answer(s, q.expected.Add(-1), q.describeHeld())
+	if bundled && d.lastSent != nil {
 		d.lastSent.bundled = true // it may have been alone until now
 	}
 }

@@ -38,11 +38,12 @@ type watch struct {
 var _ advice.Source = (*rc)(nil)
 
 // Advice implements [advice.Source].
-func (q *rc) Advice() (f *advice.Finding) {
-	if f, q.watch.finding = q.watch.finding, nil; f != nil {
+func (q *rc) Advice() *advice.Finding {
+	if f := q.watch.finding; f != nil {
+		q.watch.finding = nil
 		return f
 	}
-	if err := q.device.link.ip.OffloadError(); err != nil {
+	if err := q.device.link.OffloadError(); err != nil {
 		return &advice.Finding{Text: fmt.Sprintf("the kernel refuses UDP segmentation on %s (%v), so packets are sent one by one, "+
 			"which is slower: see whether `ethtool -k` shows tx-checksumming off, or IPsec is in the way", q.device.port.Name, err)}
 	}
@@ -67,13 +68,14 @@ func (w *watch) arrived(t *transmission) {
 }
 
 func (w *watch) answered() {
-	if w.heard = true; w.echoing {
+	w.heard = true
+	if w.echoing {
 		w.echoing = false
 		w.echoes++
 	}
 }
 
-func (q *rc) judgeOffload(now time.Time) {
+func (q *rc) checkOffload(now time.Time) {
 	if q.watch.strikes < enoughStrikes {
 		return
 	}
@@ -91,34 +93,34 @@ func (q *rc) unproven() bool {
 // echo follows a probe of unproven size with an empty duplicate, which a responder
 // acknowledges and does not deliver. A peer that is frozen or gone answers neither.
 func (q *rc) echo() {
-	if q.toEngine() && q.clock.misses > 0 && q.unproven() {
+	if q.toEngine() && q.rtt.backoffs > 0 && q.unproven() {
 		h := q.header(roce.SendOnly, q.unacked.Add(-1))
 		h.AckReq, q.watch.echoing = true, true
 		q.device.link.SendAlone(q.peer, h, nil)
 	}
 }
 
-// judgeSize is called when the retries have run out.
-func (q *rc) judgeSize() {
+// checkBlackHole is called when the retries have run out.
+func (q *rc) checkBlackHole() {
 	if q.watch.echoes >= enoughEchoes && q.unproven() {
-		q.stepDown("small packets reach the peer, but the network silently drops those")
+		q.lowerPathMTU("small packets reach the peer, but the network silently drops those")
 	}
 }
 
 // refusedByKernel is called at each timeout, and reports whether the oldest packet
 // cannot leave this host. What the first timeout learns may be stale, and is not used.
 func (q *rc) refusedByKernel() bool {
-	refused, size := q.device.link.ip.TooLarge(q.peer), int(q.flight.At(0).size)
-	if refused == 0 || size < refused || size <= verbs.MTU256.Bytes() || q.clock.misses == 0 && q.retries > 0 {
+	refused, size := q.device.link.TooLarge(q.peer), int(q.flight.At(0).size)
+	if refused == 0 || size < refused || size <= verbs.MTU256.Bytes() || q.rtt.backoffs == 0 && q.retries > 0 {
 		return false
 	}
-	q.stepDown("the kernel knows the route to the peer to be too narrow for packets")
+	q.lowerPathMTU("the kernel knows the route to the peer to be too narrow for packets")
 	return true
 }
 
-// stepDown advises a path MTU below the oldest packet. It skips 2048: a hop that
+// lowerPathMTU advises a path MTU below the oldest packet. It skips 2048: a hop that
 // takes no jumbo frames most often has an MTU of 1500, and each step costs a connection.
-func (q *rc) stepDown(fault string) {
+func (q *rc) lowerPathMTU(fault string) {
 	size, mtu := int(q.flight.At(0).size), verbs.MTU1024
 	for mtu.Bytes() >= size {
 		mtu--

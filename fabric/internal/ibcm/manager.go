@@ -9,6 +9,8 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/base/ring"
+
 	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -26,10 +28,10 @@ const (
 	defaultMaxConns = 4096
 	maxHalfOpen     = 256 // requested by peers and not yet established
 	maxPerPeer      = 32  // requested by one port in one partition
-	// Of those, what a familiar port may have past maxHalfOpen and MaxConns: one for each worker, and two that are being replaced.
-	keptPlaces  = verbs.MaxQueues + 2
-	maxEnded    = 4096 // disconnecting or in time-wait; more are forgotten at once
-	maxOutgoing = 1024 // more are lost, as they might be on the wire
+	// Of those, what a confirmed port may have past maxHalfOpen and MaxConns: one for each worker, and two that are being replaced.
+	reservedConns = verbs.MaxQueues + 2
+	maxEnded      = 4096 // disconnecting or in time-wait; more are forgotten at once
+	maxOutgoing   = 1024 // more are lost, as they might be on the wire
 	// No event is ever dropped. Past maxBacklog of them no new connection is
 	// admitted, and one that exists adds three at most.
 	maxBacklog = 1024
@@ -107,8 +109,8 @@ type Config struct {
 	// Listener says whether anyone listens for a request, and on what terms.
 	// Nil is nobody.
 	Listener func(Request) (Terms, bool)
-	// Familiar says whether a port was in use before any flood of requests that there may be. Nil is none.
-	Familiar func(verbs.GID) bool
+	// Confirmed says whether a port was in use before any flood of requests that there may be. Nil is none.
+	Confirmed func(verbs.GID) bool
 	// UsableReply judges the private data of a REP. Nil accepts all.
 	UsableReply func(private []byte) bool
 }
@@ -117,18 +119,18 @@ type Config struct {
 type Manager struct {
 	cfg Config
 
-	byLocal  map[commID]*Conn
-	byRemote map[remoteID]*Conn  // accepted connections, time-wait included
-	byQP     map[remoteQP]*Conn  // live connections whose remote QP is known
-	byPeer   map[peerKey][]*Conn // live accepted connections
-	lessons  lessons
+	byLocal      map[commID]*Conn
+	byRemote     map[remoteID]*Conn  // accepted connections, time-wait included
+	byQP         map[remoteQP]*Conn  // live connections whose remote QP is known
+	byPeer       map[peerKey][]*Conn // live accepted connections
+	negotiations negotiations
 
 	dialled, accepted, halfOpen, ended int
 
 	timers   timer.Heap[*Conn]
-	outgoing queue[Outgoing]
+	outgoing ring.Ring[Outgoing]
 	ending   bool // the caller is ending a connection, so what is sent is Final
-	events   queue[Event]
+	events   ring.Ring[Event]
 }
 
 type remoteID struct {
@@ -152,17 +154,17 @@ func New(cfg Config) *Manager {
 	cfg.MaxConns = cmp.Or(cfg.MaxConns, defaultMaxConns)
 	cfg.IdleTimeout = cmp.Or(cfg.IdleTimeout, defaultIdleTimeout)
 	return &Manager{
-		cfg:      cfg,
-		byLocal:  map[commID]*Conn{},
-		byRemote: map[remoteID]*Conn{},
-		byQP:     map[remoteQP]*Conn{},
-		byPeer:   map[peerKey][]*Conn{},
-		lessons:  lessons{},
+		cfg:          cfg,
+		byLocal:      map[commID]*Conn{},
+		byRemote:     map[remoteID]*Conn{},
+		byQP:         map[remoteQP]*Conn{},
+		byPeer:       map[peerKey][]*Conn{},
+		negotiations: negotiations{},
 	}
 }
 
-// Receive handles one MAD, and keeps no reference to it. It may have answered
-// even when it returns an error.
+// Receive handles one MAD, and keeps no reference to it. An error is
+// [ErrMalformed], [ErrStray] or [ErrLimit]; there may be an answer to send even so.
 func (m *Manager) Receive(now time.Time, from Route, payload []byte) error {
 	tid, msg, err := decode(payload)
 	switch msg := msg.(type) {
@@ -190,35 +192,32 @@ func (m *Manager) Deadline() time.Time { return m.timers.Deadline() }
 
 // Tick runs the timers that are due.
 func (m *Manager) Tick(now time.Time) {
-	for {
-		c, ok := m.timers.Expired(now)
-		if !ok {
-			return
-		}
+	for c, ok := m.timers.Expired(now); ok; c, ok = m.timers.Expired(now) {
 		m.expire(now, c)
 	}
 }
 
-// NextMAD takes the oldest MAD that waits to be sent.
-func (m *Manager) NextMAD() (Outgoing, bool) { return m.outgoing.pop() }
+// NextMAD takes the oldest MAD that waits to be sent. One that cannot be sent may
+// be dropped unless it is Final, as the manager itself does when 1024 wait: retries make up for it.
+func (m *Manager) NextMAD() (Outgoing, bool) { return m.outgoing.TryPop() }
 
 // NextEvent takes the oldest event of a connection that the caller has not ended.
 func (m *Manager) NextEvent() (Event, bool) {
 	for {
-		if e, ok := m.events.pop(); !ok || !e.Conn.disowned {
+		if e, ok := m.events.TryPop(); !ok || !e.Conn.disowned {
 			return e, ok
 		}
 	}
 }
 
 func (m *Manager) send(to Route, datagram mad.MAD) {
-	if m.ending || len(m.outgoing) < maxOutgoing {
-		m.outgoing.push(Outgoing{to, datagram, m.ending})
+	if m.ending || m.outgoing.Len() < maxOutgoing {
+		m.outgoing.Push(Outgoing{to, datagram, m.ending})
 	}
 }
 
-// name gives c a fresh communication ID, and takes back the one it had.
-func (m *Manager) name(c *Conn) {
+// assignID gives c a fresh communication ID, and takes back the one it had.
+func (m *Manager) assignID(c *Conn) {
 	id := commID(m.cfg.Rand.Uint64())
 	for id == 0 || m.byLocal[id] != nil {
 		id++

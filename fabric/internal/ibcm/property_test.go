@@ -224,7 +224,7 @@ func FuzzReceive(f *testing.F) {
 		ids := commIDs{9 + id, id}
 		var run []byte
 		for _, msg := range []message{
-			request(1, verbs.QPN(9+id)), &mra{commIDs: ids}, &rej{commIDs: ids, objection: redirectTo(9, 0xff)},
+			request(1, verbs.QPN(9+id)), &mra{commIDs: ids}, &rej{commIDs: ids, rejectInfo: redirectTo(9, 0xff)},
 			&rep{commIDs: ids, qpn: 11}, &rtu{commIDs: ids}, &dreq{commIDs: ids, remoteQPN: verbs.QPN(9 + id)}, &drep{commIDs: ids},
 		} {
 			m := encode(1, msg)
@@ -251,9 +251,9 @@ func FuzzReceive(f *testing.F) {
 		must(t, u.hear(1, &rep{commIDs: commIDs{14, 5}, qpn: 14}))
 
 		for m := range slices.Chunk(run, mad.Len) {
-			before := len(u.outgoing)
+			before := u.outgoing.Len()
 			_ = u.Receive(u.now, routeTo(1), m) // any error is a fair answer to noise
-			if sent := len(u.outgoing) - before; sent > 2 {
+			if sent := u.outgoing.Len() - before; sent > 2 {
 				t.Fatalf("one MAD drew %d", sent)
 			}
 			u.takeEvents()

@@ -13,18 +13,18 @@ import (
 	"github.com/ipoibd/ipoibd/srq"
 )
 
-// MostSRQMemory is the largest memory limit that an SRQ may be given.
-const MostSRQMemory = 16 * units.GiB
+// MaxSRQMemory is the largest memory limit that an SRQ may be given.
+const MaxSRQMemory = 16 * units.GiB
 
-// Between returns a reader of whole numbers from least to most.
-func Between[T ~int | ~uint8](least, most int) func(string) (T, error) {
+// Between returns a reader of whole numbers from low to high.
+func Between[T ~int | ~uint8](low, high int) func(string) (T, error) {
 	return func(text string) (T, error) {
 		n, err := strconv.Atoi(text)
 		if errors.Is(err, strconv.ErrSyntax) {
-			return 0, fmt.Errorf("%q is not a number: use one from %d to %d", text, least, most)
+			return 0, fmt.Errorf("%q is not a number: use one from %d to %d", text, low, high)
 		}
-		if err != nil || n < least || n > most {
-			return 0, fmt.Errorf("%q is out of range: use a number from %d to %d", text, least, most)
+		if err != nil || n < low || n > high {
+			return 0, fmt.Errorf("%q is out of range: use a number from %d to %d", text, low, high)
 		}
 		return T(n), nil
 	}
@@ -44,7 +44,7 @@ func OneOf[T any](values map[string]T, choices string) func(string) (T, error) {
 // SRQMemory reads an SRQ's memory limit.
 func SRQMemory[T ~int64](text string) (T, error) {
 	n, err := units.RAMInBytes(Squeeze(text))
-	if err != nil || n < srq.SlotSize || n > MostSRQMemory {
+	if err != nil || n < srq.SlotSize || n > MaxSRQMemory {
 		return 0, fmt.Errorf("%q is not a size from 64KiB to 16GiB: write it like 256MiB", text)
 	}
 	return T(n), nil

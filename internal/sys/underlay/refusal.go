@@ -12,8 +12,8 @@ import (
 	"github.com/ipoibd/ipoibd/internal/wire/roce"
 )
 
-// mostTooLarge bounds the hosts that a refusal is remembered for. A QP that misses its own soon causes another.
-const mostTooLarge = 1024
+// maxTooLarge bounds the hosts that a refusal is remembered for. A QP that misses its own soon causes another.
+const maxTooLarge = 1024
 
 // refusals is what the kernel's errors have taught, until the engine asks.
 type refusals struct {
@@ -21,13 +21,13 @@ type refusals struct {
 	offload  error
 }
 
-// TooLarge implements [IP].
+// TooLarge implements [Link].
 func (r *refusals) TooLarge(dst netip.Addr) int {
 	defer delete(r.tooLarge, dst)
 	return r.tooLarge[dst]
 }
 
-// OffloadError implements [IP].
+// OffloadError implements [Link].
 func (r *refusals) OffloadError() (err error) {
 	err, r.offload = r.offload, nil
 	return err
@@ -39,7 +39,8 @@ func (r *refusals) OffloadError() (err error) {
 func (u *UDP) refused(r *run, m *message, errno unix.Errno) {
 	if r.packets > 1 && (errno == unix.EIO || errno == unix.EINVAL || errno == unix.EMSGSIZE) {
 		cause := errno
-		if errno = u.sendSingly(r, m); errno == 0 {
+		errno = u.sendSingly(r, m)
+		if errno == 0 {
 			if u.out.segment {
 				u.out.segment, u.offload = false, cause
 			}
@@ -49,7 +50,7 @@ func (u *UDP) refused(r *run, m *message, errno unix.Errno) {
 	// To the transport this is loss: it resends, and slows down.
 	u.drops[drop.SendFailed] += uint64(r.packets)
 	if errno == unix.EMSGSIZE {
-		if u.tooLarge == nil || len(u.tooLarge) == mostTooLarge {
+		if u.tooLarge == nil || len(u.tooLarge) == maxTooLarge {
 			u.tooLarge = map[netip.Addr]int{}
 		}
 		u.tooLarge[r.dst] = min(cmp.Or(u.tooLarge[r.dst], r.payload), r.payload)

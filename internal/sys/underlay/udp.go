@@ -24,6 +24,12 @@ const (
 	// packet is charged a little over twice its size, and the kernel credits what
 	// has been read a quarter of the buffer at a time.
 	bufferPerPayload = 4
+
+	// WantedBuffer is what net.core.rmem_max and wmem_max must allow, for a
+	// process without privilege to get all the socket memory that it asks for.
+	WantedBuffer = unicastBuffer
+	// FullBurst is the Burst of a UDP link that got it.
+	FullBurst = 2 * unicastBuffer / bufferPerPayload
 )
 
 // UDP is a [Link] on UDP sockets.
@@ -35,14 +41,12 @@ type UDP struct {
 	sockets      []*socket                // the unicast one, then one for each group
 	sources      [verbs.MaxQueues]*socket // what sends to each remote queue: the unicast socket, until Connect
 	fds          []unix.PollFd
-	eager        poll.Eager
+	poller       poll.BusyPoller
 	drops        drop.Counts
 	out          outbox
 	in           inbox
 	refusals
 }
-
-var _ IP = (*UDP)(nil)
 
 // Listen opens the RoCEv2 port on e, in the calling thread's namespace. With
 // offload, runs of packets cross the kernel as one (UDP GSO and GRO) where it can do that.
@@ -89,7 +93,7 @@ func (u *UDP) Wait(fds []unix.PollFd, deadline time.Time) error {
 	for _, s := range u.sockets {
 		u.fds = append(u.fds, unix.PollFd{Fd: int32(s.fd), Events: unix.POLLIN})
 	}
-	err := u.eager.Wait(u.fds, deadline)
+	err := u.poller.Wait(u.fds, deadline)
 	copy(fds, u.fds)
 	for i, s := range u.sockets {
 		s.ready = u.fds[len(fds)+i].Revents != 0

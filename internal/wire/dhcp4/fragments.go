@@ -41,13 +41,14 @@ func (f *fragments) add(ip packet.IP) packet.IP {
 	if 8*int(field&fragmentOffset) != len(*p)-headerLen(*p) || len(*p)+len(data) > maxPacket {
 		return nil
 	}
-	if *p = append(*p, data...); field&moreFragments != 0 {
+	*p = append(*p, data...)
+	if field&moreFragments != 0 {
 		return nil
 	}
 	whole := *p
 	*p = whole[:0]
 	be.PutUint16(whole[6:], 0)
-	sealHeader(whole, headerLen(whole))
+	whole.SetLength()
 	return whole
 }
 
