@@ -113,8 +113,8 @@ func printPeer(out io.Writer, p datapath.PeerStatus, width int) {
 
 // printField writes a value after its label, and goes on beneath itself past width, unless that is 0.
 func printField(out io.Writer, label, value string, width int) {
-	const leastRoom = 20
-	rest, room := plain(value), max(width-len(label)-1, leastRoom)
+	const minRoom = 20
+	rest, room := plain(value), max(width-len(label)-1, minRoom)
 	for width > 0 && len(rest) > room {
 		fits := rest[:room+1]
 		end := strings.LastIndex(fits, "; ") + 1

@@ -19,7 +19,7 @@ import (
 // watchInterval is a time, or seconds, as for watch(1).
 type watchInterval time.Duration
 
-const leastInterval = 100 * time.Millisecond
+const minInterval = 100 * time.Millisecond
 
 func (w *watchInterval) UnmarshalText(text []byte) error {
 	s := strings.ToLower(strings.Join(strings.Fields(string(text)), ""))
@@ -27,8 +27,8 @@ func (w *watchInterval) UnmarshalText(text []byte) error {
 		s += "s"
 	}
 	d, err := time.ParseDuration(s)
-	if err != nil || d < leastInterval {
-		return fmt.Errorf("%q is not a time of %v or more, like 2s", text, leastInterval)
+	if err != nil || d < minInterval {
+		return fmt.Errorf("%q is not a time of %v or more, like 2s", text, minInterval)
 	}
 	*w = watchInterval(d)
 	return nil
