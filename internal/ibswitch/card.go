@@ -93,7 +93,6 @@ func (c *Card) raise(kind verbs.Kind) {
 	c.link.wake()
 }
 
-
 // State implements [verbs.SubnetDevice].
 func (c *Card) State() verbs.PortState {
 	c.fabric.mu.Lock()

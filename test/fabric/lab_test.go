@@ -193,9 +193,9 @@ func (n *node) ping(to netip.Addr, size int) error {
 	return err
 }
 
-func (n *node) awaitCarrier() time.Time {
+func (n *node) awaitCarrier() {
 	n.t.Helper()
-	return await(n.t, func() error {
+	await(n.t, func() error {
 		if s := n.status(); !s.Carrier {
 			return fmt.Errorf("%v has no carrier: %s", n.ip4, s.CarrierReason)
 		}

@@ -55,12 +55,12 @@ func (c *capture) eachFrame(f func([]byte, gopacket.CaptureInfo)) {
 // pcap returns the packets so far as ibdump would write them, each behind an ERF header.
 func (c *capture) pcap() *bytes.Buffer {
 	const (
-		linkTypeERF   layers.LinkType = 197
-		erfLen                        = 16
-		erfInfiniBand                 = 21
-		erfVarying                    = 4
-		ethernetLen                   = 14
-		holdsPacket                   = 0x88b5
+		linkTypeERF   = layers.LinkType(197)
+		erfLen        = 16
+		erfInfiniBand = 21
+		erfVarying    = 4
+		ethernetLen   = 14
+		holdsPacket   = 0x88b5
 	)
 	var out bytes.Buffer
 	w := pcapgo.NewWriter(&out)

@@ -53,12 +53,6 @@ func (i *iface) configure(mode datapath.Mode) {
 		[ %[2]v = datagram ] || echo %[5]d >mtu`, i.name, mode, i.ip4, i.ip6, large))
 }
 
-// unloadKernel takes ib_ipoib and ib_cm out again.
-func (g *guest) unloadKernel() {
-	g.t.Helper()
-	g.run("rmmod ib_ipoib ib_cm")
-}
-
 // ping sends one packet of size bytes, which may not be fragmented, and gives the answer a second.
 func (i *iface) ping(to netip.Addr, size int) error {
 	i.t.Helper()
