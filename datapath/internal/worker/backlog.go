@@ -4,6 +4,7 @@ import (
 	"math"
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -29,6 +30,9 @@ type backlog struct {
 	dropAt time.Time // zero unless the last packet waited long
 	drops  int
 }
+
+// flowKey adds the protocol to a flow's hash, above the bits that pick its class. So a ping is no part of a tunnel or of a flood of fragments.
+func flowKey(ip packet.IP) uint32 { return ip.FlowHash() + uint32(ip.Protocol())*verbs.MaxQueues }
 
 // bucket leaves out the bits of a flow's hash that have picked its class.
 func bucket(hash uint32) uint32 { return hash / verbs.MaxQueues % flowBuckets }

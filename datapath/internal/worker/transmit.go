@@ -79,7 +79,7 @@ func (l *Link) transmit(now time.Time, h *tuntap.Header, m tx.Message) {
 	m.Size = len(ip)
 	home := 0 // which has the state of DHCP, and all multicast
 	if !dhcp4.IsMessage(ip) {
-		m.Hash = ip.FlowHash()
+		m.Hash = flowKey(ip)
 	}
 	var p *peer
 	var arrived bool

@@ -98,6 +98,14 @@ func (p IP) Dst() netip.Addr {
 	return netip.AddrFrom16([16]byte(p[24:]))
 }
 
+// Protocol returns what follows the first header, which all fragments of a packet agree on.
+func (p IP) Protocol() Protocol {
+	if p.Is4() {
+		return Protocol(p[9])
+	}
+	return Protocol(p[6])
+}
+
 // Transport is where a packet's IP headers end.
 type Transport struct {
 	Protocol Protocol
