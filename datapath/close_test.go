@@ -1,6 +1,7 @@
 package datapath
 
 import (
+	"context"
 	"encoding/binary"
 	"net/netip"
 	"testing"
@@ -13,10 +14,16 @@ import (
 func TestEveryPeerIsToldWhenAllConnectionsEnd(t *testing.T) {
 	const peers = 3000
 	for name, end := range map[string]func(*crowd){
-		"exit":    func(c *crowd) { must(0, c.hub.port.Close()) },
+		"exit": func(c *crowd) {
+			ctx, stop := context.WithCancel(t.Context())
+			stop()
+			c.hub.card.live = true
+			must(0, c.hub.port.Run(ctx))
+			c.close()
+		},
 		"removal": func(c *crowd) { c.hub.ifc.end(nil); c.run(20 * ms); c.close() },
 		"a new MTU": func(c *crowd) {
-			link := c.hub.ifc.link
+			link := c.hub.ifc.link.state
 			link.MTU = 9000
 			c.hub.ifc.SetLink(link)
 			c.run(20 * ms)
@@ -28,7 +35,7 @@ func TestEveryPeerIsToldWhenAllConnectionsEnd(t *testing.T) {
 			c := newCrowd(r, r.add(slowSetup))
 			c.admit(peers)
 			c.run(10 * ms)
-			if got := len(c.hub.port.byCM); got != peers {
+			if got := c.hub.card.qps(); got != peers {
 				t.Fatalf("%d connections", got)
 			}
 			c.now = c.now.Add(handleLife) // so that each DREQ needs a new address handle

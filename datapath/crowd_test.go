@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/datapath/internal/loop"
+	"github.com/ipoibd/ipoibd/datapath/internal/worker"
 	"github.com/ipoibd/ipoibd/fabric/cm"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
 	"github.com/ipoibd/ipoibd/internal/sys/underlay"
@@ -23,6 +25,7 @@ type crowd struct {
 	byAddr   map[netip.Addr]*visitor
 	woken    []*visitor // a packet reaches them in the next step
 	timers   timer.Heap[*visitor]
+	terms    cm.Interface  // what new visitors offer
 	spent    time.Duration // in the hub's turns, by the real clock
 }
 
@@ -49,7 +52,7 @@ func (c *crowd) step() {
 	}
 	for _, n := range c.nodes {
 		began := time.Now()
-		for due(n.turn(), c.now) {
+		for loop.Due(n.turn(), c.now) {
 		}
 		if n == c.hub {
 			c.spent += time.Since(began)
@@ -58,6 +61,7 @@ func (c *crowd) step() {
 }
 
 func (c *crowd) run(d time.Duration) {
+	c.wakeAll()
 	for range d / c.Delay {
 		c.step()
 	}
@@ -77,6 +81,7 @@ type visitor struct {
 	timer    timer.Timer[*visitor]
 	buffers  [4][verbs.GRHLen + 256]byte // the first half is QP 1's
 	received int
+	ended    cm.Cause // of its last connection
 }
 
 // add makes a visitor, which asks the hub for a connection.
@@ -91,7 +96,8 @@ func (c *crowd) add() *visitor {
 		v.post(uint64(id))
 	}
 	v.cm = cm.New(cm.Config{Port: v.engine.Port(), Rand: c.random})
-	terms := cm.Interface{QPN: v.address.QPN, PKey: verbs.DefaultPKey, ReceiveMTU: len(v.buffers[0])}
+	terms := c.terms
+	terms.QPN, terms.PKey, terms.ReceiveMTU = v.address.QPN, verbs.DefaultPKey, len(v.buffers[0])
 	v.cm.Listen(terms)
 	v.toHub = verbs.Destination{AH: must(v.engine.CreateAH(v.route().Path)), QPN: verbs.GSIQPN, QKey: verbs.GSIQKey}
 	qp := v.newQP()
@@ -119,7 +125,7 @@ func (v *visitor) route() cm.Route {
 }
 
 func (v *visitor) newQP() verbs.RC {
-	return must(v.engine.CreateRC(verbs.RCConfig{SRQ: v.srq, PKey: verbs.DefaultPKey, SendDepth: sendDepth}))
+	return must(v.engine.CreateRC(verbs.RCConfig{SRQ: v.srq, PKey: verbs.DefaultPKey, SendDepth: worker.SendDepth}))
 }
 
 func (v *visitor) post(id uint64) {
@@ -154,6 +160,8 @@ func (v *visitor) turn() {
 			v.out = v.qps[e.Conn]
 			must(0, v.out.Connect(e.Params))
 			v.cm.Confirm(now, e.Conn)
+		case cm.Closed:
+			v.ended = e.Cause
 		default:
 		}
 	}

@@ -3,13 +3,14 @@ package datapath
 import (
 	"bytes"
 	"encoding/binary"
-	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/ipoibd/ipoibd/datapath/internal/conn"
+	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
@@ -19,10 +20,28 @@ import (
 
 const ms = time.Millisecond
 
+// The limits that the parts keep to themselves.
+const (
+	peerQueue, maxUnresolved         = 768, 64
+	maxClaims, maxSnooped, paceSlots = 256, 1024, 64
+	evictionTries                    = 16
+	answerBurst, answerEvery         = 4096, ms
+	questionEvery                    = 250 * time.Microsecond
+	minRefusal, maxRepair            = time.Second, 2 * time.Second
+	minPathMTUHold, handleLife       = 10 * time.Minute, time.Minute
+	snoopLife, leaveLife             = 260 * time.Second, 5 * time.Second
+)
+
 func asIs(*settings)             {}
 func inDatagramMode(s *settings) { s.Mode = Datagram }
 func inBand(s *settings)         { s.cm = InBand }
 func slowSetup(s *settings)      { s.slow = true }
+
+func classless(s *settings) { s.Workers, s.classless = 1, true }
+
+func workers(count int) func(*settings) {
+	return func(s *settings) { s.Workers, s.classless = count, false }
+}
 
 func fixedSRQ(size int) func(*settings) {
 	return func(s *settings) { s.SRQ = srq.Config{Policy: srq.Fixed, Size: size} }
@@ -42,30 +61,6 @@ func pair(t *testing.T, adjustA, adjustB func(*settings)) (r *rig, a, b *node) {
 	return r, a, b
 }
 
-// settle leaves the hosts alone until they have forgotten each other, and reports what they still hold.
-func (r *rig) settle() error {
-	r.Filter = nil
-	for _, n := range r.nodes {
-		n.frozen, n.card.exhausted = false, false
-	}
-	r.run(2 * peerLife)
-	for _, n := range r.nodes {
-		p, s := n.port, n.ifc.Status()
-		left := []int{n.slotsOut(), len(n.ifc.peers.byMAC), len(p.byQPN), len(p.byCM), len(p.handles.byPath), s.SRQ.Target - s.SRQ.Posted}
-		if ib, ok := p.subnet.(*infiniBand); ok {
-			left[4] = max(left[4]-1, len(ib.byGID), len(n.ifc.senders), ib.held) // one leads to the SA
-		}
-		const loopback = 1
-		if slices.Max(left) > 0 || n.card.qps > loopback {
-			return fmt.Errorf("%v holds %d QPs; slots, peers, connections by QPN and by CM, handles, unposted buffers: %v", n.ip, n.card.qps, left)
-		}
-		if at := n.turn(); !at.IsZero() && n.plug == nil {
-			return fmt.Errorf("%v is idle but wants to wake in %v", n.ip, at.Sub(r.now))
-		}
-	}
-	return nil
-}
-
 func expect(t *testing.T, n *node, want []int) {
 	t.Helper()
 	if got := n.take(); !slices.Equal(got, want) {
@@ -76,7 +71,7 @@ func expect(t *testing.T, n *node, want []int) {
 func TestLargePacketsGoOverRC(t *testing.T) {
 	for name, c := range map[string][2]func(*settings){
 		"qp1": {asIs, asIs}, "slow set-up": {slowSetup, slowSetup},
-		"in-band": {inBand, inBand}, "mixed carriers": {inBand, asIs},
+		"in-band": {inBand, inBand}, "mixed transports": {inBand, asIs},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r, a, b := pair(t, c[0], c[1])
@@ -92,7 +87,7 @@ func TestLargePacketsGoOverRC(t *testing.T) {
 				t.Errorf("peer is %+v", p)
 			}
 			if got, want := a.ifc.Address().RC(), a.cm != InBand; got != want {
-				t.Errorf("RC flag is %v with carrier %q", got, a.cm)
+				t.Errorf("RC flag is %v with transport %q", got, a.cm)
 			}
 		})
 	}
@@ -137,8 +132,8 @@ func TestLargePacketDoesNotWaitOutAProbe(t *testing.T) {
 	r, a, b := pair(t, inBand, inDatagramMode)
 	b.frozen = true
 	a.send(b, 0, 1, 20000)
-	r.run(probeWait - ms)
-	if sent := a.ifc.Status().Traffic[UD].Sent.Packets; sent != 1 {
+	r.run(conn.ProbeWait - ms)
+	if sent := a.status().Traffic[UD].Sent.Packets; sent != 1 {
 		t.Errorf("%d datagrams left before an ipoibd had its time to answer", sent)
 	}
 	r.run(2 * ms)
@@ -191,14 +186,14 @@ func TestRNRExhaustionReplacesTheQP(t *testing.T) {
 	b.frozen = true
 	a.send(b, 1, 20, 9000)
 	r.run(100 * ms)
-	if c := a.ifc.Status().Counters; c.RNRRetryExceeded != 1 || *c.RNRNaksReceived != 7 {
+	if c := a.status().Counters; c.RNRRetryExceeded != 1 || *c.RNRNaksReceived != 7 {
 		t.Fatalf("%d QPs ran out, after %d RNR NAKs", c.RNRRetryExceeded, *c.RNRNaksReceived)
 	}
 	b.frozen = false
 	r.run(200 * ms)
 	expect(t, b, series(0, 21))
-	if p := a.peer(b); a.ifc.reconnects != 1 || p.State != PeerConnected || p.LastError != "IBV_WC_RNR_RETRY_EXC_ERR" {
-		t.Errorf("after %d reconnects the peer is %+v", a.ifc.reconnects, p)
+	if p := a.peer(b); a.status().Counters.Reconnects != 1 || p.State != PeerConnected || p.LastError != "IBV_WC_RNR_RETRY_EXC_ERR" {
+		t.Errorf("after %d reconnects the peer is %+v", a.status().Counters.Reconnects, p)
 	}
 }
 
@@ -217,8 +212,8 @@ func TestSilentPeerHoldsNeitherOthersNorMemory(t *testing.T) {
 		t.Errorf("%d packets held and %d refused", held, refused)
 	}
 	r.run(2 * time.Second)
-	if held, expired := a.slotsOut(), a.dropped(drop.Expired); held != 0 || expired != peerQueue || a.ifc.retryExceeded != 1 {
-		t.Errorf("%d packets held, %d expired, %d QPs ran out", held, expired, a.ifc.retryExceeded)
+	if held, expired := a.slotsOut(), a.dropped(drop.Expired); held != 0 || expired != peerQueue || a.status().Counters.RetryExceeded != 1 {
+		t.Errorf("%d packets held, %d expired, %d QPs ran out", held, expired, a.status().Counters.RetryExceeded)
 	}
 }
 
@@ -228,7 +223,7 @@ func (r *rig) until(t *testing.T, from, to *node) time.Duration {
 	start := r.now
 	for to.take(); len(to.inbox) == 0; r.run(10 * ms) {
 		if r.now.Sub(start) > time.Minute {
-			t.Fatalf("nothing gets through: %+v", from.ifc.Status().Peers)
+			t.Fatalf("nothing gets through: %+v", from.status().Peers)
 		}
 		from.send(to, 0, 1, min(9000, from.ifc.DefaultMTU(), to.ifc.DefaultMTU()))
 	}
@@ -269,8 +264,8 @@ func TestRestart(t *testing.T) {
 
 func TestFrameForAForgottenMACLeadsToARequest(t *testing.T) {
 	r, a, b := pair(t, asIs, asIs)
-	r.run(peerLife + time.Second)
-	if n := len(a.ifc.peers.byMAC); n != 0 {
+	r.run(neigh.PeerLife + time.Second)
+	if n := len(a.peers().All()); n != 0 {
 		t.Fatalf("%d peers are remembered", n)
 	}
 	a.send(b, 0, 3, MaxMTU)
@@ -288,10 +283,10 @@ func TestPeerWithoutAQPGetsDatagrams(t *testing.T) {
 	r.run(ms)
 	expect(t, b, series(0, 2))
 	if p := a.peer(b); p.State != PeerDatagram || !strings.Contains(p.LastError, "out of QPs") || a.peer(c).State != PeerConnected {
-		t.Errorf("peers are %+v", a.ifc.Status().Peers)
+		t.Errorf("peers are %+v", a.status().Peers)
 	}
 	a.card.exhausted = false
-	if took := r.until(t, a, b); took < leastRefusal-10*ms || a.peer(b).State != PeerConnected {
+	if took := r.until(t, a, b); took < minRefusal-10*ms || a.peer(b).State != PeerConnected {
 		t.Errorf("after %v the peer is %+v", took, a.peer(b))
 	}
 }
@@ -299,12 +294,12 @@ func TestPeerWithoutAQPGetsDatagrams(t *testing.T) {
 func TestPeerTableIsBounded(t *testing.T) {
 	r, a, b := pair(t, asIs, asIs)
 	r.until(t, a, b)
-	for n := range maxPeers + 1000 {
+	for n := range neigh.MaxPeers + 1000 {
 		address := a.ifc.Address()
 		address.QPN, address.GID = verbs.QPN(100+n), b.ifc.Address().GID
-		a.ifc.learn(r.now, address)
+		a.peers().Learn(r.now, address)
 	}
-	if n := len(a.ifc.peers.byMAC); n != maxPeers || a.peer(b).State != PeerConnected {
+	if n := len(a.peers().All()); n != neigh.MaxPeers || a.peer(b).State != PeerConnected {
 		t.Errorf("%d peers, of which the real one is %v", n, a.peer(b).State)
 	}
 }

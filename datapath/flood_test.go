@@ -6,16 +6,21 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
+	"github.com/ipoibd/ipoibd/datapath/internal/subnet"
+	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/sys/underlay"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
+	wire "github.com/ipoibd/ipoibd/internal/wire/roce"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
 // carries requires that large packets pass each way between the hub and a node, after both their connections have broken.
 func (c *crowd) carries(t *testing.T, n *node, whenBroken func()) {
 	t.Helper()
-	n.connection(c.hub).fail(c.now, "broken by the test")
-	c.hub.connection(n).fail(c.now, "broken by the test")
+	n.connection(c.hub).fail()
+	c.hub.connection(n).fail()
 	c.run(ms)
 	whenBroken()
 	n.send(c.hub, 1, 1, 30000)
@@ -37,7 +42,7 @@ func crowdAround(t *testing.T, adjust func(*settings)) (*crowd, *node) {
 }
 
 func TestFloodOfRequestsThatAreNeverConfirmed(t *testing.T) {
-	const halfOpen, flood = 256, 3 * strangerBurst
+	const halfOpen, flood = 256, 3 * answerBurst
 	c, old := crowdAround(t, asIs)
 	answers := 0
 	c.Filter = func(p underlay.Packet) bool {
@@ -46,12 +51,12 @@ func TestFloodOfRequestsThatAreNeverConfirmed(t *testing.T) {
 		}
 		return c.byAddr[p.Dst] == nil
 	}
-	began, qps := c.now, c.hub.card.qps
+	began, qps := c.now, c.hub.card.qps()
 	c.admit(flood)
-	if made, refused := c.hub.card.qps-qps, c.hub.dropped(drop.PeerLimit); made != halfOpen || refused < flood-halfOpen {
+	if made, refused := c.hub.card.qps()-qps, c.hub.dropped(drop.PeerLimit); made != halfOpen || refused < flood-halfOpen {
 		t.Errorf("%d QPs were made, and %d requests refused", made, refused)
 	}
-	if most := strangerBurst + 1 + int(c.now.Sub(began)/strangerEvery); answers > most {
+	if most := answerBurst + 1 + int(c.now.Sub(began)/answerEvery); answers > most {
 		t.Errorf("%d answers went out, of at most %d", answers, most)
 	}
 	c.carries(t, old, func() { c.admit(10) })
@@ -60,32 +65,41 @@ func TestFloodOfRequestsThatAreNeverConfirmed(t *testing.T) {
 func TestFloodOfConnections(t *testing.T) {
 	const excess = 100
 	c, old := crowdAround(t, asIs)
-	c.admit(maxPeers - 1 + excess)
+	c.admit(neigh.MaxPeers - 1 + excess)
 	in := len(slices.DeleteFunc(slices.Clone(c.visitors), func(v *visitor) bool { return v.out == nil }))
-	if refused := c.hub.dropped(drop.PeerLimit); in != maxPeers-1 || refused != excess {
+	if refused := c.hub.dropped(drop.PeerLimit); in != neigh.MaxPeers-1 || refused != excess {
 		t.Errorf("%d got in, and %d were refused", in, refused)
 	}
 	// While the old peer has no connection, newcomers try every place in the table.
-	c.carries(t, old, func() { c.admit(maxPeers/evictionTries + 1) })
+	c.carries(t, old, func() { c.admit(neigh.MaxPeers/evictionTries + 1) })
+}
+
+// inject has a datagram of the default partition come to one of n's QPs.
+func (n *node) inject(from arp.Address, qpn verbs.QPN, qkey verbs.QKey, payload []byte) {
+	h := wire.Header{Opcode: wire.UDSend, PKey: verbs.DefaultPKey, DestQPN: qpn, QKey: qkey, SrcQPN: from.QPN}
+	data := slices.Concat(h.Append(nil, len(payload)), payload, make([]byte, wire.Pad(len(payload))))
+	n.rig.Inject(n.rig.now, underlay.Packet{Src: from.GID.Addr(), Dst: n.underlay, Data: data})
 }
 
 // In datagram mode no connection shows that a peer is in use.
 func TestFloodOfARPSendersSparesAPeerInUse(t *testing.T) {
 	c, old := crowdAround(t, inDatagramMode)
-	hub, was := c.hub.ifc, c.hub.ifc.peers.find(old.mac)
+	peers, was := c.hub.peers(), c.hub.peers().Find(old.mac)
 	began, heard := c.now, c.hub.arpsHeard
-	for n := range 3 * maxPeers {
+	for n := range 3 * neigh.MaxPeers {
 		from := arp.Address{QPN: verbs.QPN(2 + n), GID: verbs.GID{10: 0xff, 11: 0xff, 12: 198, 13: 18, 15: byte(n)}}
-		message := append([]byte{0x08, 0x06, 0, 0}, make([]byte, arp.MaxRequestLen)...)
-		_, size, _ := arp.Request(message[headerLen:], from, from.GID.Addr(), c.hub.ip)
-		if hub.receiveDatagram(c.now, verbs.Source{GID: from.GID, QPN: from.QPN}, message[:headerLen+size]); n%32 == 0 {
+		request := make([]byte, arp.MaxRequestLen)
+		_, size, _ := arp.Request(request, from, from.GID.Addr(), c.hub.ip)
+		c.hub.inject(from, c.hub.ifc.address.QPN, subnet.QKey, tx.Append(nil, packet.ARP, request[:size]))
+		if n%32 == 0 {
 			c.step()
 		}
 	}
-	if n, counted := len(hub.peers.byMAC), c.hub.dropped(drop.PeerLimit); n != maxPeers || counted < 2*maxPeers || hub.peers.find(old.mac) != was {
-		t.Errorf("%d peers, %d counted, and the old one is %+v", n, counted, hub.peers.find(old.mac))
+	c.run(ms)
+	if n, counted := len(peers.All()), c.hub.dropped(drop.PeerLimit); n != neigh.MaxPeers || counted < 2*neigh.MaxPeers || peers.Find(old.mac) != was {
+		t.Errorf("%d peers, %d counted, and the old one is %+v", n, counted, peers.Find(old.mac))
 	}
-	if got, most := c.hub.arpsHeard-heard, questionBurst+1+int(c.now.Sub(began)/questionEvery); got > most {
+	if got, most := c.hub.arpsHeard-heard, neigh.MaxPeers+1+int(c.now.Sub(began)/questionEvery); got > most {
 		t.Errorf("the host was given %d requests, of at most %d", got, most)
 	}
 	delete(old.neighbors, c.hub.ip)

@@ -2,7 +2,6 @@ package datapath
 
 import (
 	"bytes"
-	"encoding/binary"
 	"net/netip"
 	"slices"
 	"testing"
@@ -11,6 +10,9 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/datapath/internal/bridge"
+	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
+	"github.com/ipoibd/ipoibd/datapath/internal/subnet"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/srq"
@@ -27,7 +29,7 @@ type simBridge struct {
 // bridged puts a bridge under the node's daemon.
 func (n *node) bridged() *simBridge {
 	b := &simBridge{stack: &n.stack}
-	n.ifc.tap = b
+	n.tap.write = b.Write
 	return b
 }
 
@@ -119,9 +121,9 @@ func TestGuestsAreFoundAfterAnyHistory(t *testing.T) {
 			case "restart":
 				hosts[at[n]].kill()
 				hosts[at[n]].start(0)
-				hosts[at[n]].ifc.tap = b
+				hosts[at[n]].tap.write = b.Write
 			case "wait":
-				run(rapid.SampledFrom([]time.Duration{time.Second, 2 * peerLife}).Draw(t, "for"))
+				run(rapid.SampledFrom([]time.Duration{time.Second, 2 * neigh.PeerLife}).Draw(t, "for"))
 			case "forward": // in the name of another guest, or of a stranger
 				forger := stack{ip: guestIP(rapid.IntRange(1, 5).Draw(t, "source"))}
 				g.sendIP(sender.mac, forger.datagram(sender.ip, 0, 100, 0))
@@ -133,7 +135,7 @@ func TestGuestsAreFoundAfterAnyHistory(t *testing.T) {
 			found()
 		}
 		for n, h := range hosts {
-			for _, s := range h.ifc.Status().Guests {
+			for _, s := range h.status().Guests {
 				if g := slices.IndexFunc(guests, func(g *stack) bool { return g.ip == s.IP }); g < 0 || at[g] != n || guests[g].mac != s.MAC {
 					t.Fatalf("host %d lists %v", n, s)
 				}
@@ -144,9 +146,9 @@ func TestGuestsAreFoundAfterAnyHistory(t *testing.T) {
 
 func TestFloodSparesGuestsInUse(t *testing.T) {
 	r, a, b := pair(t, asIs, asIs)
-	bridge := a.bridged()
-	busy := bridge.add(1)
-	for id := 2; id < 3*maxGuests; id++ {
+	br := a.bridged()
+	busy, guests := br.add(1), a.ifc.link.guests
+	for id := 2; id < 3*bridge.MaxGuests; id++ {
 		s := stack{ip: guestIP(id), mac: guestMAC(id)}
 		s.sendARP(arpRequest, packet.Broadcast, s.ip)
 		if a.outbox = append(a.outbox, s.outbox...); id%100 == 2 {
@@ -154,64 +156,64 @@ func TestFloodSparesGuestsInUse(t *testing.T) {
 			r.run(ms)
 			b.sendTo(busy.ip, id)
 			r.run(ms)
-			if g := a.ifc.guests.find(busy.ip); !g.here() || g.usedAt.IsZero() || len(busy.take()) == 0 {
+			if !guests.Has(busy.ip) || len(busy.take()) == 0 {
 				t.Fatalf("the guest is out after %d others", id)
 			}
 		}
 	}
 	r.run(ms)
-	if n, out := len(a.ifc.guests.byIP), a.dropped(drop.GuestLimit); n != maxGuests || out < 2*maxGuests-2 {
+	if n, out := sizeOf(guests, "byIP"), a.dropped(drop.GuestLimit); n != bridge.MaxGuests || out < 2*bridge.MaxGuests-2 {
 		t.Errorf("%d guests are in, and %d were counted out", n, out)
 	}
-	if n := len(b.peer(a).IPs); n != maxClaims || len(b.ifc.peers.owners) != n {
-		t.Errorf("the peer keeps %d claims, and %d owners", n, len(b.ifc.peers.owners))
+	if n := len(b.peer(a).IPs); n != maxClaims || sizeOf(b.peers(), "owners") != n {
+		t.Errorf("the peer keeps %d claims, and %d owners", n, sizeOf(b.peers(), "owners"))
 	}
 
-	for _, g := range a.ifc.guests.all {
-		g.usedAt = r.now
+	for _, ip := range guests.Addresses() {
+		guests.Sent(r.now, packet.Ethernet{Src: guests.MACOf(ip)}, ip)
 	}
-	late := bridge.add(4 * maxGuests)
+	late := br.add(4 * bridge.MaxGuests)
 	for range 3 {
 		b.sendTo(late.ip, 7)
 		r.run(ms)
 	}
-	if a.ifc.guests.find(late.ip) != nil || !slices.Contains(late.take(), 7) {
+	if guests.Has(late.ip) || !slices.Contains(late.take(), 7) {
 		t.Error("a guest for which there is no room should stay out, and be reached as a gateway is")
 	}
 }
 
 func TestBridgeFloodsMakeFewPeersAndRequests(t *testing.T) {
 	r, a, b := pair(t, asIs, asIs)
-	bridge := a.bridged()
-	g := bridge.add(1)
+	br := a.bridged()
+	g := br.add(1)
 	g.sendARP(arpRequest, packet.Broadcast, b.ip)
 	heard := b.arpsHeard
 	for id := range 5000 {
 		g.sendIP(guestMAC(2+id), g.datagram(guestIP(2+id), 0, 100, 0))
-		bridge.forward()
-		if r.run(200 * time.Microsecond); len(a.ifc.peers.byMAC) > 1+maxUnresolved {
-			t.Fatalf("%d peers", len(a.ifc.peers.byMAC))
+		br.forward()
+		if r.run(200 * time.Microsecond); len(a.peers().All()) > 1+maxUnresolved {
+			t.Fatalf("%d peers", len(a.peers().All()))
 		}
 	}
 	if n := b.arpsHeard - heard; n > 3*paceSlots {
 		t.Errorf("%d requests in a second", n)
 	}
 	g.sendTo(b.ip, 9)
-	bridge.forward()
+	br.forward()
 	r.run(10 * ms)
 	expect(t, b, []int{9})
 }
 
 func TestGuestFindsAGatewayThatWasForgotten(t *testing.T) {
 	r, a, b := pair(t, asIs, asIs)
-	bridge := a.bridged()
-	g := bridge.add(1)
+	br := a.bridged()
+	g := br.add(1)
 	clear(a.neighbors)
 	g.sendARP(arpRequest, packet.Broadcast, b.ip)
-	bridge.forward()
-	r.run(2 * peerLife)
+	br.forward()
+	r.run(2 * neigh.PeerLife)
 	g.sendIP(g.neighbors[b.ip], g.datagram(netip.MustParseAddr("203.0.113.1"), 5, 100, 0))
-	bridge.forward()
+	br.forward()
 	r.run(10 * ms)
 	expect(t, b, []int{5})
 }
@@ -226,8 +228,8 @@ func TestCensusSparesGuestsFlows(t *testing.T) {
 	rx.announce(window)
 	for range 3 {
 		r.run(time.Second)
-		b.ifc.ApplyCensus(r.now, nil, func(srq.Socket) bool { return true })
-		if s := b.ifc.Status(); len(s.Guests) != 1 || s.SRQ.OpenWindowBytes != window || s.SRQ.Target < srq.DefaultSize+window/segmentSize {
+		must(0, b.ifc.ApplyCensus(r.now, nil, func(srq.Socket) bool { return true }))
+		if s := b.status(); len(s.Guests) != 1 || s.SRQ.OpenWindowBytes != window || s.SRQ.Target < srq.DefaultSize+window/segmentSize {
 			t.Fatalf("guests %v, and %+v", s.Guests, s.SRQ)
 		}
 	}
@@ -235,19 +237,19 @@ func TestCensusSparesGuestsFlows(t *testing.T) {
 
 func TestGuestsGroupsAreJoinedWithinABound(t *testing.T) {
 	r, a, _ := subnetPair(t, asIs)
-	bridge, link := a.bridged(), a.ifc.link
+	br, link := a.bridged(), a.ifc.link.state
 	link.Up = true
 	a.ifc.SetLink(link)
-	g := bridge.add(1)
+	g := br.add(1)
 	report := func(kind byte, group netip.Addr) {
 		p := g.datagram(group, 0, 28, 0)
 		p[9], p[20] = 2, kind
 		copy(p[24:], group.AsSlice())
 		g.sendIP(packet.MulticastMAC(group), p)
-		bridge.forward()
+		br.forward()
 	}
 	joined := func(group netip.Addr) bool {
-		return a.ifc.member.attached[arp.MGID(r.subnet.broadcast.MGID, group)] != 0
+		return a.card.ud(a.ifc.address.QPN).attached[arp.MGID(r.subnet.broadcast.MGID, group)]
 	}
 	const join, leave = 0x16, 0x17
 	kept, left := netip.MustParseAddr("239.1.1.1"), netip.MustParseAddr("239.1.1.2")
@@ -263,53 +265,17 @@ func TestGuestsGroupsAreJoinedWithinABound(t *testing.T) {
 		t.Fatalf("the leaves drew %d queries, not one of IGMP and one of MLD", len(g.inbox))
 	}
 	report(join, kept)
-	if r.run(leaveLife + mostListing); !joined(kept) || joined(left) {
+	if r.run(leaveLife + subnet.MaxListing); !joined(kept) || joined(left) {
 		t.Error("only the group that was reported again should be left")
 	}
-	if r.run(snoopLife + mostListing); joined(kept) {
+	if r.run(snoopLife + subnet.MaxListing); joined(kept) {
 		t.Error("a group outlives its reports")
 	}
 	for id := range 2 * maxSnooped {
 		report(join, netip.AddrFrom4([4]byte{239, 2, byte(id >> 8), byte(id)}))
 	}
-	if r.run(ms); len(a.ifc.member.reported) != maxSnooped {
-		t.Errorf("%d groups are kept", len(a.ifc.member.reported))
-	}
-}
-
-func TestGuestsCostNoAllocation(t *testing.T) {
-	r, a, b := pair(t, asIs, asIs)
-	a.mac, a.ip = guestMAC(1), guestIP(1)
-	r.meet(b, a)
-	i := a.ifc
-	i.tap = deafTAP{&a.stack}
-	defer func() { i.tap = &a.stack }()
-	out, in := a.datagram(b.ip, 0, 100, 0), b.datagram(a.ip, 0, 100, 0)
-	forwarded, routed := (&stack{ip: guestIP(9)}).datagram(b.ip, 0, 100, 0), b.datagram(guestIP(8), 0, 100, 0)
-	eth, peer := packet.Ethernet{Dst: b.mac, Src: a.mac, Type: packet.IPv4}, i.peers.find(b.mac)
-	if n := testing.AllocsPerRun(100, func() {
-		i.stationSent(r.now, eth, out)
-		i.stationSent(r.now, eth, forwarded)
-		i.deliverIP(r.now, peer, false, eth, in, nil)
-		i.deliverIP(r.now, peer, false, eth, routed, nil)
-	}); n != 0 {
-		t.Errorf("%v allocations", n)
-	}
-}
-
-type deafTAP struct{ *stack }
-
-func (deafTAP) Write(*tuntap.Header, []byte) error { return nil }
-
-func BenchmarkFindingAPlainHost(b *testing.B) {
-	r := newRig(1)
-	defer r.close()
-	host, other := r.add(), r.add()
-	r.meet(other, host)
-	host.ifc.tap = deafTAP{&host.stack}
-	ip, peer := other.datagram(host.ip, 0, 100, 0), host.ifc.peers.find(other.mac)
-	for b.Loop() {
-		host.ifc.toStation(r.now, peer, packet.Ethernet{Type: packet.IPv4}, arrival{IP: ip})
+	if r.run(ms); sizeOf(a.ifc.link.member, "groups.reported") != maxSnooped {
+		t.Errorf("%d groups are kept", sizeOf(a.ifc.link.member, "groups.reported"))
 	}
 }
 
@@ -330,29 +296,31 @@ func FuzzGuests(f *testing.F) {
 		a, b := r.add(inDatagramMode), r.add(inDatagramMode)
 		r.run(ms)
 		r.meet(a, b)
-		bridge := a.bridged()
+		br := a.bridged()
 		for len(data) >= 2 {
 			way, body := data[0], data[2:min(2+int(data[1]), len(data))]
 			data = data[2+len(body):]
 			kind := []packet.EtherType{packet.ARP, packet.IPv6, packet.IPv4, rarp}[way&3]
 			if way&4 != 0 {
-				a.ifc.deliver(r.now, b.mac, a.ifc.peers.find(b.mac), &overRC, append(binary.BigEndian.AppendUint32(nil, uint32(kind)<<16), body...), nil)
+				b.ifc.team.Send(packet.Ethernet{Dst: a.mac, Src: b.mac, Type: kind}, body)
 			} else {
-				to := []packet.MAC{packet.Broadcast, b.mac, guestMAC(0), a.ifc.agent()}[way>>4&3]
+				to := []packet.MAC{packet.Broadcast, b.mac, guestMAC(0), a.ifc.link.guests.Agent.MAC}[way>>4&3]
 				a.outbox = append(a.outbox, frame{Ethernet: packet.Ethernet{Dst: to, Src: guestMAC(int(way >> 6)), Type: kind}, payload: body})
 			}
 			r.run(time.Duration(way&8) * 50 * ms)
 		}
 		r.run(5 * time.Second)
-		if a.slotsOut() != 0 || len(a.ifc.guests.all) != len(a.ifc.guests.byIP) {
-			t.Errorf("%d slots are out; %d guests have %d addresses", a.slotsOut(), len(a.ifc.guests.all), len(a.ifc.guests.byIP))
+		if guests, addresses := sizeOf(a.ifc.link.guests, "all"), sizeOf(a.ifc.link.guests, "byIP"); a.slotsOut() != 0 || guests != addresses {
+			t.Errorf("%d slots are out; %d guests have %d addresses", a.slotsOut(), guests, addresses)
 		}
-		for ip, p := range a.ifc.peers.owners {
-			if !slices.Contains(p.ips.list(), ip) || a.ifc.peers.byMAC[p.mac] != p {
-				t.Errorf("%v belongs to a peer that does not claim it", ip)
-			}
+		var claimed []netip.Addr
+		for _, p := range a.peers().All() {
+			claimed = append(claimed, p.IPs()...)
 		}
-		for _, w := range bridge.written {
+		if owned := sizeOf(a.peers(), "owners"); owned != len(claimed) {
+			t.Errorf("%d addresses have an owner, and the peers claim %v", owned, claimed)
+		}
+		for _, w := range br.written {
 			if _, err := packet.ParseIP(w.Type, w.payload); w.Dst == (packet.MAC{}) || w.Type != packet.ARP && err != nil {
 				t.Errorf("the TAP was given %+v", w)
 			}
@@ -376,7 +344,7 @@ func TestOldOwnerDoesNotDrawPeersBack(t *testing.T) {
 		from.forward()
 		r.run(10 * ms)
 	}
-	if guests, ips := old.ifc.Status().Guests, sender.peer(next).IPs; len(guests) != 0 || !slices.Contains(ips, taker.ip) {
+	if guests, ips := old.status().Guests, sender.peer(next).IPs; len(guests) != 0 || !slices.Contains(ips, taker.ip) {
 		t.Errorf("the old host has %v, and the new one %v", guests, ips)
 	}
 }

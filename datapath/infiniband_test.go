@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
+	"github.com/ipoibd/ipoibd/datapath/internal/subnet"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/internal/wire/samad"
@@ -42,8 +44,6 @@ func (r *rig) both(t *testing.T, a, b *node, limit time.Duration) {
 	}
 }
 
-func (n *node) connection(to *node) *conn { return n.ifc.peers.find(to.mac).out }
-
 var ways = map[string]func(*settings){"qp1": asIs, "slow set-up": slowSetup, "in-band": inBand, "datagram": inDatagramMode}
 
 func TestOneQueryServesAllPackets(t *testing.T) {
@@ -56,7 +56,7 @@ func TestOneQueryServesAllPackets(t *testing.T) {
 			r.run(50 * ms)
 			expect(t, b, series(0, 50))
 			expect(t, a, series(50, 50))
-			s := a.ifc.Status()
+			s := a.status()
 			if len(a.plug.queries) != 1 || !s.Carrier || s.DatagramMTU != 2044 || s.Subnet.QKey != 0x1234 || s.Peers[0].LID != b.plug.state.LID || s.Peers[0].PathMTU != 2048 {
 				t.Errorf("after %d queries: %+v, %+v", len(a.plug.queries), s, s.Subnet)
 			}
@@ -95,7 +95,7 @@ func TestLIDChanges(t *testing.T) {
 			b.plug.moveLID()
 			limit := time.Second
 			if a.Mode == Datagram {
-				limit += silenceLimit
+				limit += neigh.SilenceLimit
 			}
 			if r.both(t, a, b, limit); r.subnet.fabric.Losses().NoPort == 0 {
 				t.Error("the stale LID lost nothing")
@@ -123,7 +123,7 @@ const openSMLife = 18
 func TestAckTimeoutStartsLow(t *testing.T) {
 	for _, c := range []struct{ life, port, given, want verbs.Timeout }{{0, 14, 0, 14}, {openSMLife, 14, 0, 14}, {openSMLife, 16, 0, 15}, {openSMLife, 16, 20, 20}} {
 		_, a, b := livedPair(t, c.life, func(s *settings) { s.AckTimeout, s.portAckTimeout = c.given, c.port })
-		if out, shown := a.connection(b).params.AckTimeout, a.ifc.Status().Retries.AckTimeout; out != c.want || shown != c.want {
+		if out, shown := a.connection(b).params.AckTimeout, a.status().Retries.AckTimeout; out != c.want || shown != c.want {
 			t.Errorf("%+v: the connection has %v, and status shows %v", c, out, shown)
 		}
 	}
@@ -144,8 +144,8 @@ func TestAckTimeoutFollowsALongPathAndComesBack(t *testing.T) {
 	if got := exchange(10, time.Second); got != 17 {
 		t.Errorf("a round trip of 180 ms has timeout %v", got)
 	}
-	if got := exchange(50, 30*time.Second); got != 17 || a.ifc.Status().Counters.RetryExceeded > 0 {
-		t.Errorf("while the path stays long, the timeout is %v: %+v", got, a.ifc.Status().Counters)
+	if got := exchange(50, 30*time.Second); got != 17 || a.status().Counters.RetryExceeded > 0 {
+		t.Errorf("while the path stays long, the timeout is %v: %+v", got, a.status().Counters)
 	}
 	r.subnet.fabric.Delay = r.Delay
 	if got := exchange(25, 30*time.Second); got != 14 {
@@ -163,14 +163,14 @@ func TestAckTimeoutStaysLowAfterALIDChange(t *testing.T) {
 }
 
 func TestAutoLeavesACardsQP1Alone(t *testing.T) {
-	auto := func(s *settings) { s.cm = AutoCarrier }
+	auto := func(s *settings) { s.cm = AutoCM }
 	_, card, _ := subnetPair(t, auto)
-	if s := card.ifc.Status(); s.CM != InBand || s.Address.RC() {
-		t.Errorf("a card has carrier %q and address %v", s.CM, s.Address)
+	if s := card.status(); s.CM != InBand || s.Address.RC() {
+		t.Errorf("a card has transport %q and address %v", s.CM, s.Address)
 	}
 	_, engine, _ := pair(t, auto, auto)
-	if s := engine.ifc.Status(); s.CM != QP1 || !s.Address.RC() {
-		t.Errorf("the embedded engine has carrier %q and address %v", s.CM, s.Address)
+	if s := engine.status(); s.CM != QP1 || !s.Address.RC() {
+		t.Errorf("the embedded engine has transport %q and address %v", s.CM, s.Address)
 	}
 }
 
@@ -225,7 +225,7 @@ func TestConnectionsOutliveAnSM(t *testing.T) {
 		clear(a.neighbors)
 		r.meet(a, b)
 		r.both(t, a, b, 20*ms)
-		if s := a.ifc.Status(); a.connection(b) != before || a.carrierLosses != 1 || s.Subnet.Reregistrations == 0 {
+		if s := a.status(); a.connection(b) != before || a.carrierLosses != 1 || s.Subnet.Reregistrations == 0 {
 			t.Errorf("told %t: lost the connection, or carrier (%d times with the start): %+v", tellPorts, a.carrierLosses, s.Subnet)
 		}
 	}
@@ -249,7 +249,7 @@ func TestNoCarrier(t *testing.T) {
 			state, broadcast := a.plug.state, r.subnet.broadcast
 			harm(r.subnet, a.plug)
 			r.run(time.Minute)
-			if s := a.ifc.Status(); s.Carrier || !a.noCarrier || !strings.Contains(s.CarrierReason, want) {
+			if s := a.status(); s.Carrier || !a.noCarrier || !strings.Contains(s.CarrierReason, want) {
 				t.Errorf("carrier is %t in status and %t on the TAP: %s", s.Carrier, !a.noCarrier, s.CarrierReason)
 			}
 			r.subnet.broadcast = broadcast
@@ -258,8 +258,8 @@ func TestNoCarrier(t *testing.T) {
 			r.run(10 * time.Second)
 			clear(a.neighbors)
 			r.meet(a, b)
-			if r.both(t, a, b, 50*ms); a.noCarrier || a.ifc.Status().CarrierReason != "" {
-				t.Errorf("no carrier: %s", a.ifc.Status().CarrierReason)
+			if r.both(t, a, b, 50*ms); a.noCarrier || a.status().CarrierReason != "" {
+				t.Errorf("no carrier: %s", a.status().CarrierReason)
 			}
 		})
 	}
@@ -276,7 +276,7 @@ func TestKeysChange(t *testing.T) {
 	clear(a.neighbors)
 	r.meet(a, b)
 	r.both(t, a, b, 50*ms)
-	if s := a.ifc.Status(); s.Address != address || s.DatagramMTU != 4092 || s.Subnet.PKey != 0x7fff || s.Subnet.QKey != 0x4321 {
+	if s := a.status(); s.Address != address || s.DatagramMTU != 4092 || s.Subnet.PKey != 0x7fff || s.Subnet.QKey != 0x4321 {
 		t.Errorf("got %+v, %+v", s, s.Subnet)
 	}
 }
@@ -288,7 +288,7 @@ func (n *node) join(groups ...netip.Addr) {
 	report := n.datagram(routers, 0, 32, 0)
 	n.groups, report[9], report[20] = groups, igmp, 0x22 // a report without records
 	n.sendIP(packet.MulticastMAC(routers), report)
-	n.rig.run(2 * leastListing)
+	n.rig.run(2 * subnet.MinListing)
 }
 
 func TestMulticastFollowsMemberships(t *testing.T) {
@@ -301,7 +301,7 @@ func TestMulticastFollowsMemberships(t *testing.T) {
 		r.run(2 * time.Second)
 	}
 	if send(0); a.dropped(drop.NoGroup) != 1 {
-		t.Errorf("with no member, the drops are %v", a.ifc.Status().Drops)
+		t.Errorf("with no member, the drops are %v", a.status().Drops)
 	}
 	b.join(group)
 	c.join(other)
@@ -315,7 +315,7 @@ func TestMulticastFollowsMemberships(t *testing.T) {
 	}
 	b.join()
 	c.groups = []netip.Addr{group} // without a report
-	r.run(mostListing)
+	r.run(subnet.MaxListing)
 	send(2)
 	expect(t, b, nil)
 	expect(t, c, []int{2})
@@ -363,11 +363,11 @@ func TestRouted(t *testing.T) {
 				return
 			}
 			for n, want := range map[*node]verbs.LID{a: 3, b: 5} {
-				p, q := n.ifc.peers.byID[0], n.plug.queries
+				other, q := map[*node]*node{a: b, b: a}[n], n.plug.queries
 				if len(q) != 2 || q[0].DLID != 0 || q[1].DLID != want {
 					t.Errorf("%v asked for %+v", n.ip, q)
 				}
-				for _, c := range []*conn{p.out, p.in[0]} {
+				for _, c := range []*cardRC{n.connection(other), n.connections(other, false)[0]} {
 					if path := c.params.Path; path.DLID != want || path.HopLimit != 9 || path.TrafficClass != 8 || path.FlowLabel != 7 {
 						t.Errorf("%v connects by %+v", n.ip, path)
 					}

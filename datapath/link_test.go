@@ -16,7 +16,7 @@ func TestPeersLearnANewMTU(t *testing.T) {
 	r.run(10 * ms)
 	expect(t, b, series(0, 1))
 
-	link := b.ifc.link
+	link := b.ifc.link.state
 	link.MTU = MaxMTU
 	b.ifc.SetLink(link)
 	r.run(10 * ms)
@@ -25,17 +25,18 @@ func TestPeersLearnANewMTU(t *testing.T) {
 	expect(t, b, series(1, 1))
 
 	// No other change costs the connection.
-	conn := a.ifc.peers.find(b.mac).out
+	qp := a.connection(b)
 	link.Name = "storage"
 	b.ifc.SetLink(link)
-	if r.run(10 * ms); !conn.ready {
+	r.run(10 * ms)
+	if qp.closed {
 		t.Error("a new name ended the connection")
 	}
 }
 
 // slowTAP is in Groups from when it closes entered until leave is closed.
 type slowTAP struct {
-	stack
+	*simTAP
 	entered, leave chan struct{}
 }
 
@@ -49,15 +50,19 @@ func (s *slowTAP) Groups() ([]netip.Addr, error) {
 func TestRunOutlastsItsUseOfTheTAP(t *testing.T) {
 	port := must(NewPort(newSubnetRig(1).subnet.add(1).open(1), PortConfig{}))
 	defer func() { must(0, port.Close()) }()
-	tap := &slowTAP{entered: make(chan struct{}), leave: make(chan struct{})}
-	must(port.AddInterface(Config{Mode: Datagram, PKey: verbs.DefaultPKey})).Serve(tap, tuntap.Link{MTU: 2044})
+	sim, queues := newRig(1).newTAP(&stack{}, 1)
+	tap := &slowTAP{sim, make(chan struct{}), make(chan struct{})}
+	i := must(port.AddInterface(Config{Mode: Datagram, PKey: verbs.DefaultPKey}))
+	must(0, i.Serve(Attachment{TAP: tap, Queues: queues, Link: tuntap.Link{MTU: 2044}}))
 
 	ctx, stop := context.WithCancel(t.Context())
 	returned := make(chan error, 1)
 	go func() { returned <- port.Run(ctx) }()
 	<-tap.entered
 	stop()
-	<-port.jobs.ended
+	for port.control.Do(func() {}) == nil { // until the loop has ended
+		time.Sleep(ms)
+	}
 	select {
 	case err := <-returned:
 		t.Errorf("Run returned %v during a call on the TAP", err)

@@ -28,7 +28,7 @@ func TestPathMTUStepsDownAndUpAgain(t *testing.T) {
 		for _, c := range []struct {
 			hop, want int
 			wait      time.Duration
-		}{{1500, 1024, leastNarrows}, {0, 1024, leastNarrows}, {0, 4096, leastNarrows + time.Minute}} {
+		}{{1500, 1024, minPathMTUHold}, {0, 1024, minPathMTUHold}, {0, 4096, minPathMTUHold + time.Minute}} {
 			r.MTU = c.hop
 			first := sent
 			for end := r.now.Add(c.wait + 10*time.Second); r.now.Before(end); r.run(5 * time.Second) {

@@ -17,29 +17,13 @@ import (
 	"github.com/ipoibd/ipoibd/tuntap"
 )
 
-// offloading is a host that leaves the same work on each IP packet, and notes what it is left.
-type offloading struct {
-	*stack
-	leaves tuntap.Virtio
-	left   []tuntap.Virtio
-}
+// offloading is what a host has been left to do on each packet.
+type offloading struct{ left []tuntap.Virtio }
 
-func (o *offloading) Read(h *tuntap.Header, payload []byte) (int, error) {
-	n, err := o.stack.Read(h, payload)
-	if h.Virtio = (tuntap.Virtio{}); h.Type != packet.ARP {
-		h.Virtio = o.leaves
-	}
-	return n, err
-}
-
-func (o *offloading) Write(h *tuntap.Header, payload []byte) error {
-	o.left = append(o.left, h.Virtio)
-	return o.stack.Write(h, payload)
-}
-
+// offload has the host leave the same work on each IP packet.
 func (n *node) offload(leaves tuntap.Virtio) *offloading {
-	o := &offloading{stack: &n.stack, leaves: leaves}
-	n.ifc.tap = o
+	o := &offloading{}
+	n.tap.leaves, n.tap.written = leaves, func(_ int, h *tuntap.Header, _ []byte) { o.left = append(o.left, h.Virtio) }
 	return o
 }
 
@@ -97,8 +81,11 @@ func TestUnfinishedPacketsCrossWholeOrInOrder(t *testing.T) {
 func TestAFullMessageLeavesInEqualPacketsAndLeaksNothing(t *testing.T) {
 	r, a, b := pair(t, asIs, asIs)
 	r.until(t, a, b)
+	for range 4 { // what the slots last held
+		a.outbox = append(a.outbox, frame{packet.Ethernet{Dst: b.mac, Src: a.mac, Type: packet.IPv4}, bytes.Repeat([]byte{0xff}, 65532)})
+	}
+	r.run(ms)
 	a.offload(cutInto1000)
-	copy(a.ifc.port.body(a.ifc.port.spare), bytes.Repeat([]byte{0xff}, 65536)) // what the slot last held
 	var sent []byte
 	r.Filter = func(p underlay.Packet) bool {
 		if len(p.Data) == wire.BTHLen+4096 {
@@ -146,7 +133,8 @@ func TestUnfinishedPacketIsCutIfThePeerComesBackWithoutOffloads(t *testing.T) {
 
 // Whatever the host says is left to do, and whatever follows a peer's packet, no slot is lost.
 func FuzzOffload(f *testing.F) {
-	seed := scripted(newRig(0).add(), &node{stack: stack{ip: newRig(0).add().ip}}).segment(layers.TCP{}, 3000)
+	host := &node{stack: stack{ip: guestIP(1)}}
+	seed := scripted(host, host).segment(layers.TCP{}, 3000)
 	f.Add(slices.Concat(seed, []byte{3, 232}), uint8(1), uint8(1), uint16(1000), uint16(34), uint16(16), true)
 	f.Add(seed, uint8(1), uint8(0), uint16(0), uint16(34), uint16(6), false)
 	f.Fuzz(func(t *testing.T, ip []byte, flags, kind uint8, size, start, at uint16, agreed bool) {
@@ -154,8 +142,11 @@ func FuzzOffload(f *testing.F) {
 		r.until(t, a, b)
 		a.offload(tuntap.Virtio{Flags: flags, GSOType: kind, GSOSize: size, ChecksumStart: start, ChecksumOffset: at})
 		a.sendIP(b.mac, ip)
-		from := b.ifc.peers.find(a.mac)
-		b.ifc.deliver(r.now, a.mac, from, &overRC, slices.Concat([]byte{8, 0, 0, 0}, ip), &conn{offload: true})
+		c := newCrowd(r, b)
+		c.terms.Offload = true
+		c.admit(1)
+		c.visitors[0].send(ip[:min(len(ip), MaxMTU)])
+		c.run(ms)
 		r.run(2 * time.Second)
 		if a.slotsOut() != 0 {
 			t.Errorf("%d slots are out", a.slotsOut())
@@ -212,8 +203,8 @@ func TestNoPacketArrivesUnfinishedUnannounced(t *testing.T) {
 			}
 			r.run(time.Duration(random.IntN(20)) * ms)
 		}
-		if len(b.inbox) == 0 || a.ifc.retryExceeded == 0 {
-			t.Fatalf("seed %d: %d packets came, and %d QPs broke", seed, len(b.inbox), a.ifc.retryExceeded)
+		if len(b.inbox) == 0 || a.status().Counters.RetryExceeded == 0 {
+			t.Fatalf("seed %d: %d packets came, and %d QPs broke", seed, len(b.inbox), a.status().Counters.RetryExceeded)
 		}
 		for n, got := range b.inbox {
 			if left := host.left[n] != (tuntap.Virtio{}); left && !whole[string(got)] || !left && !finished[string(got)] {

@@ -3,12 +3,14 @@ package datapath
 import (
 	"bytes"
 	"encoding/binary"
+	"net/netip"
 	"slices"
 	"testing"
 	"time"
 
 	"pgregory.net/rapid"
 
+	"github.com/ipoibd/ipoibd/datapath/internal/conn"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/test/netsim"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -25,14 +27,17 @@ func anyHistoryHeals(t *testing.T, newRig func(seed uint64) *rig) {
 	rapid.Check(t, func(t *rapid.T) {
 		r := newRig(rapid.Uint64().Draw(t, "seed"))
 		defer r.close()
+		r.lag = rapid.SampledFrom([]time.Duration{0, time.Microsecond, 100 * time.Microsecond}).Draw(t, "lag")
+		count := rapid.SampledFrom([]func(*settings){workers(1), workers(2), workers(4), classless})
 		for range 3 {
-			r.add(rapid.SliceOfN(rapid.SampledFrom([]func(*settings){
+			r.add(append(rapid.SliceOfN(rapid.SampledFrom([]func(*settings){
 				asIs, inBand, slowSetup, fixedSRQ(2), func(s *settings) { s.PathMTU = verbs.MTU1024 }, func(s *settings) { s.RNRRetry, s.Retry = 0, 0 },
-			}), 0, 2).Draw(t, "settings")...)
+			}), 0, 2).Draw(t, "settings"), count.Draw(t, "workers"))...)
 		}
-		r.run(ms)
+		r.run(10 * ms)
 		for i, n := range r.nodes {
 			r.meet(n, r.nodes[(i+1)%3])
+			r.run(10 * ms)
 		}
 		anyNode := rapid.Custom(func(t *rapid.T) int { return rapid.IntRange(0, 2).Draw(t, "host") })
 		chance := rapid.SampledFrom([]float64{0, 0, 0.01, 0.2, 1})
@@ -41,9 +46,9 @@ func anyHistoryHeals(t *testing.T, newRig func(seed uint64) *rig) {
 			"send": func(t *rapid.T) {
 				at := anyNode.Draw(t, "from")
 				from, to := r.nodes[at], r.nodes[(at+rapid.IntRange(1, 2).Draw(t, "to"))%3]
-				size := rapid.SampledFrom([]int{24, 4092, 4093, 20000}).Draw(t, "size")
+				size := rapid.SampledFrom([]int{28, 4092, 4093, 20000}).Draw(t, "size")
 				for range rapid.IntRange(1, 10).Draw(t, "count") {
-					sent = append(sent, from.datagram(to.ip, uint32(len(sent)), size, dontFragment))
+					sent = append(sent, from.flowPacket(to.ip, r.random.IntN(manyFlows), len(sent), size))
 					from.sendIP(from.neighbors[to.ip], sent[len(sent)-1])
 				}
 			},
@@ -68,6 +73,7 @@ func anyHistoryHeals(t *testing.T, newRig func(seed uint64) *rig) {
 			"restart": func(t *rapid.T) {
 				n := r.nodes[anyNode.Draw(t, "host")]
 				n.kill()
+				count.Draw(t, "workers")(&n.settings)
 				n.start(rapid.IntRange(0, 1).Draw(t, "earlier QPs"))
 			},
 			"": func(t *rapid.T) {
@@ -90,12 +96,12 @@ func anyHistoryHeals(t *testing.T, newRig func(seed uint64) *rig) {
 		for _, n := range r.nodes {
 			n.frozen, n.card.exhausted = false, false
 		}
-		r.run(mostRefusal)
+		r.run(conn.MaxRefusal)
 		for i, from := range r.nodes {
 			to := r.nodes[(i+1)%3]
 			for tries := 0; !arrives(r, from, to); tries++ {
 				if tries == 10 {
-					t.Fatalf("%v does not reach %v: %+v", from.ip, to.ip, from.ifc.Status().Peers)
+					t.Fatalf("%v does not reach %v: %+v", from.ip, to.ip, from.status().Peers)
 				}
 			}
 		}
@@ -118,32 +124,39 @@ func isPartOf(p packet.IP, sent []packet.IP) bool {
 	})
 }
 
-// arrives reports whether a packet too large for a datagram gets through whole in half a second.
+// arrives reports whether a packet of every flow, too large for a datagram, gets through whole in half a second.
 func arrives(r *rig, from, to *node) bool {
 	to.inbox = nil
-	from.send(to, 0, 1, 9000)
+	missing := map[int]bool{}
+	for flow := range manyFlows {
+		missing[flow] = true
+		from.sendIP(from.neighbors[to.ip], from.flowPacket(to.ip, flow, 0, 9000))
+	}
 	r.run(500 * ms)
-	return slices.ContainsFunc(to.inbox, func(p packet.IP) bool { return len(p) == 9000 })
+	for _, p := range to.inbox {
+		if len(p) == 9000 {
+			delete(missing, flowOf(p))
+		}
+	}
+	return len(missing) == 0
 }
 
 // FuzzPackets gives a connected host any frame from its TAP, and any datagram from its peer.
 func FuzzPackets(f *testing.F) {
-	s := stack{ip: newRig(0).add().ip}
+	s := stack{ip: netip.MustParseAddr("198.51.100.1")}
 	s.sendARP(arpRequest, packet.Broadcast, s.ip)
 	f.Add(uint16(packet.ARP), s.outbox[0].payload, true)
 	f.Add(uint16(packet.IPv4), []byte(s.datagram(s.ip, 0, 5000, 0)), true)
 	f.Add(uint16(packet.IPv6), append([]byte{0x60}, make([]byte, 39)...), false)
 	f.Add(uint16(packet.InBandCM), append([]byte{1, 7, 2, 3, 16: 0, 0x10}, make([]byte, 238)...), false)
 	f.Fuzz(func(t *testing.T, etherType uint16, payload []byte, multicast bool) {
-		r, a, b := pair(t, asIs, asIs)
+		r, a, b := pair(t, workers(2), workers(2))
 		eth := packet.Ethernet{Dst: b.mac, Src: a.mac, Type: packet.EtherType(etherType)}
 		if multicast {
 			eth.Dst = packet.Broadcast
 		}
 		a.outbox = append(a.outbox, frame{eth, payload})
-		message := append([]byte{byte(etherType >> 8), byte(etherType), 0, 0}, payload...)
-		from := verbs.Source{GID: a.ifc.address.GID, QPN: a.ifc.address.QPN, Multicast: multicast}
-		b.ifc.receiveDatagram(r.now, from, message[:min(len(message), 4096)])
+		a.ifc.team.Send(eth, payload[:min(len(payload), 4092)])
 		r.run(ms)
 		r.meet(a, b)
 		r.until(t, a, b)

@@ -5,6 +5,8 @@ import (
 	"path/filepath"
 	"testing"
 	"time"
+
+	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
 )
 
 // The neighbour sends nothing after the restart, so only the record can lead to it.
@@ -39,7 +41,7 @@ func TestRestartedHostAsksForItsNeighbors(t *testing.T) {
 			if got := neighbor.neighbors[ip]; c.mended && got != host.mac || !c.mended && got != old || old == host.mac {
 				t.Errorf("the neighbour has %v; the MAC was %v, and is %v", got, old, host.mac)
 			}
-			r.run(2 * peerLife)
+			r.run(2 * neigh.PeerLife)
 			if _, err := os.Stat(host.Record); c.mended && err == nil {
 				t.Error("the record outlasts its neighbours")
 			}

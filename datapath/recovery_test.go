@@ -22,7 +22,7 @@ func TestBacklogOutlivesItsQP(t *testing.T) {
 	r.until(t, a, b)
 	b.take()
 	a.offload(cutInto1000)
-	r.Filter = func(p underlay.Packet) bool { return overUD(p) || a.ifc.retryExceeded > 0 }
+	r.Filter = func(p underlay.Packet) bool { return overUD(p) || a.status().Counters.RetryExceeded > 0 }
 	for range 60 {
 		scripted(a, b).segment(layers.TCP{}, 64000)
 	}
@@ -32,7 +32,7 @@ func TestBacklogOutlivesItsQP(t *testing.T) {
 		got += len(p) - tcpHeadersLen
 	}
 	if got < 60*64000 {
-		t.Errorf("%d bytes came; %v", got, a.ifc.Status().Drops)
+		t.Errorf("%d bytes came; %v", got, a.status().Drops)
 	}
 }
 
@@ -64,7 +64,7 @@ func TestAPathSlowerThanTheTimeoutKeepsItsConnection(t *testing.T) {
 	r.Delay = 20 * ms
 	a.send(b, 0, 10, 30000)
 	r.run(time.Second)
-	if got := b.take(); !slices.Equal(got, series(0, 10)) || a.ifc.retryExceeded > 0 {
-		t.Errorf("got %v, and %d QPs failed", got, a.ifc.retryExceeded)
+	if got := b.take(); !slices.Equal(got, series(0, 10)) || a.status().Counters.RetryExceeded > 0 {
+		t.Errorf("got %v, and %d QPs failed", got, a.status().Counters.RetryExceeded)
 	}
 }

@@ -1,26 +1,11 @@
 package datapath
 
 import (
-	"errors"
 	"testing"
 	"time"
 
 	"github.com/ipoibd/ipoibd/verbs"
 )
-
-// frailUD is a QP on a card that may refuse to make it ready.
-type frailUD struct {
-	verbs.ReservedUD
-	refuses bool
-	binds   int
-}
-
-func (q *frailUD) Bind(pkey verbs.PKey, key verbs.QKey) error {
-	if q.binds++; q.refuses {
-		return errors.New("the link is down")
-	}
-	return q.ReservedUD.Bind(pkey, key)
-}
 
 func TestFailedDatagramQPIsRepaired(t *testing.T) {
 	for link, makePair := range map[string]func(*testing.T, func(*settings)) (*rig, *node, *node){
@@ -31,7 +16,7 @@ func TestFailedDatagramQPIsRepaired(t *testing.T) {
 			t.Run(link+", "+name, func(t *testing.T) {
 				r, a, b := makePair(t, adjust)
 				for range 3 {
-					must(0, a.ifc.ud.qp.(verbs.ReservedUD).Unbind()) // all that it holds is flushed
+					must(0, a.card.ud(a.ifc.address.QPN).Unbind()) // all that it holds is flushed
 					r.run(100 * ms)
 					delete(b.neighbors, a.ip)
 					if r.meet(a, b); b.neighbors[a.ip] != a.mac {
@@ -46,13 +31,13 @@ func TestFailedDatagramQPIsRepaired(t *testing.T) {
 
 func TestRepairBacksOff(t *testing.T) {
 	r, a, b := pair(t, inDatagramMode, inDatagramMode)
-	qp := &frailUD{ReservedUD: a.ifc.ud.qp.(verbs.ReservedUD), refuses: true}
-	a.ifc.ud.qp = qp
+	qp := a.card.ud(a.ifc.address.QPN)
+	qp.refuses = true
 	a.card.held = append(a.card.held, verbs.Completion{Kind: verbs.Failed, QPN: qp.QPN()})
 	r.run(time.Minute)
-	if most := 10 + int(time.Minute/mostRepair); qp.binds < most/2 || qp.binds > most {
+	if most := 10 + int(time.Minute/maxRepair); qp.binds < most/2 || qp.binds > most {
 		t.Errorf("%d tries in a minute", qp.binds)
 	}
 	qp.refuses = false
-	r.both(t, a, b, mostRepair+100*ms)
+	r.both(t, a, b, maxRepair+100*ms)
 }

@@ -16,7 +16,7 @@ func (r *rig) burst(t *testing.T, from, to *node) {
 	r.run(20 * ms)
 	to.frozen = false
 	r.run(20 * ms)
-	if s := to.ifc.Status().SRQ; s.Posted <= srq.DefaultSize {
+	if s := to.status().SRQ; s.Posted <= srq.DefaultSize {
 		t.Fatalf("the burst has not raised the floor: %+v", s)
 	}
 	to.take()
@@ -42,7 +42,7 @@ func TestLimitedMemberGivesBuffersBack(t *testing.T) {
 				r.run(time.Second)
 			}
 			r.both(t, full, limited, 50*ms)
-			rest := limited.ifc.Status().SRQ.MemoryBytes
+			rest := limited.status().SRQ.MemoryBytes
 			for range 2 {
 				r.burst(t, full, limited)
 				before := full.connection(limited)
@@ -51,7 +51,7 @@ func TestLimitedMemberGivesBuffersBack(t *testing.T) {
 					r.run(time.Second)
 				}
 				expect(t, limited, series(0, 15))
-				if s := limited.ifc.Status(); s.SRQ.Posted != srq.DefaultSize || s.SRQ.MemoryBytes > rest || s.SRQError != "" {
+				if s := limited.status(); s.SRQ.Posted != srq.DefaultSize || s.SRQ.MemoryBytes > rest || s.SRQError != "" {
 					t.Errorf("got %+v, and the error %q", s.SRQ, s.SRQError)
 				}
 				if kept := full.connection(limited) == before; kept != c.keepsConnected {

@@ -1,17 +1,24 @@
 package datapath
 
 import (
-	"bytes"
-	"cmp"
-	"encoding/binary"
-	"errors"
+	"fmt"
+	"maps"
 	"math/rand/v2"
 	"net/netip"
+	"reflect"
 	"slices"
+	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/datapath/internal/loop"
+	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
+	"github.com/ipoibd/ipoibd/datapath/internal/subnet"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
+	"github.com/ipoibd/ipoibd/internal/sys/poll"
+	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/test/netsim"
 	"github.com/ipoibd/ipoibd/tuntap"
@@ -27,13 +34,18 @@ func must[T any](v T, err error) T {
 	return v
 }
 
-// rig runs whole ports on a simulated network and a stepped clock.
+// rig runs whole ports on a simulated network and a stepped clock, all on one
+// goroutine. A loop gets a turn only when something has happened that would wake it.
 type rig struct {
 	*netsim.Network
-	now    time.Time
-	random *rand.Rand
-	nodes  []*node
-	subnet *simSubnet // where new hosts are plugged in, or nil for RoCE
+	now       time.Time
+	random    *rand.Rand
+	nodes     []*node
+	tapQueues []*tapQueue
+	subnet    *simSubnet                        // where new hosts are plugged in, or nil for RoCE
+	wrap      func(underlay.Link) underlay.Link // if set, stands between new hosts and the network
+	// lag, unless 0, has the loops take their turns in any order, and each wait up to so long for a CPU after one.
+	lag time.Duration
 }
 
 func newRig(seed uint64) *rig {
@@ -53,14 +65,21 @@ type node struct {
 	card   *card
 	port   *Port
 	ifc    *Interface
+	tap    *simTAP
 	frozen bool // its process gets no CPU
+	// loops are the control loop and then the workers.
+	loops [1 + verbs.MaxQueues]struct {
+		called bool // by the test, which stands in for the loop and so does not wake it
+		runsAt time.Time
+	}
 }
 
 type settings struct {
 	Config
-	cm   Carrier
-	mtu  int
-	slow bool // set-up calls end in a later turn, as a card's do
+	cm        CMTransport
+	mtu       int
+	slow      bool // set-up calls end in a later turn, as a card's do
+	classless bool // it has one worker, and takes one connection, as Linux does
 
 	portAckTimeout verbs.Timeout // in place of the card's own
 }
@@ -69,7 +88,8 @@ type settings struct {
 func (r *rig) add(adjust ...func(*settings)) *node {
 	id := byte(len(r.nodes) + 1)
 	n := &node{rig: r, underlay: netip.AddrFrom4([4]byte{192, 0, 2, id})}
-	n.settings = settings{Config: Config{Mode: Connected, PKey: verbs.DefaultPKey, RNRTimer: 18, RNRRetry: 6, Retry: 6}, cm: QP1, mtu: MaxMTU}
+	n.Config = Config{Mode: Connected, PKey: verbs.DefaultPKey, Tuning: Tuning{RNRTimer: 18, RNRRetry: 6, Retry: 6}}
+	n.cm, n.mtu = QP1, MaxMTU
 	for _, f := range adjust {
 		f(&n.settings)
 	}
@@ -85,35 +105,46 @@ func (r *rig) add(adjust ...func(*settings)) *node {
 // start runs a daemon. As on a card, its QPN depends on how many QPs came before.
 func (n *node) start(earlier int) {
 	r := n.rig
-	n.card = &card{slow: n.slow, ackTimeout: n.portAckTimeout}
-	var device verbs.Device = n.card
+	var device verbs.Device
 	if n.plug == nil {
-		n.card.engine = must(soft.New(r.Attach(n.underlay, 9000), nil, r.random.Uint64()))
+		var link underlay.Link = r.Attach(n.underlay, 9000)
+		if r.wrap != nil {
+			link = r.wrap(link)
+		}
+		n.card = newCard(must(soft.New(link, nil, r.random.Uint64())))
+		device = n.card
 	} else {
-		n.card.engine = n.plug.open(r.random.Uint64())
+		n.card = newCard(n.plug.open(r.random.Uint64()))
 		device = subnetCard{n.card, n.plug.card}
 	}
-	n.noCarrier = false
+	n.card.slow, n.card.ackTimeout, n.card.classless, n.noCarrier = n.slow, n.portAckTimeout, n.classless, false
 	for range earlier {
 		if n.plug != nil {
 			must(n.plug.card.ReserveUD(1, 1))
 		} else {
-			must(n.card.CreateUD(verbs.UDConfig{PKey: n.PKey, QKey: qkey, SendDepth: 1, RecvDepth: 1}))
+			must(n.card.CreateUD(verbs.UDConfig{PKey: n.PKey, QKey: subnet.QKey, SendDepth: 1, RecvDepth: 1}))
 		}
 	}
 	n.port = must(NewPort(device, PortConfig{
-		CM: n.cm, clock: func() time.Time { return r.now }, random: rand.NewPCG(r.random.Uint64(), 0), inline: true,
+		CM: n.cm, loop: loop.Config{Clock: func() time.Time { return r.now }, Inline: true}, random: rand.NewPCG(r.random.Uint64(), 0),
 	}))
-	n.ifc = must(n.port.AddInterface(n.Config))
+	must(0, n.serve("ibcm0"))
+}
+
+// serve adds the node's interface to its port.
+func (n *node) serve(name string) (err error) {
+	n.ifc, err = n.port.AddInterface(n.Config)
+	if err != nil {
+		return err
+	}
 	n.mac = n.ifc.Address().MAC()
-	n.ifc.Serve(&n.stack, tuntap.Link{Name: "ibcm0", MAC: n.mac, MTU: n.mtu, Up: n.Record != "", Carrier: true})
+	var queues []Queue
+	n.tap, queues = n.rig.newTAP(&n.stack, n.UsableWorkers())
+	return n.ifc.Serve(Attachment{TAP: n.tap, Queues: queues, Link: tuntap.Link{Name: name, MAC: n.mac, MTU: n.mtu, Up: n.Record != "", Carrier: true}})
 }
 
 // kill ends the daemon without a word to its peers.
-func (n *node) kill() {
-	n.port.jobs.close()
-	must(0, n.card.Close())
-}
+func (n *node) kill() { must(0, n.port.Close()) }
 
 func (r *rig) close() {
 	for _, n := range r.nodes {
@@ -123,6 +154,7 @@ func (r *rig) close() {
 
 // run lets d pass. It panics if a loop would spin without the time moving on.
 func (r *rig) run(d time.Duration) {
+	r.wakeAll()
 	for end, turns := r.now.Add(d), 0; ; turns++ {
 		if turns > 100_000 {
 			panic("a loop spins")
@@ -131,12 +163,7 @@ func (r *rig) run(d time.Duration) {
 		for _, n := range r.nodes {
 			next = timer.Earliest(next, n.turn())
 		}
-		for _, n := range r.nodes {
-			if n.plug != nil { // a later node's turn may have sent it something
-				next = timer.Earliest(next, n.card.Deadline())
-			}
-		}
-		switch next = timer.Earliest(next, r.Deadline()); {
+		switch {
 		case next.IsZero() || next.After(end):
 			r.now = end
 			return
@@ -146,233 +173,164 @@ func (r *rig) run(d time.Duration) {
 	}
 }
 
-// turn is one round of Port.Run, and returns when the next is due.
-func (n *node) turn() time.Time {
-	p, now := n.port, n.rig.now
-	if n.frozen {
-		n.card.hold(now)
-		return n.card.Deadline()
-	}
-	ready := func(b bool) int16 {
-		if b {
-			return 1
+func (r *rig) wakeAll() {
+	for _, n := range r.nodes {
+		for at := range n.loops {
+			n.loops[at].called = true
 		}
-		return 0
 	}
-	readable := func(i *Interface) bool { return i.stage == serving && p.hasSpare && len(n.stackOf(i).outbox) > 0 }
-	p.fds[0].Revents = ready(len(p.jobs.posted) > 0)
-	for at, i := range p.interfaces {
-		p.fds[1+at].Revents = ready(readable(i))
-	}
-	p.turn()
-	must(0, p.fatal)
-	must(0, n.ifc.cause)
-	if len(p.jobs.posted) > 0 || slices.ContainsFunc(p.interfaces, readable) || len(n.card.held) > 0 {
-		return now
-	}
-	return timer.Earliest(p.deadline(), n.card.Deadline())
 }
 
-// stackOf returns the host's side of one of the interfaces of n's port.
-func (n *node) stackOf(i *Interface) *stack {
-	if i == n.ifc {
-		return &n.stack
+// turn gives a turn to each loop of the port that is due, and returns when the next is: now, if any had one.
+func (n *node) turn() (next time.Time) {
+	r, p := n.rig, n.port
+	if n.frozen {
+		for at, q := range n.card.queues {
+			due := timer.Earliest(q.Deadline(), n.arrival(at))
+			if loop.Due(due, r.now) {
+				q.hold(r.now)
+			}
+			next = timer.Earliest(next, due)
+		}
+		return next
 	}
-	return i.tap.(*stack)
+	bells := []unix.PollFd{{Fd: p.control.FD(), Events: unix.POLLIN}}
+	for _, w := range p.workers {
+		bells = append(bells, unix.PollFd{Fd: w.FD(), Events: unix.POLLIN})
+	}
+	must(0, poll.Wait(bells, poll.Now))
+	for at, bell := range bells {
+		state, due := &n.loops[at], n.due(at, bell.Revents)
+		switch {
+		case !loop.Due(due, r.now):
+		case state.runsAt.After(r.now):
+			due = state.runsAt
+		case r.lag > 0 && r.random.IntN(2) == 0:
+		case at == 0:
+			p.control.turn(bell.Revents != 0)
+			state.called, state.runsAt = false, r.nextCPU()
+		default:
+			must(0, p.workers[at-1].Step())
+			state.called, state.runsAt = false, r.nextCPU()
+		}
+		next = timer.Earliest(next, due)
+	}
+	if p.failure.Err() != nil || n.ifc.cause != nil {
+		panic(fmt.Sprint(p.failure, n.ifc.cause))
+	}
+	return next
 }
+
+// arrival returns when a queue next gets a packet from an Ethernet. A subnet's card has that in its deadline.
+func (n *node) arrival(queue int) time.Time {
+	if n.plug != nil {
+		return time.Time{}
+	}
+	return n.rig.Link(n.underlay).Arrival(queue)
+}
+
+func (r *rig) nextCPU() time.Time {
+	if r.lag == 0 || r.random.IntN(2) == 0 {
+		return r.now
+	}
+	return r.now.Add(time.Duration(r.random.Int64N(int64(r.lag))))
+}
+
+// due returns when a loop's wait ends, and tells a worker which of its descriptors are ready.
+func (n *node) due(at int, bell int16) time.Time {
+	r, woken := n.rig, bell != 0 || n.loops[at].called
+	var due time.Time
+	if at == 0 {
+		due = n.port.control.deadline()
+	} else {
+		q := n.card.queues[at-1]
+		due = timer.Earliest(q.due(), n.arrival(at-1))
+		for i := range q.fds {
+			q.fds[i].Revents = 0
+			if i == 0 && bell != 0 || i > 0 && r.readable(q.fds[i].Fd) {
+				q.fds[i].Revents, woken = unix.POLLIN, true
+			}
+		}
+	}
+	if woken {
+		return r.now
+	}
+	return due
+}
+
+func (n *node) status() Status { return must(n.ifc.Snapshot()) }
 
 func (n *node) peer(other *node) PeerStatus {
-	peers := n.ifc.Status().Peers
+	peers := n.status().Peers
 	return peers[slices.IndexFunc(peers, func(p PeerStatus) bool { return p.MAC == other.mac })]
 }
 
-func (n *node) dropped(why drop.Reason) uint64 { return n.ifc.Status().Drops[why.String()] }
+func (n *node) dropped(why drop.Reason) uint64 { return n.status().Drops[why.String()] }
 
-// slotsOut counts the send buffers that are not back in the pool.
-func (n *node) slotsOut() int {
-	if n.port.hasSpare {
-		return n.port.pool.InUse() - 1
+// slotsOut counts the send buffers that are not back in the pools.
+func (n *node) slotsOut() int { return n.status().SendBuffers }
+
+// peers returns the control loop's table, which has those without an address too.
+func (n *node) peers() *neigh.Table { return n.ifc.link.peers }
+
+// connections returns the open QPs that n has dialled to a host, or accepted from it.
+func (n *node) connections(to *node, dialled bool) []*cardRC {
+	return slices.DeleteFunc(slices.Clone(n.card.rcs), func(qp *cardRC) bool {
+		return qp.closed || qp.loopback || qp.dialled != dialled || qp.params.Path.DGID != to.ifc.address.GID
+	})
+}
+
+// connection returns the first that n has dialled.
+func (n *node) connection(to *node) *cardRC { return n.connections(to, true)[0] }
+
+// sizeOf returns the length of a table that a part keeps to itself, by the fields that lead to it.
+func sizeOf(part any, fields string) int {
+	v := reflect.ValueOf(part)
+	for name := range strings.SplitSeq(fields, ".") {
+		v = reflect.Indirect(v).FieldByName(name)
 	}
-	return n.port.pool.InUse()
+	return v.Len()
 }
 
-type engine interface {
-	verbs.Device
-	Deadline() time.Time
-}
-
-// card is the embedded engine with a card's habits and faults.
-type card struct {
-	engine
-	slow       bool
-	ackTimeout verbs.Timeout
-	exhausted  bool
-	qps        int // RC QPs that have not closed
-	held       []verbs.Completion
-}
-
-func (c *card) Port() verbs.Port {
-	p := c.engine.Port()
-	p.SlowSetup, p.AckTimeout = c.slow, cmp.Or(c.ackTimeout, p.AckTimeout)
-	return p
-}
-
-func (c *card) CreateRC(config verbs.RCConfig) (verbs.RC, error) {
-	if c.exhausted {
-		return nil, errors.New("out of QPs")
+// holdings counts, by name, what a node has that an idle one has not.
+func (n *node) holdings() map[string]int {
+	s, l, first := n.status(), n.ifc.link, n.ifc.team.Links()[0]
+	held := map[string]int{
+		"slots": s.SendBuffers, "peers": len(n.peers().All()), "QPs": n.card.qps(), "loopback QPs": len(n.card.rcs) - len(s.Workers),
+		"unposted buffers": s.SRQ.Target - s.SRQ.Posted, "flows": s.SRQ.Flows, "pins": len(n.tap.pins),
+		"connections": sizeOf(n.port.control.conns, "conns"), "peers of connections": sizeOf(l.conns, "peers"),
+		"handles": sizeOf(n.port.first, "handles.byPath"), "senders": sizeOf(first, "datagrams.senders"), "routes": sizeOf(first, "datagrams.routes.byGID"),
 	}
-	qp, err := c.engine.CreateRC(config)
-	if err == nil {
-		c.qps++
+	if n.plug != nil {
+		held["handles"]-- // one leads to the SA
+		held["paths"] = sizeOf(l.member, "paths.byGID")
 	}
-	return qp, err
+	for at, link := range n.ifc.team.Links() {
+		held["workers' QPs"] += sizeOf(n.port.workers[at], "conns") + s.Workers[at].Connections
+		held["workers' peers"] += sizeOf(link, "peers.byMAC") + sizeOf(link, "peers.backlogged")
+	}
+	if n.Mode != Datagram {
+		const aboveFloor = 4 << 20 // the rest of a chunk, and one ahead
+		held["SRQ memory"] = int(s.SRQ.MemoryBytes) - s.SRQ.Floor<<16 - len(s.Workers)*aboveFloor
+	}
+	maps.DeleteFunc(held, func(_ string, count int) bool { return count <= 0 })
+	return held
 }
 
-// hold runs the transport alone.
-func (c *card) hold(now time.Time) {
-	var out [64]verbs.Completion
-	c.held = append(c.held, out[:c.engine.Poll(now, out[:])]...)
-	c.Flush(now)
-}
-
-func (c *card) Poll(now time.Time, out []verbs.Completion) int {
-	c.held = append(c.held, out[:c.engine.Poll(now, out)]...)
-	n := copy(out, c.held)
-	c.held = c.held[n:]
-	for _, w := range out[:n] {
-		if w.Kind == verbs.Closed {
-			c.qps--
+// settle leaves the hosts alone until they have forgotten each other, and reports what they still hold.
+func (r *rig) settle() error {
+	r.Filter, r.lag = nil, 0
+	for _, n := range r.nodes {
+		n.frozen, n.card.exhausted = false, false
+	}
+	r.run(2 * neigh.PeerLife)
+	for _, n := range r.nodes {
+		if held := n.holdings(); len(held) > 0 {
+			return fmt.Errorf("%v holds %v", n.ip, held)
 		}
-	}
-	return n
-}
-
-// stack is as much of a host as the datapath can tell: it speaks ARP, and keeps what it is given.
-type stack struct {
-	ip            netip.Addr
-	mac           packet.MAC
-	neighbors     map[netip.Addr]packet.MAC
-	outbox        []frame
-	inbox         []packet.IP
-	arpsHeard     int
-	groups        []netip.Addr
-	noCarrier     bool
-	carrierLosses int
-	mtus          []int // that it has been given
-	lastSource    packet.MAC
-}
-
-type frame struct {
-	packet.Ethernet
-	payload []byte
-}
-
-func (*stack) FD() int { return -1 }
-
-func (s *stack) Read(h *tuntap.Header, payload []byte) (int, error) {
-	if len(s.outbox) == 0 {
-		return 0, tuntap.ErrEmpty
-	}
-	f := s.outbox[0]
-	h.Ethernet, s.outbox = f.Ethernet, s.outbox[1:]
-	return copy(payload, f.payload), nil
-}
-
-func (s *stack) Write(h *tuntap.Header, payload []byte) error {
-	if s.lastSource = h.Src; h.Type != packet.ARP {
-		s.inbox = append(s.inbox, bytes.Clone(payload))
-		return nil
-	}
-	s.arpsHeard++
-	sender, target := netip.AddrFrom4([4]byte(payload[14:])), netip.AddrFrom4([4]byte(payload[24:]))
-	if target == s.ip {
-		s.neighbors[sender] = packet.MAC(payload[8:])
-		if payload[7] == arpRequest {
-			s.sendARP(arpReply, s.neighbors[sender], sender)
+		if at := n.turn(); !at.IsZero() && n.plug == nil {
+			return fmt.Errorf("%v is idle but wants to wake in %v", n.ip, at.Sub(r.now))
 		}
 	}
 	return nil
-}
-
-func (s *stack) Neighbors(mac packet.MAC) (all []tuntap.Neighbor, _ error) {
-	for ip, at := range s.neighbors {
-		if at == mac {
-			all = append(all, tuntap.Neighbor{IP: ip, Source: s.ip})
-		}
-	}
-	return all, nil
-}
-
-func (s *stack) Groups() ([]netip.Addr, error) { return s.groups, nil }
-
-func (s *stack) SetCarrier(on bool) error {
-	if s.noCarrier = !on; !on {
-		s.carrierLosses++
-	}
-	return nil
-}
-
-func (s *stack) SetMTU(mtu int) error {
-	s.mtus = append(s.mtus, mtu)
-	return nil
-}
-
-const arpRequest, arpReply = 1, 2
-
-func (s *stack) sendARP(op byte, to packet.MAC, target netip.Addr) {
-	body := slices.Concat([]byte{0, 1, 8, 0, 6, 4, 0, op}, s.mac[:], s.ip.AsSlice(), to[:], target.AsSlice())
-	s.outbox = append(s.outbox, frame{packet.Ethernet{Dst: to, Src: s.mac, Type: packet.ARP}, body})
-}
-
-// meet has the hosts learn each other's MAC.
-func (r *rig) meet(a, b *node) {
-	a.sendARP(arpRequest, packet.Broadcast, b.ip)
-	r.run(time.Millisecond)
-}
-
-const dontFragment = 0x4000
-
-// datagram returns an IPv4 packet of size bytes, at least 24, whose contents follow from its serial number.
-func (s *stack) datagram(to netip.Addr, serial uint32, size int, flags uint16) packet.IP {
-	const experimental = 253
-	p := make([]byte, size)
-	p[0], p[8], p[9] = 0x45, 64, experimental
-	binary.BigEndian.PutUint16(p[2:], uint16(size))
-	binary.BigEndian.PutUint16(p[6:], flags)
-	copy(p[12:], s.ip.AsSlice())
-	copy(p[16:], to.AsSlice())
-	binary.BigEndian.PutUint16(p[10:], packet.Checksum(p[:20]))
-	for at := 20; at+4 <= size; at += 512 {
-		binary.BigEndian.PutUint32(p[at:], serial+uint32(at-20))
-	}
-	return p
-}
-
-func serialOf(p packet.IP) uint32 { return binary.BigEndian.Uint32(p[20:]) }
-
-func (s *stack) sendIP(to packet.MAC, p packet.IP) {
-	s.outbox = append(s.outbox, frame{packet.Ethernet{Dst: to, Src: s.mac, Type: packet.IPv4}, p})
-}
-
-// send queues count packets that may not be fragmented, numbered from first.
-func (s *stack) send(to *node, first, count, size int) {
-	for n := range count {
-		s.sendIP(s.neighbors[to.ip], s.datagram(to.ip, uint32(first+n), size, dontFragment))
-	}
-}
-
-// take empties the inbox, and returns the serial numbers that were in it.
-func (s *stack) take() (serials []int) {
-	for _, p := range s.inbox {
-		serials = append(serials, int(serialOf(p)))
-	}
-	s.inbox = nil
-	return serials
-}
-
-func series(first, count int) (all []int) {
-	for n := range count {
-		all = append(all, first+n)
-	}
-	return all
 }

@@ -67,7 +67,7 @@ func newScene(tb testing.TB, peers, flows int) *scene {
 	}
 	s.run(10 * ms)
 	s.cost(tb, flows)
-	status := s.hub.ifc.Status()
+	status := s.hub.status()
 	connected := len(slices.DeleteFunc(status.Peers, func(p PeerStatus) bool { return p.State != PeerConnected || p.Inbound == nil }))
 	if connected != peers || status.SRQ.Flows != flows {
 		tb.Fatalf("%d peers are connected, with %d flows: %v", connected, status.SRQ.Flows, status.Drops)
@@ -101,7 +101,7 @@ func (s *scene) cost(tb testing.TB, turns int) float64 {
 	}
 	s.run(2 * ms)
 	if got := s.delivered() - before; got != 2*turns {
-		tb.Fatalf("%d packets of %d have arrived: %v", got, 2*turns, s.hub.ifc.Status().Drops)
+		tb.Fatalf("%d packets of %d have arrived: %v", got, 2*turns, s.hub.status().Drops)
 	}
 	return float64(s.spent/time.Nanosecond) / float64(2*turns)
 }

@@ -5,12 +5,16 @@ import (
 	"errors"
 	"net/netip"
 	"reflect"
-	"runtime"
 	"slices"
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/ipoibd/ipoibd/arp"
+	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/sys/poll"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -44,79 +48,71 @@ func crowded(t testing.TB) *node {
 	r := newRig(1)
 	t.Cleanup(r.close)
 	n := r.add()
-	for len(n.ifc.peers.byMAC) < maxPeers {
+	for len(n.peers().All()) < neigh.MaxPeers {
 		k := r.random.Uint32()
-		n.ifc.learn(r.now, arp.Address{QPN: 0x48, GID: verbs.GIDFromAddr(netip.AddrFrom4([4]byte{10, byte(k >> 16), byte(k >> 8), byte(k)}))})
+		n.peers().Learn(r.now, arp.Address{QPN: 0x48, GID: verbs.GIDFromAddr(netip.AddrFrom4([4]byte{10, byte(k >> 16), byte(k >> 8), byte(k)}))})
 	}
 	return n
 }
 
-// snapshot plays the loop for Snapshot, calls between after each of its turns, and returns how long those took.
+// snapshot plays the control loop for Snapshot, calls between after each of its turns, and returns how long those took. The loop has then ended.
 func (n *node) snapshot(between func(turn int)) (s Status, turns []time.Duration, err error) {
-	n.port.setLooping(true)
-	defer n.port.setLooping(false)
-	done, jobs := make(chan struct{}), n.port.jobs
-	go func() { s, err = n.ifc.Snapshot(); close(done) }()
-	for {
-		select {
-		case <-done:
-			return s, turns, err
-		default:
-			runtime.Gosched()
-		}
-		jobs.mu.Lock()
-		waiting := len(jobs.posted) > 0
-		jobs.mu.Unlock()
-		if began := time.Now(); waiting {
-			jobs.finish()
-			turns = append(turns, time.Since(began))
-			between(len(turns))
-		}
-	}
+	c := n.port.control
+	c.Post(func() {
+		go func() {
+			s, err = n.ifc.Snapshot()
+			c.Stop()
+		}()
+	})
+	bell := []unix.PollFd{{Fd: c.FD(), Events: unix.POLLIN}}
+	must(0, c.Run(func() error {
+		must(0, poll.Wait(bell, time.Time{}))
+		began := time.Now()
+		c.Deliver(bell[0].Revents != 0)
+		turns = append(turns, time.Since(began))
+		between(len(turns))
+		return nil
+	}))
+	return s, turns, err
 }
 
 func TestSnapshotIsStatusInSteps(t *testing.T) {
 	n := crowded(t)
+	want := n.status()
 	s, turns, err := n.snapshot(func(int) {})
-	if err != nil || len(s.Peers) != maxPeers || len(turns) < maxPeers/snapshotStep || !reflect.DeepEqual(s, n.ifc.Status()) {
+	if err != nil || len(s.Peers) != neigh.MaxPeers || len(turns) < neigh.MaxPeers/snapshotStep || !reflect.DeepEqual(s, want) {
 		t.Errorf("%d peers in %d turns, %v", len(s.Peers), len(turns), err)
 	}
-
-	s, _, err = n.snapshot(func(turn int) {
-		if first, last := n.ifc.peers.byID[0], n.ifc.peers.byID[maxPeers-1]; turn == 2 {
-			first.forget()
-			last.forget()
-			n.ifc.learn(n.rig.now, first.address) // into the last one's place
-		}
-	})
-	if err != nil || !reflect.DeepEqual(s.Peers, n.ifc.Status().Peers) {
-		t.Errorf("%d peers after one has moved, %v", len(s.Peers), err)
-	}
-
-	n.port.jobs.end()
 	if _, err := n.ifc.Snapshot(); !errors.Is(err, ErrClosed) {
 		t.Errorf("after the loop's end: %v", err)
 	}
+
+	n = crowded(t)
+	first, last := n.peers().All()[0], n.peers().All()[neigh.MaxPeers-1]
+	remaining := slices.DeleteFunc(n.status().Peers, func(p PeerStatus) bool { return p.MAC == last.MAC })
+	s, _, err = n.snapshot(func(turn int) {
+		if turn == 10 {
+			n.peers().Forget(first, drop.PeerLimit)
+			n.peers().Forget(last, drop.PeerLimit)
+			n.peers().Learn(n.rig.now, first.Address) // into the last place
+		}
+	})
+	if err != nil || !reflect.DeepEqual(s.Peers, remaining) {
+		t.Errorf("%d peers after one has moved, %v", len(s.Peers), err)
+	}
 }
 
-// BenchmarkStatus measures how long a full table of peers keeps the loop from its packets.
+// BenchmarkStatus measures how long a full table of peers keeps the control loop from its other work.
 func BenchmarkStatus(b *testing.B) {
-	n := crowded(b)
-	b.Run("at once", func(b *testing.B) {
-		for b.Loop() {
-			n.ifc.Status()
-		}
-	})
-	b.Run("in steps", func(b *testing.B) {
-		var all []time.Duration
-		for b.Loop() {
-			_, turns, _ := n.snapshot(func(int) {})
-			all = append(all, turns...)
-		}
-		slices.Sort(all)
-		b.ReportMetric(float64(all[len(all)/2]), "ns/median-step")
-		b.ReportMetric(float64(all[len(all)*99/100]), "ns/p99-step")
-	})
+	var all []time.Duration
+	for b.Loop() {
+		_, turns, _ := crowded(b).snapshot(func(int) {})
+		all = append(all, turns...)
+	}
+	slices.Sort(all)
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(float64(all[len(all)/2]), "ns/median-step")
+	b.ReportMetric(float64(all[len(all)*99/100]), "ns/p99-step")
 }
 
 func TestStatusCountsTrafficAndAgesErrors(t *testing.T) {
@@ -124,20 +120,20 @@ func TestStatusCountsTrafficAndAgesErrors(t *testing.T) {
 	a.send(b, 0, 3, 60000)
 	r.run(10 * ms)
 	const arpSize = 56 // with two 20-byte addresses
-	resolution, data := Volume{1, arpSize}, Volume{3, 180000}
-	if got := a.ifc.Status().Traffic; got[RC] != (Traffic{Sent: data}) || got[UD] != (Traffic{resolution, resolution}) {
+	resolution, data := Volume{Packets: 1, Bytes: arpSize}, Volume{Packets: 3, Bytes: 180000}
+	if got := a.status().Traffic; got[RC] != (Traffic{Sent: data}) || got[UD] != (Traffic{Sent: resolution, Received: resolution}) {
 		t.Errorf("the sender has %+v", got)
 	}
-	if got := b.ifc.Status().Traffic; got[RC] != (Traffic{Received: data}) || got[UD] != (Traffic{resolution, resolution}) {
+	if got := b.status().Traffic; got[RC] != (Traffic{Received: data}) || got[UD] != (Traffic{Sent: resolution, Received: resolution}) {
 		t.Errorf("the receiver has %+v", got)
 	}
 	if in := b.peer(a).Inbound; *in.AckTimeout != *a.peer(b).Outbound.AckTimeout || a.peer(b).LastErrorAgeSeconds != nil {
 		t.Errorf("ACK timeout %v, and %+v", in.AckTimeout, a.peer(b))
 	}
 
-	a.ifc.peers.find(b.mac).out.fail(r.now, "a fault")
+	a.connection(b).fail()
 	r.run(1500 * ms)
-	if p := a.peer(b); p.LastError != "a fault" || *p.LastErrorAgeSeconds != 1.5 {
+	if p := a.peer(b); p.LastError != "the QP entered the error state" || *p.LastErrorAgeSeconds != 1.5 {
 		t.Errorf("%q, %v s ago", p.LastError, *p.LastErrorAgeSeconds)
 	}
 }

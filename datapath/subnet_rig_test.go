@@ -42,16 +42,6 @@ type simPort struct {
 	queries []samad.PathRecord
 }
 
-// subnetCard gives a card with faults the calls that only a subnet's has.
-type subnetCard struct {
-	*card
-	sim *ibswitch.Card
-}
-
-func (c subnetCard) State() verbs.PortState                          { return c.sim.State() }
-func (c subnetCard) OpenAgent(a verbs.AgentConfig) (verbs.UD, error) { return c.sim.OpenAgent(a) }
-func (c subnetCard) ReserveUD(s, r int) (verbs.ReservedUD, error)    { return c.sim.ReserveUD(s, r) }
-
 const smLID = 1
 
 func newSubnetRig(seed uint64) *rig {

@@ -22,11 +22,12 @@ type tcpEnd struct {
 	*node
 	other *tcpEnd
 	next  uint32
+	port  layers.TCPPort
 }
 
 // segment queues a segment that acknowledges all that the other end has sent, and returns its packet.
 func (e *tcpEnd) segment(tcp layers.TCP, length int) []byte {
-	tcp.SrcPort, tcp.DstPort, tcp.Seq = 5201, 5201, e.next
+	tcp.SrcPort, tcp.DstPort, tcp.Seq = e.port, e.other.port, e.next
 	tcp.Ack, tcp.ACK = e.other.next, e.other.next != 0
 	if e.next += uint32(length); tcp.SYN {
 		e.next++
@@ -53,8 +54,10 @@ func (e *tcpEnd) write(segments int) {
 }
 
 // handshake opens a connection, and leaves the inboxes empty.
-func (r *rig) handshake(a, b *node) (tx, rx *tcpEnd) {
-	tx, rx = &tcpEnd{node: a}, &tcpEnd{node: b}
+func (r *rig) handshake(a, b *node) (tx, rx *tcpEnd) { return r.handshakeFrom(a, b, 40000) }
+
+func (r *rig) handshakeFrom(a, b *node, port layers.TCPPort) (tx, rx *tcpEnd) {
+	tx, rx = &tcpEnd{node: a, port: port}, &tcpEnd{node: b, port: 5201}
 	tx.other, rx.other = rx, tx
 	tx.segment(layers.TCP{SYN: true, Window: 1000}, 0)
 	r.run(10 * ms)
@@ -86,7 +89,7 @@ func (r *rig) postedWhen(n *node, mark []byte) *[]int {
 	var posted []int
 	r.Filter = func(p underlay.Packet) bool {
 		if p.Src == n.underlay && bytes.Contains(p.Data, mark) {
-			posted = append(posted, n.ifc.srq.Stats().Posted)
+			posted = append(posted, n.status().SRQ.Posted)
 		}
 		return true
 	}
@@ -116,7 +119,7 @@ func relying(s *settings)   { s.SRQ.Policy, s.slow = srq.Flight, true }
 
 func unharmed(t *testing.T, n, peer *node) {
 	t.Helper()
-	s := n.ifc.Status()
+	s := n.status()
 	if c := s.Counters; c.Reconnects+c.RetryExceeded+c.RNRRetryExceeded+*c.RNRNaksReceived > 0 || n.peer(peer).LastError != "" {
 		t.Errorf("trouble: %+v, %+v", c, s.Peers)
 	}
@@ -125,7 +128,7 @@ func unharmed(t *testing.T, n, peer *node) {
 func TestDeclaredFlightIsAllThatCanPileUp(t *testing.T) {
 	r, a, b := pair(t, declaring, func(s *settings) { relying(s); s.SRQ.Size = 2 })
 	tx, rx := r.handshake(a, b)
-	first := a.ifc.peers.find(b.mac).out
+	first := a.connection(b)
 	for range 5 {
 		rx.announce(60 << 20)
 		r.run(10 * ms)
@@ -136,10 +139,10 @@ func TestDeclaredFlightIsAllThatCanPileUp(t *testing.T) {
 		r.run(10 * ms)
 		rx.received(t, declared/segmentSize)
 	}
-	if s := b.ifc.Status().SRQ; s.Target-s.Floor > 2*declared/segmentSize || s.UncoveredBytes != 0 || s.OpenWindowBytes < 50<<20 {
+	if s := b.status().SRQ; s.Target-s.Floor > 2*declared/segmentSize || s.UncoveredBytes != 0 || s.OpenWindowBytes < 50<<20 {
 		t.Errorf("got %+v", s)
 	}
-	if a.ifc.peers.find(b.mac).out != first {
+	if a.connection(b) != first {
 		t.Error("the connection was replaced")
 	}
 	unharmed(t, a, b)
@@ -192,7 +195,7 @@ func TestFlightBeyondAnyWindowIsNotDeclared(t *testing.T) {
 	tx.write(1)
 	r.run(10 * ms)
 	rx.received(t, 1)
-	if s := b.ifc.Status().SRQ; a.peer(b).FlightBytes != 0 || s.Posted < 60<<20/segmentSize {
+	if s := b.status().SRQ; a.peer(b).FlightBytes != 0 || s.Posted < 60<<20/segmentSize {
 		t.Errorf("%+v, and the receiver has %+v", a.peer(b), s)
 	}
 	unharmed(t, a, b)
@@ -205,11 +208,11 @@ func TestFlightNeedsBothEnds(t *testing.T) {
 			tx, rx := r.handshake(a, b)
 			rx.announce(60 << 20)
 			r.run(10 * ms)
-			first := a.ifc.peers.find(b.mac).out
+			first := a.connection(b)
 			tx.write(100)
 			r.run(100 * ms)
 			rx.received(t, 100)
-			if s := b.ifc.Status().SRQ; a.ifc.peers.find(b.mac).out != first || int64(s.Target-s.Floor)*segmentSize < s.OpenWindowBytes {
+			if s := b.status().SRQ; a.connection(b) != first || int64(s.Target-s.Floor)*segmentSize < s.OpenWindowBytes {
 				t.Errorf("the connection was replaced, or the window is not counted whole: %+v", s)
 			}
 		})

@@ -187,6 +187,9 @@ func Steer(packet []byte, queues int) int {
 	return 0
 }
 
+// Arrival returns when the next packet comes to one of the link's queues, or the zero time.
+func (l *Link) Arrival(queue int) time.Time { return l.queues[queue].deadline() }
+
 func (l *Link) deadline() time.Time {
 	if len(l.incoming) == 0 {
 		return time.Time{}

@@ -59,9 +59,6 @@ func NewManager(c Config) (*Manager, error) {
 	return m, err
 }
 
-// Len counts the connections.
-func (m *Manager) Len() int { return len(m.conns) }
-
 // find returns the first interface that matches, or nil.
 func (m *Manager) find(matches func(*Service) bool) *Service {
 	if at := slices.IndexFunc(m.services, matches); at >= 0 {

@@ -51,9 +51,6 @@ func NewHandles(device verbs.Device, setup srq.Setup) *Handles {
 	return &Handles{device: device, setup: setup, byPath: map[verbs.Path]*handle{}}
 }
 
-// Len counts the handles.
-func (hs *Handles) Len() int { return len(hs.byPath) }
-
 func (hs *Handles) hasRoom() bool { return hs.creating < maxCreating/2 && hs.waiting < maxAllWaiting/2 }
 
 func (hs *Handles) send(now time.Time, g datagram) {

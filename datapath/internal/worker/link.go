@@ -131,14 +131,14 @@ type LinkStats struct {
 	Drops    drop.Counts
 	SRQ      srq.Stats
 	SRQError error
-	// Connections counts the RC QPs, Peers the peers, and Queued the packets that wait for each that has any.
-	Connections, Peers int
-	Queued             map[packet.MAC]int
+	// Connections counts the RC QPs, and Queued the packets that wait for each that has any.
+	Connections int
+	Queued      map[packet.MAC]int
 }
 
 // Stats belongs on the worker.
 func (l *Link) Stats() LinkStats {
-	s := LinkStats{RC: l.rc, Drops: l.account.Drops, Peers: len(l.peers.byMAC), Queued: map[packet.MAC]int{}}
+	s := LinkStats{RC: l.rc, Drops: l.account.Drops, Queued: map[packet.MAC]int{}}
 	if l.srq != nil {
 		s.SRQ, s.SRQError, s.Connections = l.srq.Stats(), l.srq.Err(), len(l.srq.users)
 	}

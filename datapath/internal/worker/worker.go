@@ -113,17 +113,18 @@ func (w *Worker) tell(f func(now time.Time)) {
 }
 
 // Run serves the queue until Stop, or until it cannot wait any more.
-func (w *Worker) Run() error {
-	return w.Loop.Run(func() error {
-		w.Turn(w.fds[0].Revents != 0)
-		return w.config.Queue.Wait(w.fds, w.Deadline())
-	})
+func (w *Worker) Run() error { return w.Loop.Run(w.Step) }
+
+// Step takes a turn, and waits on the queue until there is reason for the next.
+func (w *Worker) Step() error {
+	w.turn()
+	return w.config.Queue.Wait(w.fds, w.deadline())
 }
 
-// Turn does a bounded amount of each kind of work. woken says that the loop's descriptor was readable.
-func (w *Worker) Turn(woken bool) {
+// turn does a bounded amount of each kind of work.
+func (w *Worker) turn() {
 	now := w.Now()
-	w.Deliver(woken)
+	w.Deliver(w.fds[0].Revents != 0)
 	w.takeHandoffs()
 	for n := range w.config.Queue.Poll(now, w.completions[:]) {
 		w.complete(now, &w.completions[n])
@@ -156,8 +157,8 @@ func (w *Worker) Turn(woken bool) {
 	w.busy += w.Now().Sub(now)
 }
 
-// Deadline returns when the next turn is due even if nothing comes, or the zero time.
-func (w *Worker) Deadline() time.Time {
+// deadline returns when the next turn is due even if nothing comes, or the zero time.
+func (w *Worker) deadline() time.Time {
 	if w.Backlog() > 0 {
 		return poll.Now
 	}
@@ -210,16 +211,12 @@ type Stats struct {
 	Counters verbs.Counters
 	// SendBuffers hold a packet that waits or is in flight. Unsent counts the datagrams and MADs that have not left.
 	SendBuffers, Unsent int
-	QPs, Handles        int // RC QPs, and address handles
 }
 
 // Stats belongs on the worker.
 func (w *Worker) Stats() Stats {
-	s := Stats{Busy: w.busy, Counters: w.config.Queue.Counters(), SendBuffers: w.pool.InUse(), QPs: len(w.conns)}
+	s := Stats{Busy: w.busy, Counters: w.config.Queue.Counters(), SendBuffers: w.pool.InUse()}
 	s.Counters.Drops.Add(w.account.Drops)
-	if w.handles != nil {
-		s.Handles = w.handles.Len()
-	}
 	for _, qp := range w.agents {
 		s.Unsent += qp.Unsent()
 	}

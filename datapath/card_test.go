@@ -1,0 +1,281 @@
+package datapath
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/datapath/internal/worker"
+	"github.com/ipoibd/ipoibd/internal/base/timer"
+	"github.com/ipoibd/ipoibd/internal/sys/poll"
+	"github.com/ipoibd/ipoibd/test/ibswitch"
+	"github.com/ipoibd/ipoibd/verbs"
+	"github.com/ipoibd/ipoibd/verbs/advice"
+)
+
+type engine interface {
+	verbs.Queue
+	Deadline() time.Time
+}
+
+// card is the embedded engine with a card's habits and faults. It knows what has been made on it.
+type card struct {
+	*cardQueue
+	device verbs.Device
+	queues []*cardQueue
+
+	slow       bool
+	ackTimeout verbs.Timeout
+	live       bool // its port has goroutines, so Wait does wait
+	classless  bool // its MADs lose the feature of classes, both ways
+	exhausted  bool
+	mayAlloc   func() error // if set, is asked before each allocation
+
+	bytes int       // that are allocated
+	rcs   []*cardRC // that have not closed
+	uds   []*cardUD
+}
+
+type cardQueue struct {
+	engine
+	card *card
+	held []verbs.Completion
+
+	// What the worker waits for.
+	fds      []unix.PollFd
+	deadline time.Time
+}
+
+func newCard(device verbs.Device) *card {
+	c := &card{device: device}
+	c.cardQueue = c.addQueue(device)
+	return c
+}
+
+func (c *card) addQueue(q verbs.Queue) *cardQueue {
+	c.queues = append(c.queues, &cardQueue{engine: q.(engine), card: c})
+	return c.queues[len(c.queues)-1]
+}
+
+func (c *card) OpenQueue() (verbs.Queue, error) {
+	q, err := c.device.OpenQueue()
+	if err != nil {
+		return nil, err
+	}
+	return c.addQueue(q), nil
+}
+
+func (c *card) CreateAH(p verbs.Path) (verbs.AH, error)     { return c.device.CreateAH(p) }
+func (c *card) PortCounters() verbs.Counters                { return c.device.PortCounters() }
+func (c *card) CreateUD(u verbs.UDConfig) (verbs.UD, error) { return c.addUD(c.device.CreateUD(u)) }
+func (c *card) OpenGSI(s, r int) (verbs.UD, error)          { return c.addUD(c.device.OpenGSI(s, r)) }
+
+// subnetCard gives a card the calls that only a subnet's has.
+type subnetCard struct {
+	*card
+	sim *ibswitch.Card
+}
+
+func (c subnetCard) State() verbs.PortState                          { return c.sim.State() }
+func (c subnetCard) OpenAgent(a verbs.AgentConfig) (verbs.UD, error) { return c.sim.OpenAgent(a) }
+func (c subnetCard) ReserveUD(s, r int) (verbs.ReservedUD, error) {
+	return c.addUD(c.sim.ReserveUD(s, r))
+}
+
+func (q *cardQueue) Port() verbs.Port {
+	p := q.engine.Port()
+	p.SlowSetup, p.AckTimeout = q.card.slow, cmp.Or(q.card.ackTimeout, p.AckTimeout)
+	return p
+}
+
+// Wait leaves the waiting to the rig.
+func (q *cardQueue) Wait(fds []unix.PollFd, deadline time.Time) error {
+	if q.card.live {
+		return q.engine.Wait(fds, deadline)
+	}
+	q.fds, q.deadline = fds, deadline
+	return nil
+}
+
+func (q *cardQueue) due() time.Time {
+	if len(q.held) > 0 {
+		return poll.Now
+	}
+	return timer.Earliest(q.deadline, q.Deadline())
+}
+
+// hold runs the transport alone.
+func (q *cardQueue) hold(now time.Time) {
+	var out [64]verbs.Completion
+	q.held = append(q.held, out[:q.engine.Poll(now, out[:])]...)
+	q.Flush(now)
+}
+
+func (q *cardQueue) Poll(now time.Time, out []verbs.Completion) int {
+	q.held = append(q.held, out[:q.engine.Poll(now, out)]...)
+	n, c := copy(out, q.held), q.card
+	q.held = slices.Delete(q.held, 0, n)
+	for _, w := range out[:n] {
+		if w.Kind == verbs.Closed {
+			c.rcs = slices.DeleteFunc(c.rcs, func(qp *cardRC) bool { return qp.qpn == w.QPN })
+		}
+		if qp := c.ud(w.QPN); c.classless && w.Kind == verbs.Received && qp != nil {
+			dropClasses(qp.posted[w.ID][verbs.GRHLen:][:w.Len])
+		}
+	}
+	return n
+}
+
+// dropClasses makes a MAD's private data that of an ipoibd which knows no classes.
+func dropClasses(message []byte) {
+	const featuresAt, featureClasses, workersAt = 7, 0x02, 16
+	if at := bytes.Index(message, []byte("ipbd")); at >= 0 {
+		message[at+featuresAt] &^= featureClasses
+		clear(message[at+workersAt:][:2])
+	}
+}
+
+type cardRegion struct {
+	verbs.Region
+	card *card
+	size int
+}
+
+func (q *cardQueue) Alloc(size int) (verbs.Region, error) {
+	if q.card.mayAlloc != nil {
+		if err := q.card.mayAlloc(); err != nil {
+			return nil, err
+		}
+	}
+	if q.card.live {
+		return q.engine.Alloc(size)
+	}
+	q.card.bytes += size
+	return cardRegion{must(q.engine.Alloc(size)), q.card, size}, nil
+}
+
+func (r cardRegion) Free() error {
+	r.card.bytes -= r.size
+	return r.Region.Free()
+}
+
+type cardRC struct {
+	verbs.RC
+	queue             *cardQueue
+	qpn               verbs.QPN
+	params            verbs.RCParams
+	dialled, loopback bool
+	closed            bool
+}
+
+func (q *cardQueue) CreateRC(config verbs.RCConfig) (verbs.RC, error) {
+	if q.card.exhausted {
+		return nil, errors.New("out of QPs")
+	}
+	inner, err := q.engine.CreateRC(config)
+	if err != nil {
+		return nil, err
+	}
+	qp := &cardRC{RC: inner, queue: q, qpn: inner.QPN(), dialled: config.SendDepth == worker.SendDepth}
+	qp.loopback = !qp.dialled && config.SendDepth > 1
+	q.card.rcs = append(q.card.rcs, qp)
+	if source, ok := inner.(advice.Source); ok {
+		return struct {
+			*cardRC
+			advice.Source
+		}{qp, source}, nil
+	}
+	return qp, nil
+}
+
+func (qp *cardRC) Connect(p verbs.RCParams) error {
+	qp.params = p
+	return qp.RC.Connect(p)
+}
+
+func (qp *cardRC) Close() {
+	qp.closed = true
+	qp.RC.Close()
+}
+
+// fail raises the event of a QP in the error state.
+func (qp *cardRC) fail() {
+	qp.queue.held = append(qp.queue.held, verbs.Completion{Kind: verbs.Failed, QPN: qp.qpn})
+}
+
+// qps counts the RC QPs of connections.
+func (c *card) qps() (n int) {
+	for _, qp := range c.rcs {
+		if !qp.loopback {
+			n++
+		}
+	}
+	return n
+}
+
+type cardUD struct {
+	verbs.UD
+	card     *card
+	posted   map[uint64][]byte
+	attached map[verbs.GID]bool
+	refuses  bool // to be made ready
+	binds    int
+}
+
+func (c *card) addUD(qp verbs.UD, err error) (*cardUD, error) {
+	if err != nil {
+		return nil, err
+	}
+	c.uds = append(c.uds, &cardUD{UD: qp, card: c, posted: map[uint64][]byte{}, attached: map[verbs.GID]bool{}})
+	return c.uds[len(c.uds)-1], nil
+}
+
+func (c *card) ud(qpn verbs.QPN) *cardUD {
+	if c.live {
+		return nil
+	}
+	for _, qp := range slices.Backward(c.uds) {
+		if qp.QPN() == qpn {
+			return qp
+		}
+	}
+	return nil
+}
+
+func (qp *cardUD) PostRecv(id uint64, b verbs.Buffer) error {
+	qp.posted[id] = b.Data
+	return qp.UD.PostRecv(id, b)
+}
+
+func (qp *cardUD) PostSend(id uint64, b verbs.Buffer, to verbs.Destination) error {
+	if qp.card.classless {
+		dropClasses(b.Data)
+	}
+	return qp.UD.PostSend(id, b, to)
+}
+
+func (qp *cardUD) Attach(mgid verbs.GID, mlid verbs.LID) error {
+	qp.attached[mgid] = true
+	return qp.UD.Attach(mgid, mlid)
+}
+
+func (qp *cardUD) Detach(mgid verbs.GID, mlid verbs.LID) error {
+	delete(qp.attached, mgid)
+	return qp.UD.Detach(mgid, mlid)
+}
+
+func (qp *cardUD) Bind(pkey verbs.PKey, key verbs.QKey) error {
+	qp.binds++
+	if qp.refuses {
+		return errors.New("the link is down")
+	}
+	return qp.UD.(verbs.ReservedUD).Bind(pkey, key)
+}
+
+func (qp *cardUD) Unbind() error              { return qp.UD.(verbs.ReservedUD).Unbind() }
+func (qp *cardUD) SetGate(g verbs.Gate)       { qp.UD.(verbs.GatedUD).SetGate(g) }
+func (qp *cardUD) SetPeers(peers []verbs.GID) { qp.UD.(verbs.GatedUD).SetPeers(peers) }
