@@ -51,6 +51,7 @@ func (p *Pool) allocate(n int) bool {
 		n -= c.size()
 	}
 	if len(batch) == 0 {
+		p.retry.until = p.now.Add(minBackoff) // by when another part may have given some back
 		return false
 	}
 	var regions []verbs.Region

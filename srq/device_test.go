@@ -160,7 +160,12 @@ func (d *fakeDevice) PostRecv(id uint64, b verbs.Buffer) error {
 	return nil
 }
 
-func (*fakeDevice) Destroy() {}
+func (d *fakeDevice) Destroy() {
+	for _, b := range d.buffers {
+		b.region.posted--
+	}
+	d.buffers = nil
+}
 
 func (d *fakeDevice) Arm(limit int) error {
 	if limit < 1 || limit >= d.depth {
