@@ -181,6 +181,38 @@ func TestFlightIsDeclaredAndReliedOn(t *testing.T) {
 	equal(t, "the REP's version and features", string(l.sent(attrREP)[0][repPrivate+12:][:4]), "\x01\x00\x00\x01")
 }
 
+func TestWorkersAndClassAreTold(t *testing.T) {
+	l := newLink(t, verbs.MTU4096, 0)
+	l.a.ifc.Workers, l.a.ifc.Class, l.b.ifc.Workers = 2, 5, 8
+	l.b.Listen(l.b.ifc)
+	requested, replied := l.connect(l.a, l.b)
+	equal(t, "dialler", requested.Peer, Peer{QPN: 0x121, ReceiveMTU: 65524, Marked: true, GUID: 1, Workers: 2, Class: 5})
+	equal(t, "listener", replied.Peer, Peer{QPN: 0x122, ReceiveMTU: 65524, Marked: true, GUID: 2, Workers: 8})
+	equal(t, "the REQ's version and features", string(l.sent(attrREQ)[0][reqPrivate+12:][:4]), "\x01\x00\x00\x02")
+	equal(t, "the REQ's workers and class", string(l.sent(attrREQ)[0][reqPrivate+24:][:3]), "\x02\x05\x00")
+	equal(t, "the REP's workers and class", string(l.sent(attrREP)[0][repPrivate+24:][:3]), "\x08\x00\x00")
+}
+
+func TestWorkersAreReadAsAPowerOfTwoOrNone(t *testing.T) {
+	for _, c := range []struct {
+		mark            string
+		workers         byte
+		want, wantClass int
+	}{
+		{"ipbd\x01\x00\x00\x02", 0, 1, 3},
+		{"ipbd\x01\x00\x00\x02", 7, 4, 3},
+		{"ipbd\x02\x00\x00\x02", 255, verbs.MaxQueues, 3},
+		{"ipbd\x01\xff\xff\xfd", 4, 0, 0},
+		{"none\x01\x00\x00\x02", 4, 0, 0},
+	} {
+		area := [92]byte{24: c.workers, 25: 3}
+		copy(area[8:], c.mark)
+		if peer, _ := parsePrivate(area[:]); peer.Workers != c.want || peer.Class != c.wantClass {
+			t.Errorf("%+v is read as %+v", c, peer)
+		}
+	}
+}
+
 // RFC 4755 wants the private data in all four messages of the set-up.
 func TestPrivateData(t *testing.T) {
 	l := newLink(t, verbs.MTU1024, 0)
@@ -290,6 +322,7 @@ func TestReplyWithNoRoom(t *testing.T) {
 
 func FuzzPrivateData(f *testing.F) {
 	f.Add(privateData(Interface{QPN: 0x404, ReceiveMTU: 65524}, 1<<20))
+	f.Add(privateData(Interface{QPN: 0x404, ReceiveMTU: 65524, Workers: 200, Class: 255}, 0))
 	f.Add([]byte("\xff\xff\xff\xff\xff\xff\xff\xffipbd\xff\xff\xff\xff\xff\xff\xff\xff"))
 	f.Add([]byte("\x00\x00\x04\x04\x00\x00\xff\xf4none\x01\x00\x00\x01\x00\x10\x00\x00\x00\x40\x00\x00"))
 	f.Fuzz(func(t *testing.T, b []byte) {
@@ -299,8 +332,12 @@ func FuzzPrivateData(f *testing.F) {
 		if peer.QPN > qpnMask || peer.ReceiveMTU < 0 || burst < 0 || peer.Flight < 0 || !peer.Marked && (burst != 0 || peer.Flight != 0 || peer.ReliesOnFlight || peer.Offload) {
 			t.Fatalf("read %+v, burst %d", peer, burst)
 		}
+		if w := peer.Workers; w&(w-1) != 0 || w > verbs.MaxQueues || w == 0 && peer.Class != 0 || !peer.Marked && w != 0 {
+			t.Fatalf("read %+v", peer)
+		}
 		again, burstAgain := parsePrivate(privateData(Interface{
 			QPN: peer.QPN, ReceiveMTU: peer.ReceiveMTU, Flight: peer.Flight, ReliesOnFlight: peer.ReliesOnFlight, Offload: peer.Offload,
+			Workers: peer.Workers, Class: peer.Class,
 		}, burst))
 		peer.Marked = true
 		equal(t, "peer", again, peer)
