@@ -57,6 +57,7 @@ type Conn struct {
 	adviser  advice.Source // qp again, if it watches its path
 	terms    Terms
 	sending  ring.Ring[tx.Message]
+	returned []tx.Message // by the QP as it fails, until it has no more
 	used     sample
 	timedAt  time.Time // when the first of sending was posted, if it had no other to wait behind
 	wasSlow  bool      // the last such message
@@ -283,8 +284,14 @@ func (c *Conn) sent(now time.Time, status verbs.Status) {
 			c.end(now, *c.retiring)
 		}
 	} else {
-		c.resend(now, m)
+		c.returned = append(c.returned, m)
 		c.end(now, Ending{Failed: true, Status: status})
+	}
+	if c.sending.Len() == 0 {
+		for _, m := range slices.Backward(c.returned) {
+			c.resend(now, m)
+		}
+		c.returned = nil
 	}
 	if q.len() > 0 {
 		q.pump(now)
@@ -293,7 +300,7 @@ func (c *Conn) sent(now time.Time, status verbs.Status) {
 	}
 }
 
-// resend puts back a message that failed. It may have arrived, but IP allows duplicates. Once more
+// resend puts a message that failed before all that wait. It may have arrived, but IP allows duplicates. Once more
 // is enough: TCP has its own copy, and a packet that kills QPs must not do so for ever.
 func (c *Conn) resend(now time.Time, m tx.Message) {
 	if c.tooWide {
@@ -304,7 +311,7 @@ func (c *Conn) resend(now time.Time, m tx.Message) {
 		return
 	}
 	m.Resent = true
-	c.queue.urgent.Push(m)
+	c.queue.urgent.PushFront(m)
 }
 
 func (c *Conn) takeAdvice() {
