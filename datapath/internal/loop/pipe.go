@@ -41,7 +41,7 @@ func (p *Pipe[T]) Push(v T, packet []byte) bool {
 		at = (at + size - 1) / size * size // an empty pipe starts anew, so that it touches few pages
 	}
 	if waiting == 0 {
-		p.start = at
+		p.start, p.written = at, at
 	}
 	until := at + uint64(len(packet))
 	if waiting == len(p.entries) || until-max(p.start, p.freed.Load()) > size {
@@ -55,13 +55,18 @@ func (p *Pipe[T]) Push(v T, packet []byte) bool {
 	return true
 }
 
-// Drain hands take what waits now. The value and the packet are take's until it returns.
-func (p *Pipe[T]) Drain(take func(*T, []byte)) {
+// Drain hands take what waits now, and reports whether it took all. The value and the packet
+// are take's until it returns. If it refuses them, they stay at the front.
+func (p *Pipe[T]) Drain(take func(*T, []byte) bool) bool {
 	for range p.Len() {
 		e := &p.entries[p.head.Load()%uint64(len(p.entries))]
-		take(&e.value, p.arena[e.at%uint64(len(p.arena)):][:e.until-e.at:e.until-e.at])
+		taken := take(&e.value, p.arena[e.at%uint64(len(p.arena)):][:e.until-e.at:e.until-e.at])
+		if !taken {
+			return false
+		}
 		p.freed.Store(e.until)
 		*e = entry[T]{}
 		p.head.Add(1)
 	}
+	return true
 }

@@ -39,6 +39,9 @@ func (p *Peer) idle() bool { return p.Conns == 0 && !p.listing }
 // Publish gives the workers that have a record of the peer a new snapshot.
 func (p *Peer) Publish() {
 	team, snapshot := p.table.team, p.Peer
+	if p.Pinned { // a worker that had to ask would hold its frames while later ones took the new way
+		p.subscribers = 1<<len(team.Links()) - 1
+	}
 	for n := range team.Links() {
 		if p.subscribers&(1<<n) != 0 {
 			team.SetPeer(n, &snapshot)

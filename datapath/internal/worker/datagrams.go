@@ -161,8 +161,10 @@ func (d *datagrams) receive(now time.Time, from verbs.Source, wire []byte) {
 			eth.Src = l.host.agent.MAC // so that another interface on the same Ethernet does not send it back
 		}
 		l.writeIP(now, eth, arrival{IP: ip})
-	case p != nil && len(l.team) > 1 && !dhcp4.Concerns(ip) && p.home(ip.FlowHash()) != 0:
-		l.handOff(p.home(ip.FlowHash()), handoff{step: toHost, eth: eth}, ip)
+	case p != nil && len(l.team) > 1 && p.home(ip.FlowHash()) != 0:
+		// Its flow's worker only hears of it. If that one wrote it, it would be overtaken should the peer be pinned.
+		l.handOff(p.home(ip.FlowHash()), handoff{step: toLedger, eth: eth}, ip)
+		fallthrough
 	default:
 		l.deliverIP(now, p, eth, arrival{IP: ip})
 	}

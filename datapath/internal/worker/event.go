@@ -78,7 +78,10 @@ func newEvents(control *loop.Loop, index int) *loop.Pipe[Event] {
 
 // DeliverEvents hands the worker's events to their handlers. It belongs on the control loop.
 func (w *Worker) DeliverEvents(now time.Time) {
-	w.events.Drain(func(e *Event, packet []byte) { e.to(now, e, packet) })
+	w.events.Drain(func(e *Event, packet []byte) bool {
+		e.to(now, e, packet)
+		return true
+	})
 }
 
 // Events counts those that wait.

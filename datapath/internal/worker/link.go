@@ -66,7 +66,7 @@ func (l *Link) punt(e Event, packet []byte) {
 
 func (l *Link) turn(now time.Time, readable bool) {
 	// The host often answers a frame while it is being written, so look without being told.
-	if l.reading() && (readable || l.host.written) {
+	if l.reading() && !l.worker.behind && (readable || l.host.written) {
 		l.host.written = false
 		l.readFrames(now)
 	}

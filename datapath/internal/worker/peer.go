@@ -188,7 +188,7 @@ func (p *peer) requeue(now time.Time) {
 		q.rest()
 	}
 	for _, m := range all {
-		if home := p.home(m.Hash); home != p.link.index && (home == 0 || p.link.index == 0) {
+		if home := p.home(m.Hash); home != p.link.index {
 			p.link.forward(home, toQueue, p.MAC, m)
 		} else {
 			p.queueOf(&m).push(now, m)

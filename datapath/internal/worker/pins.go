@@ -69,8 +69,8 @@ func (l *Link) flush(now time.Time, turns int, done func()) {
 
 func (t *Team) resume() {
 	first := t.links[0]
-	first.order(func(time.Time) {
-		first.worker.takeHandoffs()
+	first.order(func(now time.Time) {
+		first.worker.takeHandoffs(now)
 		first.paused = false
 	})
 	t.pins.running = false

@@ -39,6 +39,9 @@ func (l *Link) readFrames(now time.Time) (emptied bool) {
 			}
 			return true
 		}
+		if l.index != 0 {
+			l.worker.takeHandoffs(now) // the frame may answer a datagram that the ledger has yet to see
+		}
 		bytes += n
 		m.Seal(h.Type, n)
 		m.From = h.Src
@@ -99,7 +102,7 @@ func (l *Link) transmit(now time.Time, h *tuntap.Header, m tx.Message) {
 	switch {
 	case arrived:
 		m.Free()
-	case home != l.index && (home == 0 || l.index == 0):
+	case home != l.index:
 		l.forward(home, toQueue, h.Dst, m)
 	default:
 		l.enqueue(now, h.Dst, m)

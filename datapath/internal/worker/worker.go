@@ -54,6 +54,7 @@ type Worker struct {
 	// up and down lead to and from the first worker, whose inbound has all the ups.
 	up, down *loop.Pipe[handoff]
 	inbound  []*loop.Pipe[handoff]
+	behind   bool // some of those wait for a buffer, and frames must not pass them
 
 	links  []*Link
 	conns  map[verbs.QPN]*Conn
@@ -125,7 +126,7 @@ func (w *Worker) Step() error {
 func (w *Worker) turn() {
 	now := w.Now()
 	w.Deliver(w.fds[0].Revents != 0)
-	w.takeHandoffs()
+	w.takeHandoffs(now)
 	for n := range w.config.Queue.Poll(now, w.completions[:]) {
 		w.complete(now, &w.completions[n])
 	}
@@ -159,7 +160,7 @@ func (w *Worker) turn() {
 
 // deadline returns when the next turn is due even if nothing comes, or the zero time.
 func (w *Worker) deadline() time.Time {
-	if w.Backlog() > 0 {
+	if w.Backlog() > 0 || w.behind && w.pool.Available(w.Now()) {
 		return poll.Now
 	}
 	next := timer.Earliest(w.timers.Deadline(), w.pool.Deadline())
@@ -168,11 +169,6 @@ func (w *Worker) deadline() time.Time {
 	}
 	for _, l := range w.links {
 		next = timer.Earliest(next, l.deadline())
-	}
-	for _, p := range w.inbound {
-		if p.Len() > 0 {
-			return poll.Now
-		}
 	}
 	return next
 }
