@@ -107,7 +107,7 @@ func (n *node) start(earlier int) {
 	r := n.rig
 	var device verbs.Device
 	if n.plug == nil {
-		var link underlay.Link = r.Attach(n.underlay, 9000)
+		link := underlay.Link(r.Attach(n.underlay, 9000))
 		if r.wrap != nil {
 			link = r.wrap(link)
 		}

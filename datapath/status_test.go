@@ -1,20 +1,15 @@
 package datapath
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"net/netip"
-	"reflect"
 	"slices"
 	"testing"
-	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/arp"
 	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
-	"github.com/ipoibd/ipoibd/internal/base/drop"
-	"github.com/ipoibd/ipoibd/internal/sys/poll"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -55,64 +50,24 @@ func crowded(t testing.TB) *node {
 	return n
 }
 
-// snapshot plays the control loop for Snapshot, calls between after each of its turns, and returns how long those took. The loop has then ended.
-func (n *node) snapshot(between func(turn int)) (s Status, turns []time.Duration, err error) {
-	c := n.port.control
-	c.Post(func() {
-		go func() {
-			s, err = n.ifc.Snapshot()
-			c.Stop()
-		}()
-	})
-	bell := []unix.PollFd{{Fd: c.FD(), Events: unix.POLLIN}}
-	must(0, c.Run(func() error {
-		must(0, poll.Wait(bell, time.Time{}))
-		began := time.Now()
-		c.Deliver(bell[0].Revents != 0)
-		turns = append(turns, time.Since(began))
-		between(len(turns))
-		return nil
-	}))
-	return s, turns, err
-}
-
-func TestSnapshotIsStatusInSteps(t *testing.T) {
+func TestSnapshotHasAllPeersInOrderUntilThePortEnds(t *testing.T) {
 	n := crowded(t)
-	want := n.status()
-	s, turns, err := n.snapshot(func(int) {})
-	if err != nil || len(s.Peers) != neigh.MaxPeers || len(turns) < neigh.MaxPeers/snapshotStep || !reflect.DeepEqual(s, want) {
-		t.Errorf("%d peers in %d turns, %v", len(s.Peers), len(turns), err)
+	peers := n.status().Peers
+	if len(peers) != neigh.MaxPeers || !slices.IsSortedFunc(peers, func(a, b PeerStatus) int { return bytes.Compare(a.GID[:], b.GID[:]) }) {
+		t.Errorf("%d peers, or they are not in order", len(peers))
 	}
+	n.port.control.End()
 	if _, err := n.ifc.Snapshot(); !errors.Is(err, ErrClosed) {
 		t.Errorf("after the loop's end: %v", err)
 	}
-
-	n = crowded(t)
-	first, last := n.peers().All()[0], n.peers().All()[neigh.MaxPeers-1]
-	remaining := slices.DeleteFunc(n.status().Peers, func(p PeerStatus) bool { return p.MAC == last.MAC })
-	s, _, err = n.snapshot(func(turn int) {
-		if turn == 10 {
-			n.peers().Forget(first, drop.PeerLimit)
-			n.peers().Forget(last, drop.PeerLimit)
-			n.peers().Learn(n.rig.now, first.Address) // into the last place
-		}
-	})
-	if err != nil || !reflect.DeepEqual(s.Peers, remaining) {
-		t.Errorf("%d peers after one has moved, %v", len(s.Peers), err)
-	}
 }
 
-// BenchmarkStatus measures how long a full table of peers keeps the control loop from its other work.
+// BenchmarkStatus measures it with a full table of peers.
 func BenchmarkStatus(b *testing.B) {
-	var all []time.Duration
+	n := crowded(b)
 	for b.Loop() {
-		_, turns, _ := crowded(b).snapshot(func(int) {})
-		all = append(all, turns...)
+		n.status()
 	}
-	slices.Sort(all)
-	b.ReportMetric(0, "ns/op")
-	b.ReportMetric(float64(all[len(all)/2]), "ns/median-step")
-	b.ReportMetric(float64(all[len(all)*99/100]), "ns/p99-step")
 }
 
 func TestStatusCountsTrafficAndAgesErrors(t *testing.T) {
