@@ -4,6 +4,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ipoibd/ipoibd/datapath/internal/worker"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -59,5 +60,34 @@ func TestLimitedMemberGivesBuffersBack(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+func TestAnInterfaceEndsWhileItsSRQIsReplaced(t *testing.T) {
+	for turns := range 12 {
+		r := newSubnetRig(1)
+		full, limited := r.add(), r.add(slowSetup)
+		limited.plug.set(func(s *verbs.PortState) { s.PKeys = []verbs.PKey{0x7fff} })
+		r.run(time.Second)
+		r.meet(full, limited)
+		r.until(t, full, limited)
+		r.burst(t, full, limited)
+		qp := limited.connections(full, false)[0]
+		for began := r.now; !qp.closed; limited.turn() {
+			if r.now.Sub(began) > time.Minute {
+				t.Fatal("the SRQ is not replaced")
+			}
+			r.now = r.now.Add(10 * ms)
+		}
+		for range turns {
+			limited.turn()
+		}
+		limited.ifc.end(nil)
+		r.run(10 * time.Second)
+		const sendPool = 4 << 20
+		if c := limited.card; !hasEnded(limited.ifc) || len(c.rcs) > 0 || c.bytes > sendPool+2*worker.AgentMemory {
+			t.Errorf("%d turns into it, ended is %t, with %d QPs and %d bytes", turns, hasEnded(limited.ifc), len(c.rcs), c.bytes)
+		}
+		r.close()
 	}
 }

@@ -1,17 +1,15 @@
 package worker
 
 import (
-	"time"
-
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
 // maxFlushTurns covers a TAP's default queue of 1000 frames.
 const maxFlushTurns = 128
 
-// pins keeps the TAP's steering in line with the peers that are pinned. Their frames are handed to the
-// first worker until then, so this only saves a copy. But frames that come by the new way must not overtake those in the
-// other queues. So the first worker stops reading, steering changes, the others empty their queues, and the first goes on.
+// pins keeps the TAP's steering in line with the peers that are pinned. Their frames are handed over until then, so this
+// only saves a copy. But frames that come by the new way must not overtake those in the old one. So the workers
+// on the new way stop reading, steering changes, the others empty their queues, and the former go on.
 type pins struct {
 	steer   func(packet.MAC, bool) error
 	wanted  map[packet.MAC]bool // the changes that wait
@@ -28,50 +26,65 @@ func (t *Team) Pin(mac packet.MAC, pinned bool) {
 }
 
 func (t *Team) changeSteering() {
-	ps, first := &t.pins, t.links[0]
+	ps := &t.pins
 	if ps.running || len(ps.wanted) == 0 {
 		return
 	}
-	changes := ps.wanted
-	ps.running, ps.wanted = true, map[packet.MAC]bool{}
-	steer := func() {
-		for mac, pinned := range changes {
-			_ = ps.steer(mac, pinned) // if that fails, frames go on being handed over
+	// All changes of one round go the same way, which is that of any that waits.
+	var macs []packet.MAC
+	var pinning bool
+	for mac, pinned := range ps.wanted {
+		if len(macs) == 0 || pinned == pinning {
+			macs, pinning = append(macs, mac), pinned
+			delete(ps.wanted, mac)
 		}
 	}
-	first.worker.Post(func() {
-		first.paused = true
-		t.control.Post(func() { t.control.Start(steer, t.flushQueues) })
-	})
+	to, from := t.links[:1], t.links[1:]
+	if !pinning {
+		to, from = from, to
+	}
+	ps.running = true
+	steer := func() {
+		for _, mac := range macs {
+			_ = ps.steer(mac, pinning) // if that fails, frames go on being handed over
+		}
+	}
+	flush := func() { t.onEach(from, func(l *Link, done func()) { l.flush(maxFlushTurns, done) }, t.resume) }
+	t.onEach(to, (*Link).pause, func() { t.control.Start(steer, flush) })
 }
 
-func (t *Team) flushQueues() {
-	left := len(t.links) - 1
-	flushed := func() {
+// onEach has each link's worker call f, and the control loop call then once all have said that they are done.
+func (t *Team) onEach(links []*Link, f func(l *Link, done func()), then func()) {
+	left := len(links)
+	done := func() {
 		left--
 		if left == 0 {
-			t.resume()
+			then()
 		}
 	}
-	for _, l := range t.links[1:] {
-		l.worker.Post(func() { l.flush(l.worker.Now(), maxFlushTurns, func() { t.control.Post(flushed) }) })
+	for _, l := range links {
+		l.worker.Post(func() { f(l, func() { t.control.Post(done) }) })
 	}
+}
+
+func (l *Link) pause(done func()) {
+	l.paused = true
+	done()
 }
 
 // flush calls done once the link's queue of the TAP has been empty, or so many turns have passed.
-func (l *Link) flush(now time.Time, turns int, done func()) {
-	if turns == 0 || !l.reading() || l.readFrames(now) {
+func (l *Link) flush(turns int, done func()) {
+	if turns == 0 || !l.reading() || l.readFrames(l.worker.Now()) {
 		done()
 		return
 	}
-	l.worker.Post(func() { l.flush(l.worker.Now(), turns-1, done) })
+	l.worker.Post(func() { l.flush(turns-1, done) })
 }
 
 func (t *Team) resume() {
-	first := t.links[0]
-	first.order(func(now time.Time) {
-		first.worker.takeHandoffs(now)
-		first.paused = false
+	t.orderAll(func(l *Link) {
+		l.worker.takeHandoffs(l.worker.Now())
+		l.paused = false
 	})
 	t.pins.running = false
 	if t.pins.closed != nil {

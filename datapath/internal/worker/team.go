@@ -249,15 +249,5 @@ func (t *Team) ApplyCensus(began time.Time, sockets []srq.Socket, ours func(srq.
 
 // Close gives back all that the links have of their workers, and then calls done on the control loop. By then nothing uses the TAP.
 func (t *Team) Close(done func()) {
-	open := len(t.links) + 1
-	closed := func() {
-		open--
-		if open == 0 {
-			done()
-		}
-	}
-	t.pins.close(closed)
-	for _, l := range t.links {
-		l.worker.Post(func() { l.close(func() { t.control.Post(closed) }) })
-	}
+	t.pins.close(func() { t.onEach(t.links, (*Link).close, done) })
 }
