@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"errors"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -35,15 +36,16 @@ type card struct {
 	exhausted  bool
 	mayAlloc   func() error // if set, is asked before each allocation
 
-	bytes int       // that are allocated
-	rcs   []*cardRC // that have not closed
+	bytes atomic.Int64 // that are allocated
+	rcs   []*cardRC    // that have not closed
 	uds   []*cardUD
 }
 
 type cardQueue struct {
 	engine
-	card *card
-	held []verbs.Completion
+	card  *card
+	held  []verbs.Completion
+	owner *worker.Worker
 
 	// What the worker waits for.
 	fds      []unix.PollFd
@@ -82,8 +84,12 @@ type subnetCard struct {
 
 func (c subnetCard) State() verbs.PortState                          { return c.sim.State() }
 func (c subnetCard) OpenAgent(a verbs.AgentConfig) (verbs.UD, error) { return c.sim.OpenAgent(a) }
-func (c subnetCard) ReserveUD(s, r int) (verbs.ReservedUD, error) {
-	return c.addUD(c.sim.ReserveUD(s, r))
+func (c subnetCard) ReserveUD(s, r int) (qp verbs.ReservedUD, err error) {
+	err = c.setup(func() (err error) {
+		qp, err = c.addUD(c.sim.ReserveUD(s, r))
+		return err
+	})
+	return qp, err
 }
 
 func (q *cardQueue) Port() verbs.Port {
@@ -123,8 +129,8 @@ func (q *cardQueue) Poll(now time.Time, out []verbs.Completion) int {
 		if w.Kind == verbs.Closed {
 			c.rcs = slices.DeleteFunc(c.rcs, func(qp *cardRC) bool { return qp.qpn == w.QPN })
 		}
-		if qp := c.ud(w.QPN); c.classless && w.Kind == verbs.Received && qp != nil {
-			dropClasses(qp.posted[w.ID][verbs.GRHLen:][:w.Len])
+		if c.classless && w.Kind == verbs.Received && c.ud(w.QPN) != nil {
+			dropClasses(c.ud(w.QPN).posted[w.ID][verbs.GRHLen:][:w.Len])
 		}
 	}
 	return n
@@ -139,28 +145,51 @@ func dropClasses(message []byte) {
 	}
 }
 
+// setup makes a set-up call on the queue's worker, if it has been given that. Unlike a card, the engine takes none from elsewhere.
+func (q *cardQueue) setup(call func() error) error {
+	if q.owner == nil {
+		return call()
+	}
+	var err error
+	refused := q.owner.Do(func() { err = call() })
+	return cmp.Or(refused, err)
+}
+
+func (q *cardQueue) CreateSRQ(depth int, id uint64) (srq verbs.SRQ, err error) {
+	err = q.setup(func() (err error) {
+		srq, err = q.engine.CreateSRQ(depth, id)
+		return err
+	})
+	return srq, err
+}
+
 type cardRegion struct {
 	verbs.Region
-	card *card
-	size int
+	queue *cardQueue
+	size  int64
 }
 
 func (q *cardQueue) Alloc(size int) (verbs.Region, error) {
-	if q.card.mayAlloc != nil {
-		if err := q.card.mayAlloc(); err != nil {
-			return nil, err
+	r := cardRegion{queue: q, size: int64(size)}
+	err := q.setup(func() (err error) {
+		if q.card.mayAlloc != nil {
+			err = q.card.mayAlloc()
 		}
+		if err == nil {
+			r.Region = must(q.engine.Alloc(size))
+			q.card.bytes.Add(r.size)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
 	}
-	if q.card.live {
-		return q.engine.Alloc(size)
-	}
-	q.card.bytes += size
-	return cardRegion{must(q.engine.Alloc(size)), q.card, size}, nil
+	return r, nil
 }
 
 func (r cardRegion) Free() error {
-	r.card.bytes -= r.size
-	return r.Region.Free()
+	r.queue.card.bytes.Add(-r.size)
+	return r.queue.setup(r.Region.Free)
 }
 
 type cardRC struct {
@@ -235,9 +264,6 @@ func (c *card) addUD(qp verbs.UD, err error) (*cardUD, error) {
 }
 
 func (c *card) ud(qpn verbs.QPN) *cardUD {
-	if c.live {
-		return nil
-	}
 	for _, qp := range slices.Backward(c.uds) {
 		if qp.QPN() == qpn {
 			return qp

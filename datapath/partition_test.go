@@ -5,7 +5,6 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -35,7 +34,7 @@ func (n *node) sibling() *node {
 func (n *node) audit() (held func() int) {
 	allocated := func() int {
 		n.rig.run(10 * time.Second)
-		return n.card.bytes
+		return int(n.card.bytes.Load())
 	}
 	before := allocated()
 	return func() int { return allocated() - before }
@@ -176,18 +175,18 @@ func TestAnInterfaceEndsWhileItsSRQShrinks(t *testing.T) {
 	}
 }
 
-func TestTheLoopsRunWhileACardMakesAnInterface(t *testing.T) {
+func TestWorkersRunWhileACardMakesAnInterface(t *testing.T) {
 	r := newSubnetRig(1)
+	r.subnet.silent = true
 	sim := r.subnet.add(1).open(1)
 	card := newCard(sim)
 	card.slow, card.live = true, true
 	port := must(NewPort(subnetCard{card, sim}, PortConfig{}))
 	defer func() { must(0, port.Close()) }()
-	var pings atomic.Int32
-	card.mayAlloc = func() error {
-		pings.Add(1)
-		return errors.Join(port.first.Do(func() {}), port.control.Do(func() {})) // which hangs if a loop waits for the card
+	for at, w := range must(port.needWorkers(2)) {
+		card.queues[at].owner = w // so a set-up call hangs if that worker waits for it
 	}
+	before := card.bytes.Load()
 	ctx, stop := context.WithCancel(t.Context())
 	returned, running := make(chan error, 1), make(chan struct{})
 	port.first.Post(func() { port.control.Post(func() { close(running) }) })
@@ -197,10 +196,11 @@ func TestTheLoopsRunWhileACardMakesAnInterface(t *testing.T) {
 	i := must(port.AddInterface(Config{Mode: Connected, PKey: verbs.DefaultPKey, Workers: 2}))
 	tap, queues := r.newTAP(&stack{}, 2)
 	must(0, i.Serve(Attachment{TAP: tap, Queues: queues, Link: tuntap.Link{MTU: MaxMTU}}))
+	made := card.bytes.Load() - before
 	i.Remove()
 	stop()
-	if err := errors.Join(<-returned, i.Wait()); err != nil || pings.Load() < 3 || !hasEnded(i) {
-		t.Errorf("%v after %d allocations, and ended is %t", err, pings.Load(), hasEnded(i))
+	if err := errors.Join(<-returned, i.Wait()); err != nil || made < srq.DefaultSize*srq.SlotSize || !hasEnded(i) {
+		t.Errorf("%v with %d bytes, and ended is %t", err, made, hasEnded(i))
 	}
 }
 

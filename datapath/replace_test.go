@@ -85,8 +85,8 @@ func TestAnInterfaceEndsWhileItsSRQIsReplaced(t *testing.T) {
 		limited.ifc.end(nil)
 		r.run(10 * time.Second)
 		const sendPool = 4 << 20
-		if c := limited.card; !hasEnded(limited.ifc) || len(c.rcs) > 0 || c.bytes > sendPool+2*worker.AgentMemory {
-			t.Errorf("%d turns into it, ended is %t, with %d QPs and %d bytes", turns, hasEnded(limited.ifc), len(c.rcs), c.bytes)
+		if c := limited.card; !hasEnded(limited.ifc) || len(c.rcs) > 0 || c.bytes.Load() > sendPool+2*worker.AgentMemory {
+			t.Errorf("%d turns into it, ended is %t, with %d QPs and %d bytes", turns, hasEnded(limited.ifc), len(c.rcs), c.bytes.Load())
 		}
 		r.close()
 	}
