@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// Initial, 134 ms, is the longest timeout that a path gets without evidence.
+	// Initial is the longest timeout that a path gets without evidence: 134 ms.
 	Initial verbs.Timeout = 15
 	// ceiling, 2.1 s, is the longest that any evidence brings, unless the path's record says more.
 	ceiling verbs.Timeout = 19

@@ -225,7 +225,7 @@ func (ib *infiniBand) Deadline() time.Time {
 		next = timer.Earliest(next, ib.pathd.Deadline())
 	}
 	for _, m := range ib.members {
-		next = timer.Earliest(next, m.groups.deadline())
+		next = timer.Earliest(next, m.deadline())
 	}
 	return next
 }

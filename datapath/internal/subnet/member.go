@@ -55,14 +55,14 @@ func (m *member) Leave(now time.Time) {
 
 func (m *member) SetLink(now time.Time, link tuntap.Link, followMTU bool) {
 	m.tap, m.followMTU = link, followMTU
-	m.groups.setLink(now, link.Up && link.Carrier)
+	m.setLink(now, link.Up && link.Carrier)
 }
 
 func (m *member) SetQP(s ud.State) { m.qp = s }
 
 func (m *member) Answer(now time.Time, gid verbs.GID) {
 	if !gid.IsMulticast() {
-		m.paths.answer(now, gid)
+		m.answer(now, gid)
 		return
 	}
 	path, err := m.link.Group(now, gid)
@@ -79,7 +79,7 @@ func (m *member) handle(now time.Time, e sa.Event) {
 		m.paths.changed(now, e.Key)
 	case e.Kind == sa.Flushed:
 		m.flushRoutes()
-		m.paths.flush(now)
+		m.flush(now)
 	case e.Link != m.link:
 	case e.Kind == sa.Attach, e.Kind == sa.Detach:
 		if e.Kind == sa.Detach {

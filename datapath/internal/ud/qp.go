@@ -16,8 +16,10 @@ import (
 )
 
 const (
-	// SendDepth and RecvDepth are those of an interface's QP.
-	SendDepth, RecvDepth = 1024, 512
+	// SendDepth is that of an interface's QP.
+	SendDepth = 1024
+	// RecvDepth is too.
+	RecvDepth = 512
 	// BufferSize takes the largest datagram of any port, whatever ours sends.
 	BufferSize = verbs.GRHLen + 4096
 

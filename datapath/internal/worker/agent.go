@@ -12,8 +12,9 @@ import (
 )
 
 const (
-	// AgentDepth is that of each work queue of a share of QP 1, and AgentMemory what it takes at most.
-	AgentDepth  = 256
+	// AgentDepth is that of each work queue of a share of QP 1.
+	AgentDepth = 256
+	// AgentMemory is what one takes at most.
 	AgentMemory = AgentDepth * ud.BufferSize
 )
 

@@ -114,7 +114,8 @@ func (q *sendQueue) pump(now time.Time) {
 		return
 	}
 	wanted := q.len() > 0
-	for q.len() > 0 && q.draining == 0 && q.dispatch(now, q.front()) {
+	for moved := true; moved && q.len() > 0 && q.draining == 0; {
+		moved = q.dispatch(now, q.front())
 	}
 	l := q.peer.link
 	if q.len() > 0 && !q.backlogged {
