@@ -4,6 +4,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ipoibd/ipoibd/datapath/internal/worker"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -16,7 +17,7 @@ func (r *rig) burst(t *testing.T, from, to *node) {
 	r.run(20 * ms)
 	to.frozen = false
 	r.run(20 * ms)
-	if s := to.ifc.Status().SRQ; s.Posted <= srq.DefaultSize {
+	if s := to.status().SRQ; s.Posted <= srq.DefaultSize {
 		t.Fatalf("the burst has not raised the floor: %+v", s)
 	}
 	to.take()
@@ -42,7 +43,7 @@ func TestLimitedMemberGivesBuffersBack(t *testing.T) {
 				r.run(time.Second)
 			}
 			r.both(t, full, limited, 50*ms)
-			rest := limited.ifc.Status().SRQ.MemoryBytes
+			rest := limited.status().SRQ.MemoryBytes
 			for range 2 {
 				r.burst(t, full, limited)
 				before := full.connection(limited)
@@ -51,7 +52,7 @@ func TestLimitedMemberGivesBuffersBack(t *testing.T) {
 					r.run(time.Second)
 				}
 				expect(t, limited, series(0, 15))
-				if s := limited.ifc.Status(); s.SRQ.Posted != srq.DefaultSize || s.SRQ.MemoryBytes > rest || s.SRQError != "" {
+				if s := limited.status(); s.SRQ.Posted != srq.DefaultSize || s.SRQ.MemoryBytes > rest || s.SRQError != "" {
 					t.Errorf("got %+v, and the error %q", s.SRQ, s.SRQError)
 				}
 				if kept := full.connection(limited) == before; kept != c.keepsConnected {
@@ -59,5 +60,34 @@ func TestLimitedMemberGivesBuffersBack(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+func TestAnInterfaceEndsWhileItsSRQIsReplaced(t *testing.T) {
+	for turns := range 12 {
+		r := newSubnetRig(1)
+		full, limited := r.add(), r.add(slowSetup)
+		limited.plug.set(func(s *verbs.PortState) { s.PKeys = []verbs.PKey{0x7fff} })
+		r.run(time.Second)
+		r.meet(full, limited)
+		r.until(t, full, limited)
+		r.burst(t, full, limited)
+		qp := limited.connections(full, false)[0]
+		for began := r.now; !qp.closed; limited.turn() {
+			if r.now.Sub(began) > time.Minute {
+				t.Fatal("the SRQ is not replaced")
+			}
+			r.now = r.now.Add(10 * ms)
+		}
+		for range turns {
+			limited.turn()
+		}
+		limited.ifc.end(nil)
+		r.run(10 * time.Second)
+		const sendPool = 4 << 20
+		if c := limited.card; !hasEnded(limited.ifc) || len(c.rcs) > 0 || c.bytes.Load() > sendPool+2*worker.AgentMemory {
+			t.Errorf("%d turns into it, ended is %t, with %d QPs and %d bytes", turns, hasEnded(limited.ifc), len(c.rcs), c.bytes.Load())
+		}
+		r.close()
 	}
 }

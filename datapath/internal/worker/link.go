@@ -66,7 +66,7 @@ func (l *Link) punt(e Event, packet []byte) {
 
 func (l *Link) turn(now time.Time, readable bool) {
 	// The host often answers a frame while it is being written, so look without being told.
-	if l.reading() && (readable || l.host.written) {
+	if l.reading() && !l.worker.behind && (readable || l.host.written) {
 		l.host.written = false
 		l.readFrames(now)
 	}
@@ -131,14 +131,14 @@ type LinkStats struct {
 	Drops    drop.Counts
 	SRQ      srq.Stats
 	SRQError error
-	// Connections counts the RC QPs, Peers the peers, and Queued the packets that wait for each that has any.
-	Connections, Peers int
-	Queued             map[packet.MAC]int
+	// Connections counts the RC QPs, and Queued the packets that wait for each that has any.
+	Connections int
+	Queued      map[packet.MAC]int
 }
 
 // Stats belongs on the worker.
 func (l *Link) Stats() LinkStats {
-	s := LinkStats{RC: l.rc, Drops: l.account.Drops, Peers: len(l.peers.byMAC), Queued: map[packet.MAC]int{}}
+	s := LinkStats{RC: l.rc, Drops: l.account.Drops, Queued: map[packet.MAC]int{}}
 	if l.srq != nil {
 		s.SRQ, s.SRQError, s.Connections = l.srq.Stats(), l.srq.Err(), len(l.srq.users)
 	}
