@@ -76,7 +76,7 @@ func (i *Interface) addWorkers(s *Status, own, port *drop.Counts) error {
 		}
 		parts = append(parts, ours.SRQ)
 		ours.RC.Add(ours.UD)
-		s.Workers = append(s.Workers, WorkerStatus{BusySeconds: all.Busy.Seconds(), Traffic: ours.RC, Connections: ours.Connections})
+		s.Workers = append(s.Workers, WorkerStatus{BusySeconds: all.Busy.Seconds(), Traffic: ours.RC, Connections: ours.Connections, HandedOver: ours.HandedOver})
 	}
 	if s.Mode != Datagram {
 		s.SRQ = srq.Sum(parts)

@@ -74,6 +74,8 @@ type WorkerStatus struct {
 	BusySeconds float64 `json:"busy_seconds"`
 	Traffic
 	Connections int `json:"connections"`
+	// HandedOver counts the packets that it has copied to another worker.
+	HandedOver uint64 `json:"handed_over"`
 }
 
 // Retries are an interface's own timers, as their codes, and counts.

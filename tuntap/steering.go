@@ -55,15 +55,19 @@ func (d *Device) setSteering(program int, pins *ebpf.Map) error {
 }
 
 // loadSteering loads a program that returns a frame's queue, of n. It must agree with [packet.IP.FlowHash].
+//
+// It sees TCP before the kernel has segmented it. Past 64 KiB, such a packet has 0 for its IP
+// length and, over IPv6, may have a jumbo payload option that its segments will not.
 func loadSteering(n int) (*ebpf.Program, *ebpf.Map, error) {
 	pins, err := ebpf.NewMap(&ebpf.MapSpec{Name: "ipoibd_pins", Type: ebpf.Hash, KeySize: 6, ValueSize: 1, MaxEntries: maxPins, Flags: unix.BPF_F_NO_PREALLOC})
 	if err != nil {
 		return nil, nil, err
 	}
 	// LoadAbs and LoadInd read skb's big-endian bytes into R0. Past its end, they end the program with 0.
-	const skb, sum, headerLen, payloadLen = asm.R6, asm.R7, asm.R8, asm.R9
+	const skb, sum, headerLen = asm.R6, asm.R7, asm.R8
 	const ip, vlanPresent, key = packet.EthernetLen, 20, -8 // offsets in the frame, struct __sk_buff and the stack
-	multiplier := packet.FlowMultiplier                     // as a constant it would overflow an int64
+	const jumboLen = 8
+	multiplier := packet.FlowMultiplier // as a constant it would overflow an int64
 	sumWords := func(from, to int32) (code asm.Instructions) {
 		for ; from < to; from += 4 {
 			code = append(code, asm.LoadAbs(from, asm.Word), asm.Add.Reg(sum, asm.R0))
@@ -83,17 +87,16 @@ func loadSteering(n int) (*ebpf.Program, *ebpf.Map, error) {
 	}, sumWords(ip+12, ip+20), asm.Instructions{
 		asm.LoadAbs(ip+6, asm.Half), asm.JSet.Imm(asm.R0, 0x3fff, "hash"), // a fragment
 		asm.LoadAbs(ip, asm.Byte), asm.And.Imm(asm.R0, 0xf), asm.Mul.Imm(asm.R0, 4), asm.Mov.Reg(headerLen, asm.R0),
-		asm.LoadAbs(ip+2, asm.Half), asm.Mov.Reg(payloadLen, asm.R0), asm.Sub.Reg(payloadLen, headerLen),
 		asm.LoadAbs(ip+9, asm.Byte), asm.Ja.Label("protocol"),
 
 		asm.Mov.Imm(headerLen, packet.IPv6HeaderLen).WithSymbol("IPv6"),
 	}, sumWords(ip+8, ip+40), asm.Instructions{
-		asm.LoadAbs(ip+4, asm.Half), asm.Mov.Reg(payloadLen, asm.R0),
-		asm.LoadAbs(ip+6, asm.Byte),
+		asm.LoadAbs(ip+4, asm.Word), asm.JGT.Imm(asm.R0, 0xff, "next header"), // no length, and hop-by-hop options
+		asm.Add.Imm(headerLen, jumboLen), asm.LoadAbs(ip+packet.IPv6HeaderLen, asm.Byte), asm.Ja.Label("protocol"),
+		asm.LoadAbs(ip+6, asm.Byte).WithSymbol("next header"),
 
 		asm.JEq.Imm(asm.R0, int32(packet.TCP), "ports").WithSymbol("protocol"), asm.JNE.Imm(asm.R0, int32(packet.UDP), "hash"),
-		asm.JSLT.Imm(payloadLen, 4, "hash").WithSymbol("ports"),
-		asm.LoadInd(asm.R0, headerLen, ip, asm.Half), asm.Add.Reg(sum, asm.R0),
+		asm.LoadInd(asm.R0, headerLen, ip, asm.Half).WithSymbol("ports"), asm.Add.Reg(sum, asm.R0),
 		asm.LoadInd(asm.R0, headerLen, ip+2, asm.Half), asm.Add.Reg(sum, asm.R0),
 
 		asm.LoadImm(asm.R0, int64(multiplier), asm.DWord).WithSymbol("hash"),

@@ -23,7 +23,7 @@ import (
 
 var pinnedMAC = packet.MAC{2, 0, 0, 0, 1, 2}
 
-// wantQueue returns the queue of a frame, or false for malformed IP, which any queue may get.
+// wantQueue returns the queue of a frame, or false for IP that is malformed or too short for ports, which any queue may get.
 func wantQueue(frame []byte, n int, pins ...packet.MAC) (int, bool) {
 	if len(frame) < packet.EthernetLen {
 		return 0, true
@@ -34,7 +34,8 @@ func wantQueue(frame []byte, n int, pins ...packet.MAC) (int, bool) {
 		return 0, true
 	}
 	p, err := packet.ParseIP(e.Type, frame[packet.EthernetLen:])
-	if err != nil {
+	const portsLen = 4
+	if err != nil || p.Is4() && len(p) < int(p[0]&0xf)*4+portsLen || !p.Is4() && len(p) < packet.IPv6HeaderLen+portsLen {
 		return 0, false
 	}
 	return int(p.FlowHash() % uint32(n)), true
@@ -337,4 +338,33 @@ func FuzzSteering(f *testing.F) {
 			t.Errorf("got %#x, want %#x", got, want)
 		}
 	})
+}
+
+// TCP joins segments into packets of over 64 KiB, and the kernel steers those before it cuts them up again.
+func TestSteeringOfPacketsPast64KiB(t *testing.T) {
+	need.Root(t)
+	const queues = 16
+	program, pins, err := loadSteering(queues)
+	must(t, err)
+	defer func() { _, _ = program.Close(), pins.Close() }()
+	for port := range uint16(64) {
+		ports := binary.BigEndian.AppendUint32(nil, uint32(port)<<16|5201)
+		v4 := slices.Concat([]byte{0x45, 0, 0, 0, 0, 0, 0x40, 0, 64, 6, 0, 0}, host4.AsSlice(), host4.Next().AsSlice(), ports)
+		v6 := slices.Concat([]byte{0x60, 0, 0, 0, 0, 0, 6, 64}, host6.AsSlice(), host6.Next().AsSlice(), ports)
+		jumbo := slices.Concat(v6[:6], []byte{0}, v6[7:40], []byte{6, 0, 0xc2, 4, 0, 2, 0, 0}, ports)
+		for _, ip := range [][]byte{v4, v6, jumbo} {
+			e, src := packet.Ethernet{Dst: peerMAC, Type: packet.IPv6}, host6
+			if ip[0] == 0x45 {
+				e.Type, src = packet.IPv4, host4
+			}
+			var header [packet.EthernetLen]byte
+			e.Encode(&header)
+			// A test run takes off one Ethernet header.
+			got, _, err := program.Test(slices.Concat(header[:], header[:], ip, make([]byte, 64)))
+			must(t, err)
+			if want := packet.FlowHash(netip.AddrPortFrom(src, port), netip.AddrPortFrom(src.Next(), 5201)) % queues; got != want {
+				t.Fatalf("queue %d, want %d: %x", got, want, ip)
+			}
+		}
+	}
 }

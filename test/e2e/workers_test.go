@@ -62,6 +62,25 @@ func TestEveryPairingOfWorkers(t *testing.T) {
 	}
 }
 
+func TestBulkFlowsNeedNoHandingOver(t *testing.T) {
+	t.Parallel()
+	a, b := jumbo.pair(t, "--queues 4", "--queues 4")
+	f := startFlows(a, b, 8)
+	defer f.close()
+	handedOver := func() (sum uint64) {
+		f.resume()
+		f.pause()
+		for _, w := range append(a.status().Workers, b.status().Workers...) {
+			sum += w.HandedOver
+		}
+		return sum
+	}
+	// Packets go by way of the first worker, as datagrams, while a connection is being made.
+	if first, second := handedOver(), handedOver(); second > first && a.status().Counters.Reconnects+b.status().Counters.Reconnects == 0 {
+		t.Errorf("%d packets were handed over", second-first)
+	}
+}
+
 func TestWorkersUseTheirOwnSourcePorts(t *testing.T) {
 	t.Parallel()
 	a, b := jumbo.pair(t, "--queues 4", "--queues 4")

@@ -68,6 +68,7 @@ func (w *Worker) handOff(h handoff, wire []byte, drops *drop.Counts) {
 
 // handOff copies a packet to the link of another worker.
 func (l *Link) handOff(to int, h handoff, wire []byte) {
+	l.handedOver++
 	h.link = l.team[to]
 	l.worker.handOff(h, wire, &l.account.Drops)
 }

@@ -39,13 +39,14 @@ type Link struct {
 	handle Handler
 	failed func(error) // is called on the control loop
 
-	settings  Settings
-	account   *tx.Account
-	host      host
-	peers     peers
-	srq       *receiveQueue // nil in datagram mode
-	datagrams *datagrams    // nil but on the first worker
-	rc        tx.Traffic
+	settings   Settings
+	account    *tx.Account
+	host       host
+	peers      peers
+	srq        *receiveQueue // nil in datagram mode
+	datagrams  *datagrams    // nil but on the first worker
+	rc         tx.Traffic
+	handedOver uint64
 
 	paused  bool // while steering changes, its frames wait in the TAP
 	stopped bool // they do so for good
@@ -127,10 +128,11 @@ func (l *Link) close(done func()) {
 
 // LinkStats is what a worker knows of an interface.
 type LinkStats struct {
-	RC, UD   tx.Traffic
-	Drops    drop.Counts
-	SRQ      srq.Stats
-	SRQError error
+	RC, UD     tx.Traffic
+	HandedOver uint64
+	Drops      drop.Counts
+	SRQ        srq.Stats
+	SRQError   error
 	// Connections counts the RC QPs, and Queued the packets that wait for each that has any.
 	Connections int
 	Queued      map[packet.MAC]int
@@ -138,7 +140,7 @@ type LinkStats struct {
 
 // Stats belongs on the worker.
 func (l *Link) Stats() LinkStats {
-	s := LinkStats{RC: l.rc, Drops: l.account.Drops, Queued: map[packet.MAC]int{}}
+	s := LinkStats{RC: l.rc, HandedOver: l.handedOver, Drops: l.account.Drops, Queued: map[packet.MAC]int{}}
 	if l.srq != nil {
 		s.SRQ, s.SRQError, s.Connections = l.srq.Stats(), l.srq.Err(), len(l.srq.users)
 	}

@@ -27,7 +27,7 @@ func SendSlots(index int) int {
 	if index == 0 {
 		return 2048
 	}
-	return 512
+	return 1024
 }
 
 // Config describes a [Worker].
