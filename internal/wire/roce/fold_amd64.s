@@ -23,6 +23,10 @@ TEXT ·fold(SB), NOSPLIT, $0-48
 by128:
 	CMPQ CX, $128
 	JB   narrow
+
+	// The next packet of a message is a page further on, and the CPU's own prefetcher stops at a page's end.
+	PREFETCHT0 4096(SI)
+	PREFETCHT0 4160(SI)
 	FOLD(Y8, (SI), Y0, Y4)
 	FOLD(Y8, 32(SI), Y1, Y5)
 	FOLD(Y8, 64(SI), Y2, Y6)
