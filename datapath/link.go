@@ -123,6 +123,9 @@ func (l *link) handle(now time.Time, e *worker.Event, packet []byte) {
 		l.resolver.Wanted(now, eth.Dst, int(e.Worker))
 	case worker.Sent:
 		l.resolver.Sent(now, e)
+		if e.Foreign && !eth.Dst.IsMulticast() && !l.guests.Has(e.Src) {
+			l.team.NoteSource(*e)
+		}
 	case worker.Delivered:
 		l.resolver.Delivered(now, e, packet)
 	case worker.Heard:
@@ -152,10 +155,13 @@ func (l *link) handle(now time.Time, e *worker.Event, packet []byte) {
 
 func (l *link) tick(now time.Time) {
 	l.peers.Tick(now)
+	l.team.Tick(now)
 	l.resolver.Tick(now, l.state.Up && l.state.Carrier && l.member.Reason() == "")
 }
 
-func (l *link) deadline() time.Time { return timer.Earliest(l.peers.Deadline(), l.resolver.Deadline()) }
+func (l *link) deadline() time.Time {
+	return timer.Earliest(l.peers.Deadline(), l.resolver.Deadline(), l.team.Deadline())
+}
 
 // stop tells the peers and the subnet, and has the workers read no more frames.
 func (l *link) stop(now time.Time) {

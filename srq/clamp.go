@@ -2,11 +2,11 @@ package srq
 
 import "encoding/binary"
 
-// leastSegments is the window that no flow is held below. The host believes that
+// minSegments is the window that no flow is held below. The host believes that
 // it has advertised more than the sender saw, so it sends no window update; but
 // it acknowledges every second full segment at once (RFC 5681, 4.2), and each
 // ACK then makes room for two more.
-const leastSegments = 2
+const minSegments = 2
 
 // budget is the buffers that the Clamp policy has to promise.
 type budget struct {
@@ -68,7 +68,7 @@ func (l *ledger) clamp(f *flow, s *segment, b budget, advanced bool) {
 	}
 
 	// What is owed is rounded up to the scale, and what is granted down.
-	owed := max(int64(int32(f.promised-s.ack)), leastSegments*int64(max(f.mss, f.largest, minMSS)))
+	owed := max(int64(int32(f.promised-s.ack)), minSegments*int64(max(f.mss, f.largest, minMSS)))
 	window := (owed + 1<<scale - 1) >> scale
 	if !duplicate {
 		window = max(window, l.room(f, b)*int64(f.segmentSize())>>scale)

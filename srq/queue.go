@@ -186,12 +186,12 @@ func (q *Queue) SRQ() verbs.SRQ { return q.srq }
 //
 // Under [Clamp] it may rewrite the packet, whose TCP checksum must be complete.
 func (q *Queue) Outbound(now time.Time, peer Peer, packet []byte) (ready bool, flight int) {
-	return q.OutboundUnfinished(now, peer, packet, 0)
+	return q.OutboundOffloaded(now, peer, packet, 0)
 }
 
-// OutboundUnfinished is Outbound for a packet whose TCP checksum is still to be
+// OutboundOffloaded is Outbound for a packet whose TCP checksum is still to be
 // made, and which will arrive as the given number of segments.
-func (q *Queue) OutboundUnfinished(now time.Time, peer Peer, packet []byte, segments int) (ready bool, flight int) {
+func (q *Queue) OutboundOffloaded(now time.Time, peer Peer, packet []byte, segments int) (ready bool, flight int) {
 	s := segment{unfinished: int32(segments)}
 	if !s.parse(packet) {
 		return true, 0

@@ -35,6 +35,9 @@ type Socket struct {
 // ApplyCensus returns the sockets that the ledger does not have then, for the other parts.
 func (q *Queue) ApplyCensus(now, began time.Time, sockets []Socket, owner func(Socket) (Peer, bool)) (others []Socket) {
 	q.censusTook = now.Sub(began)
+	if began.After(q.censusAsked) { // as when another part has asked
+		q.censusAsked = began
+	}
 	// What closed since an older census began may have been forgotten already.
 	if q.censusTook < lifetime[closed] {
 		q.ledger.applyCensus(now, began, sockets, owner)

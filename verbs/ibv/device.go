@@ -44,8 +44,6 @@ const (
 	// It cannot overflow: each slot of a receive queue and each QP's marker has an
 	// entry set aside, and all send queues draw on one share of the entries.
 	maxCompletions = 1<<18 - 1
-	// furtherCompletions is that of a further queue, which has no datagrams and at most half of the SRQs' buffers.
-	furtherCompletions = 1<<16 - 1
 	// sendShare is the part of the completion queue that is for sends: a quarter.
 	sendShare = 4
 	// batch is the most work requests or completions that one call carries.

@@ -23,6 +23,8 @@ import (
 
 const (
 	unlimited = -1
+	// atOnce is how many peers dial together.
+	atOnce = 25
 	// The QPNs of every peer.
 	peerUD, peerOut, peerIn verbs.QPN = 0x11, 0x12, 0x13
 )
@@ -65,7 +67,11 @@ func newHub(t *testing.T, card *double) *hub {
 	})
 	link := tuntap.Link{MAC: h.ifc.Address().MAC(), MTU: datapath.MaxMTU, Carrier: true}
 	check(t, h.ifc.Serve(datapath.Attachment{TAP: h, Queues: []datapath.Queue{h}, Link: link}))
-	h.port.Ping() // the peers do not repeat a request that finds no buffer
+	for posted := 0; posted < atOnce; h.port.Ping() { // the peers do not repeat a request that finds no buffer
+		card.mu.Lock()
+		posted = len(card.datagrams.recvs)
+		card.mu.Unlock()
+	}
 	return h
 }
 
@@ -134,7 +140,7 @@ func (*hub) Write(*tuntap.Header, []byte) error              { return nil }
 func (*hub) Neighbors(packet.MAC) ([]tuntap.Neighbor, error) { return nil, nil }
 
 func TestTenThousandPeers(t *testing.T) {
-	const peers, atOnce = 10_000, 25
+	const peers = 10_000
 	for name, m := range map[string]model{"mlx5": mlx5, "mlx4": mlx4} {
 		t.Run(name, func(t *testing.T) {
 			h := newHub(t, newDouble(t, m, unlimited))

@@ -42,8 +42,7 @@ func CheckMemory(ports ...int) error {
 // completions to make room for, up to limit. Under a tight limit, rings get half of that room.
 func (d *device) setMemoryAside(memory, limit int) (completions int, _ error) {
 	if d.index > 0 { // it must leave that half to the rings
-		completions = min(limit, furtherCompletions)
-		return completions, checkMemlock(completions*entryBytes + QueueMemory/2)
+		return limit, checkMemlock(limit*entryBytes + QueueMemory/2)
 	}
 	if memory > 0 {
 		if err := checkMemlock(memory + QueueMemory); err != nil {

@@ -54,8 +54,8 @@ func TestQueuesTakeVectorsInTurnAndShareQPs(t *testing.T) {
 
 func TestQueuesLeaveTheBuffersTheirMemory(t *testing.T) {
 	const memory = 4 << 20
-	queues, err := openQueues(t, newDouble(t, mlx5, memory+40<<20), memory, verbs.MaxQueues)
-	if len(queues) != 5 || !strings.Contains(err.Error(), "ulimit -l") { // 16 MiB, four times 4, and 8 for rings
+	queues, err := openQueues(t, newDouble(t, mlx5, memory+56<<20), memory, verbs.MaxQueues)
+	if len(queues) != 3 || !strings.Contains(err.Error(), "ulimit -l") { // 16 MiB each, and 8 for rings
 		t.Fatalf("%d queues opened, and then: %v", len(queues), err)
 	}
 	last := queues[len(queues)-1]

@@ -92,9 +92,9 @@ func (f *Forwarder) slot(ip netip.Addr) *route {
 	return &f.routes[Digest(ip, packet.MAC{})%uint64(len(f.routes))]
 }
 
-// NoteSource takes a unicast packet from a TAP that is shared.
-func (f *Forwarder) NoteSource(now time.Time, ip packet.IP, mac packet.MAC) {
-	seen := route{ip.Src(), mac, now}
+// NoteSource takes the source of a unicast packet from a TAP that is shared, and whether that was [Forwarded].
+func (f *Forwarder) NoteSource(now time.Time, src netip.Addr, mac packet.MAC, forwarded bool) {
+	seen := route{src, mac, now}
 	if f.Find(seen.ip).Here || seen.ip.IsUnspecified() {
 		return
 	}
@@ -102,13 +102,13 @@ func (f *Forwarder) NoteSource(now time.Time, ip packet.IP, mac packet.MAC) {
 		f.routes = new([1024]route)
 	}
 	*f.slot(seen.ip) = seen
-	if forwarded(ip) && (mac == f.router.mac || now.Sub(f.router.at) >= routeLife) {
+	if forwarded && (mac == f.router.mac || now.Sub(f.router.at) >= routeLife) {
 		f.router = seen
 	}
 }
 
-// forwarded reports whether a packet's hop limit is none of those that stacks start with.
-func forwarded(ip packet.IP) bool {
+// Forwarded reports whether a packet's hop limit is none of those that stacks start with.
+func Forwarded(ip packet.IP) bool {
 	hops := ip[7]
 	if ip.Is4() {
 		hops = ip[8]

@@ -44,10 +44,13 @@ type Manager struct {
 	conns    map[*cm.Conn]*conn
 }
 
+// maxConns bounds the connections in each direction. It has room for eight classes of every peer.
+const maxConns = 8 * neigh.MaxPeers
+
 // NewManager returns a manager that has no interface yet. The first worker must not run yet.
 func NewManager(c Config) (*Manager, error) {
 	m := &Manager{config: c, port: c.Device.Port(), conns: map[*cm.Conn]*conn{}}
-	m.cm = cm.New(cm.Config{Port: m.port, Rand: c.Rand, MaxConns: min(neigh.MaxPeers, m.port.MaxQPs/2), Confirmed: c.Limits.Confirmed})
+	m.cm = cm.New(cm.Config{Port: m.port, Rand: c.Rand, MaxConns: min(maxConns, m.port.MaxQPs/2), Confirmed: c.Limits.Confirmed})
 	if !c.QP1 {
 		return m, nil
 	}

@@ -118,10 +118,10 @@ func (q *QP) Send(now time.Time, m tx.Message, to Destination) {
 }
 
 // SendMAD sends a copy of wire. One that is final ends a connection. Those can come in
-// thousands and are not repeated, so they wait until there is room.
+// thousands and are not repeated, so they wait until there is room. Others wait only for a buffer.
 func (q *QP) SendMAD(now time.Time, wire []byte, to Destination, isFinal bool) {
 	switch {
-	case !isFinal:
+	case !isFinal && q.Account.Available(now):
 		if m, ok := q.Account.Copy(now, wire); ok {
 			q.Send(now, m, to)
 		}

@@ -33,7 +33,7 @@ const (
 	Report
 	// Unsupported is the Header of a frame that IPoIB cannot carry, or that another interface's agent sent.
 	Unsupported
-	// Sent is the Header, Src and Dst of an IP packet from the TAP. ToPeer says that it is for one.
+	// Sent is the Header, Src and Dst of an IP packet from the TAP. ToPeer says that it is for one, and Forwarded that a router has passed it on.
 	Sent
 	// Heard says that a packet, or an ACK, has come from the peer Header.Src.
 	Heard
@@ -51,10 +51,10 @@ const (
 
 // Event is news for the control loop.
 type Event struct {
-	Kind   Kind
-	Worker uint8
-	Class  uint8
-	ToPeer bool
+	Kind              Kind
+	Worker            uint8
+	Class             uint8
+	ToPeer, Forwarded bool
 	// Foreign says of a frame from the TAP that another station than the host has sent it.
 	Foreign  bool
 	Header   tuntap.Header

@@ -1,33 +1,51 @@
 package worker
 
 import (
+	"cmp"
+	"time"
+
+	"github.com/ipoibd/ipoibd/datapath/internal/loop"
+	"github.com/ipoibd/ipoibd/internal/sys/poll"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
-// maxFlushTurns covers a TAP's default queue of 1000 frames.
-const maxFlushTurns = 128
+const (
+	// maxFlushTurns covers a TAP's default queue of 1000 frames.
+	maxFlushTurns = 128
+	// After a change, the next waits pinRest times as long as that took, up to a second, so that peers which come in a stream cannot keep a worker paused.
+	pinRest = 16
+)
 
 // pins keeps the TAP's steering in line with the peers that are pinned. Their frames are handed over until then, so this
 // only saves a copy. But frames that come by the new way must not overtake those in the old one. So the workers
 // on the new way stop reading, steering changes, the others empty their queues, and the former go on.
 type pins struct {
-	steer   func(packet.MAC, bool) error
-	wanted  map[packet.MAC]bool // the changes that wait
-	running bool
-	closed  func() // set once the TAP is to be left alone
+	steer            func(packet.MAC, bool) error
+	wanted           map[packet.MAC]bool // the changes that wait
+	running          bool
+	began, restUntil time.Time
+	closed           func() // set once the TAP is to be left alone
 }
 
 // Pin says whether a peer's frames are to be steered to the first worker.
 func (t *Team) Pin(mac packet.MAC, pinned bool) {
 	if len(t.links) > 1 && t.pins.closed == nil {
 		t.pins.wanted[mac] = pinned
-		t.changeSteering()
 	}
 }
 
-func (t *Team) changeSteering() {
+// Deadline returns when Tick is due, or the zero time.
+func (t *Team) Deadline() time.Time {
+	if ps := &t.pins; !ps.running && ps.closed == nil && len(ps.wanted) > 0 {
+		return cmp.Or(ps.restUntil, poll.Now)
+	}
+	return time.Time{}
+}
+
+// Tick starts a change of steering, if one is due.
+func (t *Team) Tick(now time.Time) {
 	ps := &t.pins
-	if ps.running || len(ps.wanted) == 0 {
+	if !loop.Due(t.Deadline(), now) {
 		return
 	}
 	// All changes of one round go the same way, which is that of any that waits.
@@ -43,7 +61,7 @@ func (t *Team) changeSteering() {
 	if !pinning {
 		to, from = from, to
 	}
-	ps.running = true
+	ps.running, ps.began = true, now
 	steer := func() {
 		for _, mac := range macs {
 			_ = ps.steer(mac, pinning) // if that fails, frames go on being handed over
@@ -86,11 +104,10 @@ func (t *Team) resume() {
 		l.worker.takeHandoffs(l.worker.Now())
 		l.paused = false
 	})
-	t.pins.running = false
-	if t.pins.closed != nil {
-		t.pins.closed()
-	} else {
-		t.changeSteering()
+	ps, now := &t.pins, t.control.Now()
+	ps.running, ps.restUntil = false, now.Add(min(pinRest*now.Sub(ps.began), time.Second))
+	if ps.closed != nil {
+		ps.closed()
 	}
 }
 

@@ -51,7 +51,7 @@ func CountWrite(drops *drop.Counts, err error) {
 // noteSource takes a packet from a TAP that is shared, and reports whether a sample of it is due.
 func (h *host) noteSource(now time.Time, eth packet.Ethernet, ip packet.IP) bool {
 	if !eth.Dst.IsMulticast() {
-		h.NoteSource(now, ip, eth.Src)
+		h.NoteSource(now, ip.Src(), eth.Src, bridge.Forwarded(ip))
 	}
 	return h.samples.due(now, bridge.Digest(ip.Src(), eth.Dst))
 }

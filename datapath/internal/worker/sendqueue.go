@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	// A queue holds at most maxQueued packets, waiting or in flight, and never more
+	// A peer's queues on one worker hold at most maxQueued packets, waiting or in flight, and never more
 	// than the pool has left, so slow peers cannot take it all between them. The
 	// newest is dropped.
 	maxQueued = 768
@@ -64,9 +64,12 @@ func (q *sendQueue) state() (Class, int) {
 // send takes a packet from the host.
 func (q *sendQueue) send(now time.Time, m tx.Message) {
 	p, l := q.peer, q.peer.link
-	held, limit := q.len(), min(maxQueued, l.account.Room())
-	if q.conn != nil {
-		held += q.conn.sending.Len()
+	held, limit := 0, min(maxQueued, l.account.Room())
+	for _, class := range p.queues {
+		held += class.len()
+		if class.conn != nil {
+			held += class.conn.sending.Len()
+		}
 	}
 	if !p.Resolved() && p.Classes != nil {
 		limit = min(limit, maxUnresolved)
@@ -83,7 +86,7 @@ func (q *sendQueue) send(now time.Time, m tx.Message) {
 		if q.conn != nil && q.conn.terms.Offload {
 			segments = min(segments, 1)
 		}
-		ready, flight := l.srq.OutboundUnfinished(now, p.id, m.IP(), segments)
+		ready, flight := l.srq.OutboundOffloaded(now, p.id, m.IP(), segments)
 		m.Gated, m.Flight = !ready, flight
 	}
 	q.push(now, m)

@@ -150,6 +150,15 @@ func (t *Team) SetGuest(ip netip.Addr, e bridge.Entry) {
 	t.orderAll(func(l *Link) { l.host.Set(ip, e) })
 }
 
+// NoteSource passes one worker's [Sent] sample on to the others, which may get the packets that answer it.
+func (t *Team) NoteSource(e Event) {
+	for _, l := range t.links {
+		if l.index != int(e.Worker) {
+			l.order(func(now time.Time) { l.host.NoteSource(now, e.Src, e.Header.Src, e.Forwarded) })
+		}
+	}
+}
+
 // SetPeer gives one worker a snapshot.
 func (t *Team) SetPeer(worker int, p *Peer) {
 	l := t.links[worker]

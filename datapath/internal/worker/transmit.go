@@ -94,7 +94,7 @@ func (l *Link) transmit(now time.Time, h *tuntap.Header, m tx.Message) {
 		due = l.host.noteSource(now, h.Ethernet, ip) || due
 	}
 	if due {
-		l.report(Event{Kind: Sent, Header: *h, Src: ip.Src(), Dst: ip.Dst(), ToPeer: p != nil, Foreign: l.host.Shared}, nil)
+		l.report(Event{Kind: Sent, Header: *h, Src: ip.Src(), Dst: ip.Dst(), ToPeer: p != nil, Foreign: l.host.Shared, Forwarded: bridge.Forwarded(ip)}, nil)
 	}
 	if p != nil {
 		home = p.home(m.Hash)

@@ -46,7 +46,7 @@ func (g *Group) fitWorkers(wants []*want) {
 	}
 }
 
-// checkWorkers counts each further worker's queue as a port with no buffers of its own.
+// checkWorkers counts each further worker's queue as a port with no buffers of its own, and one more for the rings of their QPs.
 func checkWorkers(wants []*want) error {
 	var pinned []int
 	for place, all := range byPort(wants) {
@@ -54,6 +54,9 @@ func checkWorkers(wants []*want) error {
 			queues := make([]int, datapath.MaxWorkers(all...))
 			queues[0] = int(datapath.MaxMemory(all...))
 			pinned = append(pinned, queues...)
+			if len(queues) > 1 {
+				pinned = append(pinned, 0)
+			}
 		}
 	}
 	if len(pinned) == 0 {
