@@ -85,7 +85,7 @@ type visitor struct {
 }
 
 // add makes a visitor, which asks the hub for a connection.
-func (c *crowd) add() *visitor {
+func (c *crowd) add() {
 	n := len(c.visitors) + 1
 	addr := netip.AddrFrom4([4]byte{198, 18, byte(n >> 8), byte(n)})
 	v := &visitor{crowd: c, engine: must(soft.New(c.Attach(addr, 9000), nil, uint64(n))), qps: map[*cm.Conn]verbs.RC{}}
@@ -106,7 +106,6 @@ func (c *crowd) add() *visitor {
 		AckTimeout: 12, Retry: 6, RNRRetry: 6, ResponseTimeout: 20,
 	}))] = qp
 	v.turn()
-	return v
 }
 
 // admit adds visitors, a few at a time.

@@ -19,7 +19,7 @@ func TestWorkersBetweenDaemons(t *testing.T) {
 	await(t, func() error {
 		a.SendFile(t, b.Machine, b.ip4, 200e3)
 		b.SendFile(t, a.Machine, a.ip6, 200e3)
-		workers := append(a.status().Workers, b.status().Workers...)
+		workers := slices.Concat(a.status().Workers, b.status().Workers)
 		if len(workers) != 6 || slices.ContainsFunc(workers, func(w datapath.WorkerStatus) bool { return w.Sent.Bytes+w.Received.Bytes < 200e3 }) {
 			return fmt.Errorf("a worker has been left out: %+v", workers)
 		}
