@@ -20,7 +20,8 @@ import (
 )
 
 // A card gives a restarted daemon a new QPN, and so a new MAC. The hosts trust
-// their neighbour entries for an hour here, so only a daemon's asking can mend them.
+// their neighbour entries for an hour here, and the daemon has lost its record
+// of them, so only its peer's asking can mend them.
 func TestRestart(t *testing.T) {
 	t.Run("in-band", func(t *testing.T) {
 		guest := rig.Guest(t)
@@ -55,6 +56,7 @@ func restart(t *testing.T, card, peer *node, size int) {
 	ping.Await(t, rig.Patience, "bytes from")
 	killed := time.Now()
 	_ = card.process.Stop(rig.Kill)
+	card.Run(t, "rm -rf /run/ipoibd")
 	card.start("")
 	ready, before := time.Now(), strings.Count(ping.Output(), "bytes from")
 	lab.Eventually(t, rig.Patience, func() error {
