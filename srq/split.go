@@ -7,15 +7,21 @@ import (
 	"time"
 )
 
-// Each worker of an interface has a Queue of its own, with the flows that hash to it. Sizes and limits are those of all together.
-
-// minPartFloor is the least floor that a part gets by default. Traffic without a window may all come to one.
-const minPartFloor = DefaultSize / 2
+// Each worker of an interface has a Queue of its own, with the flows that hash to it. The memory limit is that of all together.
 
 func (c *Config) limit() int { return int(cmp.Or(c.MemoryLimit, DefaultMemoryLimit) / SlotSize) }
 
 // MaxParts returns how many parts can each have a buffer.
 func (c *Config) MaxParts() int { return min(cmp.Or(c.Size, DefaultSize), c.limit()) }
+
+// FullParts returns how many parts can each have the whole floor, as they need to since traffic without a window
+// may all come to one. The floors take at most half of the memory. [Fixed] and [Clamp] divide theirs for good.
+func (c *Config) FullParts() int {
+	if c.Policy == Fixed || c.Policy == Clamp {
+		return 1
+	}
+	return max(c.limit()/2/cmp.Or(c.Size, DefaultSize), 1)
+}
 
 // Split returns the configs of n parts. Under a policy that follows the windows, each has half of
 // its share of the memory for certain, and the rest goes to whichever needs it.
@@ -23,13 +29,8 @@ func (c *Config) Split(n int) []Config {
 	if n == 1 {
 		return []Config{*c}
 	}
-	size, limit := c.Size, c.limit()
-	if size == 0 && c.Policy != Fixed {
-		size = min(n*minPartFloor, limit/2)
-	}
-	if c.Size == 0 {
-		size = max(size, min(DefaultSize, limit))
-	}
+	limit := c.limit()
+	size := cmp.Or(c.Size, min(DefaultSize, limit)) * min(n, c.FullParts())
 	share := func(total, part int) int { return (total + n - 1 - part) / n }
 	own := (max(limit/n/2, share(size, 0)+chunkSlots) + chunkSlots - 1) / chunkSlots * chunkSlots
 	shared, flows := new(atomic.Int64), new(atomic.Int64)

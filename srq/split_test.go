@@ -31,9 +31,10 @@ func TestSizesAreThoseOfAllPartsTogether(t *testing.T) {
 		parts, posted int
 	}{
 		{Config{}, 1, DefaultSize},
-		{Config{}, 2, DefaultSize},
-		{Config{}, 4, 4 * minPartFloor},
-		{Config{Size: 10}, 4, 10},
+		{Config{}, 2, 2 * DefaultSize},
+		{Config{}, 16, 8 * DefaultSize},
+		{Config{Size: 10}, 4, 40},
+		{Config{Size: 3000}, 4, 3000},
 		{Config{Policy: Fixed}, 4, DefaultSize},
 		{Config{Policy: Fixed, Size: 4}, 4, 4},
 		{Config{MemoryLimit: 1 << 20}, 16, 16},

@@ -117,7 +117,8 @@ func (in *interpreter) table(t conffile.Table) error {
 
 // fill sets the defaults that follow from other flags, so that writing one out is no change.
 func (r *interfaceFlags) fill() {
-	r.Peer = r.config().Peers
+	c := r.config()
+	r.Peer, r.Tuning.SRQSize = c.Peers, bufferCount(c.Interface.SRQ.Size)
 	if len(r.Peer) == 0 {
 		r.Peer = nil
 	}

@@ -125,7 +125,7 @@ func TestFileAsPeopleSaveIt(t *testing.T) {
 
 func TestKeysMeanWhatFlagsMean(t *testing.T) {
 	for flags, lines := range map[string][]string{
-		"":              {"", "keep = false", `keep = "No"`, "addr = []", `peer = ""`, `cm = "AUTO"`},
+		"":              {"", "keep = false", `keep = "No"`, "addr = []", `peer = ""`, "srq-size = 256", `cm = "AUTO"`},
 		"--keep":        {"keep = true", `keep = "true"`, "Keep = TRUE", `KEEP = " Yes "`, "keep = 1"},
 		"--pkey 0x8001": {"pkey = 0x8001", "pkey = 32769", "pkey = 8001", `pkey = "8001"`, `pkey = "0X8001"`, "P_Key = 0X8001", `pkey = "32769"`},
 		"--pkey 0x7fff": {"pkey = 0x7fff", "pkey = 0x7FFF", "pkey = 7fff", "pkey = 32767"},
@@ -244,7 +244,7 @@ func TestFlagsBesideAConfigFile(t *testing.T) {
 func TestCheckShowsEveryKey(t *testing.T) {
 	lines := strings.Split(mustMean(t, oneTable+`ack-timeout = "60ms"`).String(), "\n")
 	for _, want := range []string{
-		`name = "ibcm0"`, "mtu = 65520", `pkey = "0xffff"`, "retry = 6", `srq-memory = "256MiB"`, "keep = false", `cm = "auto"`,
+		`name = "ibcm0"`, "mtu = 65520", `pkey = "0xffff"`, "srq-size = 256", `srq-memory = "256MiB"`, "keep = false", `cm = "auto"`,
 		"rnr-timer = 20 # 10.24ms", "ack-timeout = 14 # 67.109ms", "# path-mtu is not set (what the device carries)", `log-level = "info"`,
 	} {
 		if !slices.Contains(lines, want) {

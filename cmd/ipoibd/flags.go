@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -26,7 +27,7 @@ type tuning struct {
 	NoTCPOffload bool `name:"no-tcp-offload" help:"Have the hosts make and check every TCP checksum, and send one segment a message."`
 
 	SRQPolicy srq.Policy  `group:"Receive buffers" default:"windows" placeholder:"POLICY" predictor:"srq-policy" help:"windows (the default) follows the open TCP windows; flight counts only what ipoibd senders say they will use of them; clamp shrinks them to fit --srq-memory; fixed keeps --srq-size."`
-	SRQSize   bufferCount `group:"Receive buffers" placeholder:"N" help:"The fixed count, or the floor, in buffers of 64KiB (256, or a floor of 128 for each worker if that is more)."`
+	SRQSize   bufferCount `group:"Receive buffers" placeholder:"N" help:"The fixed count, or each worker's floor, in buffers of 64KiB (256)."`
 	SRQMemory byteSize    `group:"Receive buffers" default:"256MiB" placeholder:"SIZE" help:"Most memory for them (${default})."`
 
 	RNRTimer   verbs.RNRTimer `group:"Retries" default:"${rnr_timer}" placeholder:"D" help:"How long senders wait when this host has no buffer: a time, or a code (${default})."`
@@ -47,7 +48,7 @@ func (t *tuning) config() datapath.Config {
 	return datapath.Config{
 		Mode: t.Mode, PKey: t.PKey, NoOffload: t.NoTCPOffload, Workers: int(t.Queues),
 		Tuning: datapath.Tuning{PathMTU: t.PathMTU, RNRTimer: t.RNRTimer, RNRRetry: t.RNRRetry, AckTimeout: t.AckTimeout, Retry: t.Retry},
-		SRQ:    srq.Config{Policy: t.SRQPolicy, Size: int(t.SRQSize), MemoryLimit: int64(t.SRQMemory)},
+		SRQ:    srq.Config{Policy: t.SRQPolicy, Size: cmp.Or(int(t.SRQSize), min(srq.DefaultSize, int(t.SRQMemory/srq.SlotSize))), MemoryLimit: int64(t.SRQMemory)},
 	}
 }
 

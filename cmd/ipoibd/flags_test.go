@@ -40,7 +40,7 @@ func runConfig(t *testing.T, flags ...string) daemon.Config {
 func defaultConfig() daemon.Config {
 	return daemon.Config{Name: "ibcm0", Device: "eth0", Interface: datapath.Config{
 		Mode: datapath.Connected, PKey: 0xffff, Tuning: datapath.Tuning{RNRTimer: 20, RNRRetry: 6, Retry: 6},
-		SRQ: srq.Config{Policy: srq.Windows, MemoryLimit: 256 << 20},
+		SRQ: srq.Config{Policy: srq.Windows, Size: 256, MemoryLimit: 256 << 20},
 	}}
 }
 
@@ -81,7 +81,7 @@ func TestSpellings(t *testing.T) {
 		{"--queues", []string{"4"}, func(c *c) { c.Interface.Workers = 4 }},
 		{"--srq-size", []string{"4096"}, func(c *c) { c.Interface.SRQ.Size = 4096 }},
 		{"--srq-memory", []string{"1GiB", "1g", "1gb", "1 GiB", "1  GiB", "1024m", "1073741824"}, func(c *c) { c.Interface.SRQ.MemoryLimit = 1 << 30 }},
-		{"--srq-memory", []string{"1MiB"}, func(c *c) { c.Interface.SRQ.MemoryLimit = 1 << 20 }},
+		{"--srq-memory", []string{"1MiB"}, func(c *c) { c.Interface.SRQ.MemoryLimit, c.Interface.SRQ.Size = 1<<20, 16 }},
 		{"--gid-index", []string{"0"}, func(c *c) { c.GIDIndex = new(0) }},
 		{"--gid-index", []string{"255"}, func(c *c) { c.GIDIndex = new(255) }},
 		{"--cm", []string{"qp1", "umad"}, func(c *c) { c.CM = datapath.QP1 }},
@@ -211,7 +211,7 @@ func FuzzCommandLine(f *testing.F) {
 			"P_Key":    i.PKey&0x7fff != 0,
 			"timers":   i.RNRTimer.Valid() && i.AckTimeout <= 31,
 			"retries":  i.Retry < 7 && i.RNRRetry < 7,
-			"SRQ":      i.SRQ.Size >= 0 && int64(i.SRQ.Size)<<16 <= i.SRQ.MemoryLimit && i.SRQ.MemoryLimit <= 16<<30,
+			"SRQ":      i.SRQ.Size >= 1 && int64(i.SRQ.Size)<<16 <= i.SRQ.MemoryLimit && i.SRQ.MemoryLimit <= 16<<30,
 			"GID":      config.GIDIndex == nil || *config.GIDIndex >= 0 && *config.GIDIndex <= 255,
 		} {
 			if !good {

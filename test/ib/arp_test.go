@@ -73,7 +73,7 @@ func TestARPBesideKernel(t *testing.T) {
 
 	cable := s.capture()
 	da.reach(db.ip4, large)
-	for range 20 {
+	for range scaled(20, 4) {
 		s.b.run("ip neigh flush all")
 		s.a.run("ip neigh flush all && ping -n -M do -s 65492 -c 1 -W 10 %v", db.ip4)
 	}

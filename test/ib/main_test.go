@@ -23,13 +23,16 @@ import (
 
 func TestMain(m *testing.M) { rig.Main(func() { lab.Main(m) }) }
 
-// bulk returns how much a transfer sends.
-func bulk() int {
+// scaled returns the first under IPOIBD_TEST_FULL, and otherwise the second.
+func scaled(full, quick int) int {
 	if os.Getenv("IPOIBD_TEST_FULL") == "1" {
-		return 100e6
+		return full
 	}
-	return 2e6
+	return quick
 }
+
+// bulk returns how much a transfer sends.
+func bulk() int { return scaled(100e6, 2e6) }
 
 // await calls f until it returns nil.
 func await(t *testing.T, f func() error) {

@@ -95,7 +95,7 @@ func (h *hub) transmit(to verbs.GID, qpn verbs.QPN, message []byte) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	switch {
-	case h.peers[to] == nil:
+	case h.peers[to] == nil, len(message) == 0: // an empty one drains a QP
 	case qpn == peerIn:
 		h.reached <- to
 	case packet.EtherType(binary.BigEndian.Uint16(message)) == packet.InBandCM:

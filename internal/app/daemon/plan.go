@@ -32,7 +32,7 @@ func (g *Group) plan(configs []Config) ([]*want, error) {
 	earlier := map[provider.Place][]Config{}
 	for n, c := range configs {
 		w := &want{Config: c}
-		w.Interface.Workers = cmp.Or(c.Interface.Workers, defaultWorkers(c.Interface.SRQ.Policy))
+		w.Interface.Workers = cmp.Or(c.Interface.Workers, defaultWorkers(c.Interface.SRQ))
 		w.workersGiven, w.Interface.FixedMTU = c.Interface.Workers != 0, c.MTU != 0
 		setting, err := g.lookUp(w)
 		if err == nil {

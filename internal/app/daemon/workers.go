@@ -19,12 +19,9 @@ const maxDefaultWorkers = 8
 // cpus is how many the process may use, by its affinity and its cgroup's quota.
 var cpus = sync.OnceValue(func() int { return runtime.GOMAXPROCS(0) })
 
-// defaultWorkers is one for each CPU. A policy that parts its buffers for good among the workers keeps them whole.
-func defaultWorkers(policy srq.Policy) int {
-	if policy == srq.Fixed || policy == srq.Clamp {
-		return 1
-	}
-	return min(cpus(), maxDefaultWorkers)
+// defaultWorkers is one for each CPU, as long as each can have the whole floor of receive buffers.
+func defaultWorkers(receive srq.Config) int {
+	return min(cpus(), maxDefaultWorkers, receive.FullParts())
 }
 
 // fitWorkers halves the workers on cards until the limit on locked memory has room for them, or there is one.
