@@ -97,7 +97,7 @@ func TestPartsKeepToTheLimitAndGiveBackWhatTheyBorrow(t *testing.T) {
 
 func TestAPartBorrowsAllButTheOthersOwn(t *testing.T) {
 	const limit = 128 << 20
-	parts := newParts(t, false, Config{MemoryLimit: limit}, 4)
+	parts := newParts(t, false, Config{Size: 128, MemoryLimit: limit}, 4)
 	greedy, late := parts[0], parts[1]
 	greedy.conn(0).accept().announce(65535)
 	late.conn(1).accept().announce(65535)

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"runtime"
-	"sync"
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/srq"
@@ -17,11 +16,11 @@ import (
 const maxDefaultWorkers = 8
 
 // cpus is how many the process may use, by its affinity and its cgroup's quota.
-var cpus = sync.OnceValue(func() int { return runtime.GOMAXPROCS(0) })
+var cpus = runtime.GOMAXPROCS(0)
 
 // defaultWorkers is one for each CPU, as long as each can have the whole floor of receive buffers.
 func defaultWorkers(receive srq.Config) int {
-	return min(cpus(), maxDefaultWorkers, receive.FullParts())
+	return min(cpus, maxDefaultWorkers, receive.FullParts())
 }
 
 // fitWorkers halves the workers on cards until the limit on locked memory has room for them, or there is one.
@@ -83,7 +82,7 @@ func (g *Group) setThreads() {
 	for _, p := range g.ports {
 		threads += p.Loops()
 	}
-	if threads > max(cpus(), runtime.GOMAXPROCS(0)) {
+	if threads > max(cpus, runtime.GOMAXPROCS(0)) {
 		runtime.GOMAXPROCS(threads)
 	}
 }
