@@ -56,7 +56,7 @@ RACE_E2E := Queues|Workers|InOrder|Reload|SIGHUP|TestStatus$$|Metrics|MoveToAnot
 test-race:
 	$(GOTEST) -race -timeout 10m $(RACE_PACKAGES)
 	$(GOTEST) -race -timeout 10m -run '$(RACE_E2E)' ./test/e2e
-	$(GOTEST) -race -timeout 10m -tags ib -run 'TestPartition/two_daemons|TestHandshakeWithKernel|TestWorkers' ./test/ib
+	$(GOTEST) -race -timeout 10m -tags ib -run TestWorkersBetweenDaemons ./test/ib
 	$(GOTEST) -race -timeout 10m -tags soak -run 'TestSoak$$' ./test/soak -soak.time 20s
 
 # This tree beside the last release, which is built from git's history. Needs root.

@@ -38,7 +38,7 @@ func Main(m *testing.M) {
 	}
 	Binary = filepath.Join(dir, "ipoibd")
 	race, cgo := "-race=false", "CGO_ENABLED=0"
-	if underRaceDetector() {
+	if UnderRaceDetector() {
 		race, cgo = "-race", "CGO_ENABLED=1"
 	}
 	build := exec.Command("go", "build", race, "-o", Binary, "github.com/ipoibd/ipoibd/cmd/ipoibd")
@@ -49,7 +49,8 @@ func Main(m *testing.M) {
 	m.Run()
 }
 
-func underRaceDetector() bool {
+// UnderRaceDetector reports whether the tests, and so the binary, have the race detector.
+func UnderRaceDetector() bool {
 	info, ok := debug.ReadBuildInfo()
 	return ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
 }

@@ -36,7 +36,11 @@ func TestSoak(t *testing.T) {
 	faults := s.harass(*seed, *duration, l.sound)
 
 	// TCP waits up to two minutes between tries.
-	v := s.judge(l, terms{patience: 150 * time.Second, breaks: int(fullBreaks * *duration / fullTime), kept: keptMemory, peak: peakMemory})
+	want := terms{patience: 150 * time.Second, breaks: int(fullBreaks * *duration / fullTime), kept: keptMemory, peak: peakMemory}
+	if lab.UnderRaceDetector() { // which keeps a shadow of all memory that was ever used
+		want.kept, want.peak = 5*want.kept, 5*want.peak
+	}
+	v := s.judge(l, want)
 	fmt.Printf("%-12s%v, seed %d\n%-12s%v\n", "time", *duration, *seed, "faults", faults)
 	for _, c := range checks {
 		fmt.Printf("%-12s%s\n", c, v.figures[c])
