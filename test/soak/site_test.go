@@ -205,6 +205,10 @@ func (n *node) usage() usage {
 			u.descriptors = len(open)
 		}
 	}
+	// The socket of a source port is opened when a pair of workers first needs it, and kept.
+	const maxSourcePorts = 4 * 4
+	sockets := lab.Run(n.t, n.Host, "ss -Huanp sport >= 49152")
+	u.descriptors -= min(strings.Count(sockets, fmt.Sprintf("pid=%d,", n.daemon.Cmd.Process.Pid)), maxSourcePorts)
 	status, err := os.ReadFile(proc + "status")
 	lab.Check(n.t, err)
 	u.resident, u.peak = figure(n.t, string(status), "VmRSS:")<<10, figure(n.t, string(status), "VmHWM:")<<10
