@@ -6,14 +6,12 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
-	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/app/host"
 	"github.com/ipoibd/ipoibd/test/lab"
 	"github.com/ipoibd/ipoibd/test/need"
@@ -124,9 +122,8 @@ func TestTimerCodeZero(t *testing.T) {
 
 func TestQueueRestsBetweenBursts(t *testing.T) {
 	row := sweep(t, "--profile windows --senders 2 -D 1 --bursts 1 --pause 12s")[0]
-	floors := float64(256 * (&datapath.Config{Workers: min(runtime.GOMAXPROCS(0), 8)}).UsableWorkers())
-	expect(t, row, record.PeakTarget, floors+1, many)
-	expect(t, row, record.RestPosted, floors, floors)
+	expect(t, row, record.PeakTarget, 257, many)
+	expect(t, row, record.RestPosted, 256, 256)
 }
 
 func TestInterruptKeepsFinishedRows(t *testing.T) {

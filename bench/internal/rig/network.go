@@ -40,7 +40,8 @@ func newNetwork(c record.Case, offload bool, cpus *testbed.CPUs) (_ *network, er
 		}
 	}()
 	config := daemon.Config{NoCensus: true, NoOffload: !offload, Interface: datapath.Config{
-		Mode: datapath.Connected, PKey: verbs.DefaultPKey,
+		Workers: 1, // since the receiver has one CPU
+		Mode:    datapath.Connected, PKey: verbs.DefaultPKey,
 		Tuning: datapath.Tuning{
 			PathMTU:  verbs.MTU(bits.Len(uint(c.PathMTU / 256))),
 			RNRTimer: verbs.RNRTimerFromCode(c.RNRTimer), RNRRetry: c.RNRRetry, AckTimeout: c.AckTimeout, Retry: c.Retry,
