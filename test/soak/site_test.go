@@ -139,7 +139,7 @@ func (n *node) configure() {
 		if !n.profile.steady {
 			text += "path-mtu = 2048\n"
 		}
-		text += "[[interface]]\nname = 'second'\ndevice = 'eth0'\npkey = 8001\n"
+		text += "[[interface]]\nname = 'second'\ndevice = 'eth0'\npkey = 8001\nqueues = 1\n" // a port keeps any worker that it has had
 	}
 	lab.Check(n.t, os.WriteFile(n.file, []byte(text), 0o600))
 }
