@@ -10,7 +10,6 @@ import (
 	"github.com/ipoibd/ipoibd/internal/app/provider"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
-	"github.com/ipoibd/ipoibd/verbs/ibv"
 )
 
 // want is a config with all that it names looked up.
@@ -46,17 +45,17 @@ func (g *Group) plan(configs []Config) ([]*want, error) {
 	}
 	g.fitWorkers(wants)
 	ports := byPort(wants)
-	var pinned []int
 	for _, w := range wants {
 		w.memory = int(datapath.MaxMemory(ports[w.place]...))
 	}
-	for place, all := range ports {
+	cards := 0
+	for place := range ports {
 		if place.Provider == verbs.IBV {
-			pinned = append(pinned, int(datapath.MaxMemory(all...)))
+			cards++
 		}
 	}
-	if len(pinned) > 1 || len(pinned) == 1 && len(g.ports) > 0 { // a port checks its own needs as it opens
-		return wants, ibv.CheckMemory(pinned...)
+	if cards > 1 || cards == 1 && len(g.ports) > 0 { // a port checks its own needs as it opens
+		return wants, checkMemory(wants)
 	}
 	return wants, nil
 }

@@ -27,7 +27,7 @@ func defaultWorkers(receive srq.Config) int {
 func (g *Group) fitWorkers(wants []*want) {
 	var short error
 	for limit := verbs.MaxQueues / 2; limit > 0; limit /= 2 {
-		err := checkWorkers(wants)
+		err := checkMemory(wants)
 		if err == nil {
 			break
 		}
@@ -37,13 +37,14 @@ func (g *Group) fitWorkers(wants []*want) {
 			}
 		}
 	}
-	if short != nil && checkWorkers(wants) == nil {
+	if short != nil && checkMemory(wants) == nil {
 		g.log.Info("running fewer workers", "reason", short)
 	}
 }
 
-// checkWorkers counts each further worker's queue as a port with no buffers of its own, and one more for the rings of their QPs.
-func checkWorkers(wants []*want) error {
+// checkMemory returns why the cards' ports may not lock what they need.
+// It counts each further worker's queue as a port with no buffers of its own, and one more for the rings of their QPs.
+func checkMemory(wants []*want) error {
 	var pinned []int
 	for place, all := range byPort(wants) {
 		if place.Provider == verbs.IBV {
