@@ -23,7 +23,7 @@ const (
 	// BufferSize takes the largest datagram of any port, whatever ours sends.
 	BufferSize = verbs.GRHLen + 4096
 
-	// A MAD that ends a connection waits while finalBurst sends are under way. There is room for one for each of a port's connections.
+	// A MAD that ends a connection waits while finalBurst sends are under way. Past maxFinals it is dropped.
 	finalBurst = 64
 	maxFinals  = 1 << 15
 )
