@@ -1,7 +1,9 @@
 package tuntap
 
 import (
-	"github.com/vishvananda/netlink"
+	"fmt"
+
+	"github.com/mdlayher/genetlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/internal/sys/nlevent"
@@ -18,11 +20,16 @@ func (w *Watcher) listen(protocol int, groups ...int) error {
 
 // listenToEthtool wakes w when a link's speed is set, which is no link event. Linux before 5.6 tells nobody.
 func (w *Watcher) listenToEthtool() error {
-	if family, _ := netlink.GenlFamilyGet(unix.ETHTOOL_GENL_NAME); family != nil {
-		for _, group := range family.Groups {
-			if group.Name == unix.ETHTOOL_MCGRP_MONITOR_NAME {
-				return w.listen(unix.NETLINK_GENERIC, int(group.ID))
-			}
+	// netlink.GenlFamilyGet would send the kernel two bytes from beyond the end of its header.
+	conn, err := genetlink.Dial(nil)
+	if err != nil {
+		return fmt.Errorf("open generic netlink: %w", err)
+	}
+	defer func() { _ = conn.Close() }()
+	family, _ := conn.GetFamily(unix.ETHTOOL_GENL_NAME)
+	for _, group := range family.Groups {
+		if group.Name == unix.ETHTOOL_MCGRP_MONITOR_NAME {
+			return w.listen(unix.NETLINK_GENERIC, int(group.ID))
 		}
 	}
 	return nil
