@@ -82,9 +82,6 @@ type Config struct {
 
 	// SRQ is the sizing of all the workers' receive queues together. Its ID, LoopbackKey and Setup are set here.
 	SRQ srq.Config
-	// Flight is the most bytes that one of the host's TCP flows is expected to have
-	// unacknowledged, or 0 if unknown. Peers are told, and told again if it is passed.
-	Flight int
 	// NoOffload has every TCP packet cross the fabric as IP requires it, whatever peers offer.
 	NoOffload bool
 }

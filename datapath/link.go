@@ -16,7 +16,6 @@ import (
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
 	"github.com/ipoibd/ipoibd/internal/wire/relay"
-	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -74,7 +73,7 @@ func newLink(c *control, i *Interface, a Attachment, record *neigh.Record) *link
 	})
 	l.conns = c.conns.Add(conn.ServiceConfig{
 		QPN: i.address.QPN, Team: l.team, Peers: l.peers, Member: l.member, Solicit: l.resolver.Solicit, Log: l.log, Drops: &l.drops,
-		Connected: l.config.Mode != Datagram, Flight: l.config.Flight, ReliesOnFlight: l.config.SRQ.Policy == srq.Flight, Offload: !l.config.NoOffload,
+		Connected: l.config.Mode != Datagram, Grants: false, Offload: !l.config.NoOffload,
 	})
 	l.publish(c.Now())
 	return l

@@ -129,7 +129,7 @@ func (l *link) peerStatus(now time.Time, p *neigh.Peer) PeerStatus {
 	s := PeerStatus{
 		MAC: p.MAC, GID: p.Address.GID, QPN: p.Address.QPN, IPs: p.IPs(), LID: l.member.LIDOf(p), Transport: UD, State: c.State,
 		PathMTU: cmp.Or(c.PathMTU, l.terms.MTU.Bytes()), MTU: min(cmp.Or(c.MTU, l.datagramMTU()), l.state.MTU),
-		FlightBytes: c.Flight, Outbound: c.Outbound, Inbound: c.Inbound, Connections: c.Out + c.In, LastError: p.LastError,
+		Outbound: c.Outbound, Inbound: c.Inbound, Connections: c.Out + c.In, LastError: p.LastError,
 	}
 	if c.RC {
 		s.Transport = RC

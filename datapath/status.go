@@ -133,8 +133,6 @@ type PeerStatus struct {
 	Queued  int `json:"queued"`
 	// Connections counts those that work, both ways.
 	Connections int `json:"connections"`
-	// FlightBytes is the most that we have promised one TCP flow will have in flight, if the peer relies on that.
-	FlightBytes int `json:"flight_bytes,omitempty"`
 	// Outbound is what governs our packets to it, and Inbound its packets to us. Each is nil without that connection.
 	Outbound            *ConnRetries `json:"outbound"`
 	Inbound             *ConnRetries `json:"inbound"`

@@ -3,7 +3,6 @@ package datapath
 import (
 	"bytes"
 	"testing"
-	"time"
 
 	"github.com/gopacket/gopacket"
 	"github.com/gopacket/gopacket/layers"
@@ -112,109 +111,10 @@ func TestWindowWaitsForItsBuffers(t *testing.T) {
 	}
 }
 
-const declared = 16 * segmentSize
-
-func declaring(s *settings) { s.Flight = declared }
-func relying(s *settings)   { s.SRQ.Policy, s.slow = srq.Flight, true }
-
 func unharmed(t *testing.T, n, peer *node) {
 	t.Helper()
 	s := n.status()
 	if c := s.Counters; c.Reconnects+c.RetryExceeded+c.RNRRetryExceeded+*c.RNRNaksReceived > 0 || n.peer(peer).LastError != "" {
 		t.Errorf("trouble: %+v, %+v", c, s.Peers)
-	}
-}
-
-func TestDeclaredFlightIsAllThatCanPileUp(t *testing.T) {
-	r, a, b := pair(t, declaring, func(s *settings) { relying(s); s.SRQ.Size = 2 })
-	tx, rx := r.handshake(a, b)
-	first := a.connection(b)
-	for range 5 {
-		rx.announce(60 << 20)
-		r.run(10 * ms)
-		b.frozen = true
-		tx.write(declared / segmentSize)
-		r.run(50 * ms)
-		b.frozen = false
-		r.run(10 * ms)
-		rx.received(t, declared/segmentSize)
-	}
-	if s := b.status().SRQ; s.Target-s.Floor > 2*declared/segmentSize || s.UncoveredBytes != 0 || s.OpenWindowBytes < 50<<20 {
-		t.Errorf("got %+v", s)
-	}
-	if a.connection(b) != first {
-		t.Error("the connection was replaced")
-	}
-	unharmed(t, a, b)
-}
-
-func TestOutgrownFlightIsDeclaredAnew(t *testing.T) {
-	r, a, b := pair(t, func(s *settings) { s.Flight = 64 * segmentSize }, relying)
-	tx, rx := r.handshake(a, b)
-	rx.announce(60 << 20)
-	r.run(10 * ms)
-
-	// One segment more than was declared.
-	tx.write(64)
-	r.run(10 * ms)
-	rx.received(t, 64)
-	posted := r.postedWhen(b, []byte("ipbd")) // the mark in the REP
-	tx.write(1)
-	r.run(10 * ms)
-	rx.received(t, 1)
-	if got := a.peer(b).FlightBytes; got != 128*segmentSize {
-		t.Errorf("%d bytes declared", got)
-	}
-
-	// With packets in flight and more behind them, twice over.
-	tx.write(400)
-	r.run(500 * ms)
-	rx.received(t, 400)
-	if got := a.peer(b).FlightBytes; got != 512*segmentSize {
-		t.Errorf("%d bytes declared", got)
-	}
-	if p := *posted; len(p) != 3 || p[0] < srq.DefaultSize+128 || p[1] < srq.DefaultSize+256 || p[2] < srq.DefaultSize+512 {
-		t.Errorf("the REPs left with %d buffers posted", p)
-	}
-	unharmed(t, a, b)
-
-	// A connection that ends for want of use takes the larger figure with it.
-	r.run(5 * time.Minute)
-	a.send(b, 0, 1, 9000)
-	r.run(10 * ms)
-	if got := a.peer(b).FlightBytes; got != 64*segmentSize {
-		t.Errorf("%d bytes declared after a pause", got)
-	}
-}
-
-func TestFlightBeyondAnyWindowIsNotDeclared(t *testing.T) {
-	r, a, b := pair(t, declaring, relying)
-	tx, rx := r.handshake(a, b)
-	rx.announce(60 << 20)
-	tx.next += srq.MaxFlight - segmentSize // as when the ACKs come by another link
-	tx.write(1)
-	r.run(10 * ms)
-	rx.received(t, 1)
-	if s := b.status().SRQ; a.peer(b).FlightBytes != 0 || s.Posted < 60<<20/segmentSize {
-		t.Errorf("%+v, and the receiver has %+v", a.peer(b), s)
-	}
-	unharmed(t, a, b)
-}
-
-func TestFlightNeedsBothEnds(t *testing.T) {
-	for name, ends := range map[string][2]func(*settings){"not relied on": {declaring, asIs}, "not declared": {asIs, relying}} {
-		t.Run(name, func(t *testing.T) {
-			r, a, b := pair(t, ends[0], ends[1])
-			tx, rx := r.handshake(a, b)
-			rx.announce(60 << 20)
-			r.run(10 * ms)
-			first := a.connection(b)
-			tx.write(100)
-			r.run(100 * ms)
-			rx.received(t, 100)
-			if s := b.status().SRQ; a.connection(b) != first || int64(s.Target-s.Floor)*segmentSize < s.OpenWindowBytes {
-				t.Errorf("the connection was replaced, or the window is not counted whole: %+v", s)
-			}
-		})
 	}
 }

@@ -304,10 +304,7 @@ func (r *rig) wantCensuses() *rig {
 	return r
 }
 
-func (r *rig) out(packet []byte) bool {
-	ready, _ := r.Outbound(r.now, 1, packet)
-	return ready
-}
+func (r *rig) out(packet []byte) bool { return r.Outbound(r.now, 1, packet) }
 
 // arrive lets a packet take a buffer, and leaves it undelivered.
 func (r *rig) arrive(packet []byte) bool {

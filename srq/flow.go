@@ -44,9 +44,6 @@ type flow struct {
 	since  time.Time // when it went to the back of its stage's list
 	share  share     // what it adds to the ledger's totals
 
-	declared int32 // its peer's most bytes in flight, or 0
-	detoured bool  // its data has come by another peer, whom that does not bind
-
 	older, newer       *flow // in its stage's list
 	prevPeer, nextPeer *flow // among its peer's flows
 }
@@ -133,12 +130,8 @@ func (f *flow) shareAt(st stage) share {
 	size := f.segmentSize()
 	if !f.peerDone() {
 		open := max(int32(f.edge-f.next), 0)
-		counted := open
-		if f.declared != 0 && !f.detoured {
-			counted = min(open, f.declared)
-		}
-		s.open, s.counted = int64(open), int64(counted)
-		s.slots = int64((uint32(counted) + uint32(size) - 1) / uint32(size))
+		s.open, s.counted = int64(open), int64(open)
+		s.slots = int64((uint32(open) + uint32(size) - 1) / uint32(size))
 		if f.scale == noScale && f.window != 0 {
 			s.slots = unscaledAllowance
 		}

@@ -72,8 +72,6 @@ type ledger struct {
 	most    int    // the most entries that flows has held
 	refused uint64 // flows left out or pushed out for want of room
 
-	declared map[Peer]int32 // what peers have said of their bytes in flight
-
 	unscaled bool   // a flow of unknown scale has appeared since a census was asked for
 	census   uint32 // counts the censuses applied
 
@@ -84,7 +82,7 @@ type ledger struct {
 }
 
 func newLedger(all *atomic.Int64) *ledger {
-	return &ledger{all: all, flows: map[flowKey]*flow{}, peers: map[Peer]*flow{}, declared: map[Peer]int32{}}
+	return &ledger{all: all, flows: map[flowKey]*flow{}, peers: map[Peer]*flow{}}
 }
 
 // reserve takes room for a flow that is about to be added, if there is any.
@@ -182,7 +180,6 @@ func (l *ledger) received(now time.Time, peer Peer, s *segment) bool {
 		l.leavePeer(f)
 		l.joinPeer(f, peer)
 	}
-	f.detoured = f.detoured || f.peer != peer && s.length > 0
 	f.heard = now
 	l.move(now, f, f.stageNow())
 	return f.scale != noScale && !s.partial && (s.length == 0 || s.length >= int(f.mss/2))
@@ -261,7 +258,6 @@ func (l *ledger) unlink(f *flow) {
 
 func (l *ledger) joinPeer(f *flow, peer Peer) {
 	f.peer, f.prevPeer, f.nextPeer = peer, nil, l.peers[peer]
-	f.declared = l.declared[peer]
 	if f.nextPeer != nil {
 		f.nextPeer.prevPeer = f
 	}
@@ -286,7 +282,6 @@ func (l *ledger) forgetPeer(peer Peer) {
 	for f := l.peers[peer]; f != nil; f = f.nextPeer {
 		l.remove(f)
 	}
-	delete(l.declared, peer)
 }
 
 func (l *ledger) deadline() time.Time {

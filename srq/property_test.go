@@ -85,7 +85,7 @@ var pauses = rapid.SampledFrom([]time.Duration{time.Millisecond, 700 * time.Mill
 // Well-behaved connections: the ledger agrees with their ends, and covers each window before it is announced.
 func TestWindowsAreCovered(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		r := drawRig(t, Windows, Windows, Flight, Fixed)
+		r := drawRig(t, Windows, Windows, Fixed)
 		var conns [6]*conn
 		with := func(f func(*rapid.T, *conn) (over bool)) func(*rapid.T) {
 			return func(t *rapid.T) {
@@ -169,7 +169,7 @@ func TestWindowsAreCovered(t *testing.T) {
 func TestAnythingGoes(t *testing.T) {
 	numbers := rapid.OneOf(rapid.Uint32Range(0, 3), rapid.Just[uint32](minusOne), rapid.Uint32())
 	rapid.Check(t, func(t *rapid.T) {
-		r := drawRig(t, Windows, Clamp, Flight, Fixed)
+		r := drawRig(t, Windows, Clamp, Credits, Fixed)
 		d := r.dev
 		faults := []*bool{&d.failAlloc, &d.failCreate, &d.failConnect, &d.failSend, &d.failPost}
 		someConn := func(t *rapid.T) *conn { return r.conn(rapid.IntRange(0, 2).Draw(t, "conn")) }
@@ -200,13 +200,12 @@ func TestAnythingGoes(t *testing.T) {
 					d.finishJob(d.rand.IntN(len(d.jobs)))
 				}
 			},
-			"declare": func(t *rapid.T) { r.Declare(r.now, somePeer(t), int(numbers.Draw(t, "flight")>>1)) },
-			"forget":  func(t *rapid.T) { r.ForgetPeer(somePeer(t)) },
-			"turn":    func(*rapid.T) { d.Flush(r.now); r.poll() },
-			"tick":    func(t *rapid.T) { r.now = r.now.Add(pauses.Draw(t, "pause")); r.Tick(r.now) },
-			"wait":    func(t *rapid.T) { r.wait(pauses.Draw(t, "pause")) },
-			"fault":   func(t *rapid.T) { f := faults[rapid.IntRange(0, len(faults)-1).Draw(t, "fault")]; *f = !*f },
-			"":        func(*rapid.T) { r.audit() },
+			"forget": func(t *rapid.T) { r.ForgetPeer(somePeer(t)) },
+			"turn":   func(*rapid.T) { d.Flush(r.now); r.poll() },
+			"tick":   func(t *rapid.T) { r.now = r.now.Add(pauses.Draw(t, "pause")); r.Tick(r.now) },
+			"wait":   func(t *rapid.T) { r.wait(pauses.Draw(t, "pause")) },
+			"fault":  func(t *rapid.T) { f := faults[rapid.IntRange(0, len(faults)-1).Draw(t, "fault")]; *f = !*f },
+			"":       func(*rapid.T) { r.audit() },
 		})
 		for _, f := range faults {
 			*f = false

@@ -35,23 +35,25 @@ type Policy string
 
 // The policies.
 const (
+	// Credits grants ipoibd peers the buffers that they may fill, and is Windows for the others.
+	Credits Policy = "credits"
 	// Windows follows the open TCP windows, above a floor.
 	Windows Policy = "windows"
 	// Fixed keeps one number of buffers, as the kernel's driver does.
 	Fixed Policy = "fixed"
 	// Clamp is Windows, but holds back the windows that the memory limit cannot cover.
 	Clamp Policy = "clamp"
-	// Flight is Windows, but counts no more of a window than its sender has declared that it will use.
-	Flight Policy = "flight"
 )
 
 // ParsePolicy reads the name of a policy.
 func ParsePolicy(text string) (Policy, error) {
 	switch p := Policy(strings.ToLower(strings.TrimSpace(text))); p {
-	case Windows, Fixed, Clamp, Flight:
+	case Credits, Windows, Fixed, Clamp:
 		return p, nil
+	case "flight": // its other name
+		return Credits, nil
 	}
-	return "", fmt.Errorf("%q is not an SRQ policy: use %s, %s, %s or %s", text, Windows, Flight, Clamp, Fixed)
+	return "", fmt.Errorf("%q is not an SRQ policy: use %s, %s, %s or %s", text, Credits, Windows, Clamp, Fixed)
 }
 
 // What the zero fields of a [Config] mean.
@@ -182,19 +184,18 @@ func (q *Queue) SRQ() verbs.SRQ { return q.srq }
 // may answer over RC, and posts buffers for the window that it announces. Unless
 // it is ready some are still being allocated, and the caller should hold the
 // packet while [Queue.Growing] is true, without presenting it again.
-// flight is how many bytes the packet's flow has unacknowledged, up to its end.
 //
 // Under [Clamp] it may rewrite the packet, whose TCP checksum must be complete.
-func (q *Queue) Outbound(now time.Time, peer Peer, packet []byte) (ready bool, flight int) {
+func (q *Queue) Outbound(now time.Time, peer Peer, packet []byte) (ready bool) {
 	return q.OutboundOffloaded(now, peer, packet, 0)
 }
 
 // OutboundOffloaded is Outbound for a packet whose TCP checksum is still to be
 // made, and which will arrive as the given number of segments.
-func (q *Queue) OutboundOffloaded(now time.Time, peer Peer, packet []byte, segments int) (ready bool, flight int) {
+func (q *Queue) OutboundOffloaded(now time.Time, peer Peer, packet []byte, segments int) (ready bool) {
 	s := segment{unfinished: int32(segments)}
 	if !s.parse(packet) {
-		return true, 0
+		return true
 	}
 	var limit *budget
 	if q.cfg.Policy == Clamp {
@@ -203,7 +204,7 @@ func (q *Queue) OutboundOffloaded(now time.Time, peer Peer, packet []byte, segme
 	}
 	f := q.ledger.sent(now, peer, &s, limit)
 	q.fill(now)
-	return f == nil || f.share.slots == 0 || !q.Growing(), f.flight(&s)
+	return f == nil || f.share.slots == 0 || !q.Growing()
 }
 
 // Growing reports whether the queue is short of its target and waiting for a
@@ -222,7 +223,7 @@ func (q *Queue) Inbound(now time.Time, peer Peer, packet []byte) {
 	}
 }
 
-// ForgetPeer drops the flows and the declaration of a peer that is gone, or reached only by UD.
+// ForgetPeer drops the flows of a peer that is gone, or reached only by UD.
 func (q *Queue) ForgetPeer(peer Peer) {
 	q.ledger.forgetPeer(peer)
 	q.retarget()
@@ -385,7 +386,7 @@ type Stats struct {
 	// OpenWindowBytes is what all peers may still send, on idle flows too.
 	OpenWindowBytes int64 `json:"open_window_bytes"`
 	// UncoveredBytes is the part of the windows for which no buffer is posted. An
-	// idle flow's counts as one burst, and none as more than [Flight] was told.
+	// idle flow's counts as one burst.
 	UncoveredBytes   int64 `json:"uncovered_bytes"`
 	MemoryBytes      int64 `json:"memory_bytes"`
 	MemoryLimitBytes int64 `json:"memory_limit_bytes"`

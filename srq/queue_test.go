@@ -13,11 +13,11 @@ import (
 
 func TestConfig(t *testing.T) {
 	for want, cfg := range map[string]Config{
-		"flight, clamp or fixed": {Policy: "biggest"},
-		"at least 64KiB":         {MemoryLimit: 1000},
-		"use 1 to 4096":          {Size: -1},
-		"raise the memory limit": {Policy: Fixed, Size: 5000},
-		"use at most 16383":      {Policy: Fixed, Size: 20000, MemoryLimit: 4 << 30},
+		"windows, clamp or fixed": {Policy: "biggest"},
+		"at least 64KiB":          {MemoryLimit: 1000},
+		"use 1 to 4096":           {Size: -1},
+		"raise the memory limit":  {Policy: Fixed, Size: 5000},
+		"use at most 16383":       {Policy: Fixed, Size: 20000, MemoryLimit: 4 << 30},
 	} {
 		cfg.Setup = inline
 		if _, err := New(epoch, newFakeDevice(t, oldestFirst, false), cfg); err == nil || !strings.Contains(err.Error(), want) {

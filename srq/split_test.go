@@ -49,7 +49,7 @@ func TestSizesAreThoseOfAllPartsTogether(t *testing.T) {
 func TestPartsKeepToTheLimitAndGiveBackWhatTheyBorrow(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		cfg := Config{
-			Policy:      rapid.SampledFrom([]Policy{Windows, Flight, Clamp, Fixed}).Draw(t, "policy"),
+			Policy:      rapid.SampledFrom([]Policy{Windows, Credits, Clamp, Fixed}).Draw(t, "policy"),
 			MemoryLimit: int64(rapid.IntRange(1, 2048).Draw(t, "slots")) * SlotSize,
 		}
 		cfg.Size = rapid.IntRange(0, min(cfg.limit(), 300)).Draw(t, "size")

@@ -17,7 +17,7 @@ func completeIfAsked(parser *kong.Kong) {
 		"file":       complete.PredictFiles("*"),
 		"device":     complete.PredictFunc(deviceNames),
 		"mode":       complete.PredictSet("connected", "datagram"),
-		"srq-policy": complete.PredictSet("windows", "flight", "clamp", "fixed"),
+		"srq-policy": complete.PredictSet("credits", "windows", "clamp", "fixed"),
 		"cm":         complete.PredictSet("auto", "qp1", "in-band"),
 		"log-format": complete.PredictSet("text", "json"),
 		"log-level":  complete.PredictSet("debug", "info", "warn", "error"),

@@ -70,11 +70,9 @@ type Interface struct {
 	// PathMTU is the largest that it likes, or 0 for the port's. Only another
 	// ipoibd is held to it, because Linux does not try again after a veto.
 	PathMTU verbs.MTU
-	// Flight, in a request, is the most bytes that any one TCP flow will have
-	// unacknowledged on the connection, or 0 to say nothing.
-	Flight int
-	// ReliesOnFlight, in a reply, holds the peer to its Flight.
-	ReliesOnFlight bool
+	// Credits, in a request, offers to send no more messages than it is granted. In a reply it
+	// says that grants will come. It holds if both sides say so, and messages may then be packed.
+	Credits bool
 	// Offload offers to pass on TCP's checksums and segmentation undone. It holds if both sides offer.
 	Offload bool
 	// Workers, unless 0, is its number of workers, and offers a connection for each class of flows. Class, in a request, is this one's.

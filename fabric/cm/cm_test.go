@@ -170,15 +170,15 @@ func TestConnectOnBothTransports(t *testing.T) {
 	}
 }
 
-func TestFlightIsDeclaredAndReliedOn(t *testing.T) {
+func TestCreditsAreOfferedAndPromised(t *testing.T) {
 	l := newLink(t, verbs.MTU4096, 0)
-	l.a.ifc.Flight, l.b.ifc.ReliesOnFlight = 0x410000, true
+	l.a.ifc.Credits, l.b.ifc.Credits = true, true
 	l.b.Listen(l.b.ifc)
 	requested, replied := l.connect(l.a, l.b)
-	equal(t, "dialler", requested.Peer, Peer{QPN: 0x121, ReceiveMTU: 65524, Marked: true, GUID: 1, Flight: 0x410000})
-	equal(t, "listener", replied.Peer, Peer{QPN: 0x122, ReceiveMTU: 65524, Marked: true, GUID: 2, ReliesOnFlight: true})
-	equal(t, "the REQ's flight", string(l.sent(attrREQ)[0][reqPrivate+20:][:4]), "\x00\x41\x00\x00")
-	equal(t, "the REP's version and features", string(l.sent(attrREP)[0][repPrivate+12:][:4]), "\x01\x00\x00\x01")
+	equal(t, "dialler", requested.Peer, Peer{QPN: 0x121, ReceiveMTU: 65524, Marked: true, GUID: 1, Credits: true})
+	equal(t, "listener", replied.Peer, Peer{QPN: 0x122, ReceiveMTU: 65524, Marked: true, GUID: 2, Credits: true})
+	equal(t, "the bound that a released peer reads", string(l.sent(attrREQ)[0][reqPrivate+20:][:4]), "\x00\x00\x00\x00")
+	equal(t, "the REP's version and features", string(l.sent(attrREP)[0][repPrivate+12:][:4]), "\x01\x00\x00\x04")
 }
 
 func TestWorkersAndClassAreTold(t *testing.T) {
@@ -329,14 +329,14 @@ func FuzzPrivateData(f *testing.F) {
 		var area [92]byte
 		copy(area[:], b)
 		peer, burst := parsePrivate(area[:])
-		if peer.QPN > qpnMask || peer.ReceiveMTU < 0 || burst < 0 || peer.Flight < 0 || !peer.Marked && (burst != 0 || peer.Flight != 0 || peer.ReliesOnFlight || peer.Offload) {
+		if peer.QPN > qpnMask || peer.ReceiveMTU < 0 || burst < 0 || !peer.Marked && (burst != 0 || peer.Credits || peer.Offload) {
 			t.Fatalf("read %+v, burst %d", peer, burst)
 		}
 		if w := peer.Workers; w&(w-1) != 0 || w > verbs.MaxQueues || w == 0 && peer.Class != 0 || !peer.Marked && w != 0 {
 			t.Fatalf("read %+v", peer)
 		}
 		again, burstAgain := parsePrivate(privateData(Interface{
-			QPN: peer.QPN, ReceiveMTU: peer.ReceiveMTU, Flight: peer.Flight, ReliesOnFlight: peer.ReliesOnFlight, Offload: peer.Offload,
+			QPN: peer.QPN, ReceiveMTU: peer.ReceiveMTU, Credits: peer.Credits, Offload: peer.Offload,
 			Workers: peer.Workers, Class: peer.Class,
 		}, burst))
 		peer.Marked = true

@@ -50,10 +50,8 @@ type Peer struct {
 	// Marked says that it is an ipoibd.
 	Marked bool
 	GUID   verbs.GUID
-	// Flight, ReliesOnFlight and Offload are those of its [Interface]. Only an ipoibd has them.
-	Flight         int
-	ReliesOnFlight bool
-	Offload        bool
+	// Credits and Offload are those of its [Interface]. Only an ipoibd has them.
+	Credits, Offload bool
 	// Workers is a power of two, or 0 if it takes only one connection. Class is then 0 too.
 	Workers, Class int
 }

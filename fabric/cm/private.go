@@ -31,7 +31,7 @@ func interfaceOf(service ibcm.ServiceID) (qpn verbs.QPN, ok bool) {
 //	 8  magic, "ipbd"
 //	12  version:8, feature bits:24
 //	16  burst in bytes:32
-//	20  flight in bytes:32
+//	20  zero:32, where an earlier ipoibd may state a bound on its TCP flows
 //	24  workers:8, class:8
 //
 // Unknown feature bits are ignored, and a later version may only add fields.
@@ -39,10 +39,10 @@ const (
 	magic   = "ipbd"
 	version = 1
 
-	// In byte 15.
-	featureReliesOnFlight = 0x01
-	featureClasses        = 0x02
-	featureOffload        = 0x80
+	// In byte 15. An earlier ipoibd may set 0x01, which concerns that bound.
+	featureClasses = 0x02
+	featureCredits = 0x04
+	featureOffload = 0x80
 )
 
 // encapLen is the size of the IPoIB header, which a receive MTU counts.
@@ -53,8 +53,8 @@ func privateData(ifc Interface, burst int) []byte {
 	b = binary.BigEndian.AppendUint32(b, uint32(ifc.ReceiveMTU))
 	b = append(b, magic...)
 	var features byte
-	if ifc.ReliesOnFlight {
-		features |= featureReliesOnFlight
+	if ifc.Credits {
+		features |= featureCredits
 	}
 	if ifc.Offload {
 		features |= featureOffload
@@ -64,8 +64,7 @@ func privateData(ifc Interface, burst int) []byte {
 	}
 	b = append(b, version, 0, 0, features)
 	b = binary.BigEndian.AppendUint32(b, uint32(burst))
-	b = binary.BigEndian.AppendUint32(b, uint32(ifc.Flight))
-	return append(b, byte(ifc.Workers), byte(ifc.Class))
+	return append(b, 0, 0, 0, 0, byte(ifc.Workers), byte(ifc.Class))
 }
 
 // parsePrivate reads the private area of a CM message, which is always long enough.
@@ -77,8 +76,8 @@ func parsePrivate(b []byte) (p Peer, burst int) {
 		Marked:     string(b[8:12]) == magic && b[12] >= version,
 	}
 	if p.Marked {
-		burst, p.Flight = size(16), size(20)
-		p.ReliesOnFlight = b[15]&featureReliesOnFlight != 0
+		burst = size(16)
+		p.Credits = b[15]&featureCredits != 0
 		p.Offload = b[15]&featureOffload != 0
 	}
 	if p.Marked && b[15]&featureClasses != 0 {

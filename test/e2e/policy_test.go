@@ -9,7 +9,6 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -187,41 +186,4 @@ func TestClampLeavesSignedConnections(t *testing.T) {
 		t.Errorf("the sender saw at most %d; the receiver has %+v", widest, q)
 	}
 	contains(t, a.run("nstat -asz TcpExtTCPMD5Failure"), " 0 ")
-}
-
-func TestFlightCountsTheSendBuffer(t *testing.T) {
-	t.Parallel()
-	need.Tools(t, "ss", "nstat", "tc")
-	const buffer, declared = units.MiB, units.MiB + 65520
-	nodes := jumbo.hosts(t, 2)
-	lab.Check(t, nodes[0].Sysctl("ipv4/tcp_wmem", fmt.Sprint("4096 16384 ", buffer)))
-	a, b := nodes[0].start(""), nodes[1].start("--srq-policy flight --srq-size 16")
-	a.run("ip route replace 198.51.100.0/24 dev ibcm0 congctl cubic")
-	// The receiver's host is slow to send its ACKs, so that senders use all that they can.
-	b.run("tc qdisc add dev ibcm0 root tbf rate 400kbit burst 1600 limit 100000")
-
-	var flows sync.WaitGroup
-	for n := range 4 {
-		tx, rx := connectWith(a, b, nil, receiveBuffer(16*units.MiB))
-		flows.Go(func() {
-			t.Run(fmt.Sprint("flow ", n), func(t *testing.T) { carry(t, tx, rx, 32*units.MiB, func(int64) {}) })
-		})
-	}
-	flows.Wait()
-	q := b.status().SRQ
-	t.Logf("snd_wnd %d, %+v", sendWindows(a), q)
-	if got := a.peer(b).FlightBytes; got != declared || q.OpenWindowBytes < 8*declared || q.Target-q.Floor > 4*(2*declared/segment+1) || q.UncoveredBytes != 0 {
-		t.Errorf("%d bytes declared, want %d and buffers for no more", got, declared)
-	}
-
-	tx, rx := connectWith(a, b, func(fd int) error {
-		return unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, 4*buffer)
-	}, receiveBuffer(16*units.MiB))
-	carry(t, tx, rx, 64*units.MiB, func(int64) {})
-	peer := a.peer(b)
-	t.Logf("with a larger send buffer: %+v", peer)
-	if peer.FlightBytes <= declared || peer.FlightBytes > 8*declared {
-		t.Errorf("want more than %d declared, and no more than the buffer needs", declared)
-	}
-	sawNoTrouble(a, b)
 }

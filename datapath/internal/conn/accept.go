@@ -44,7 +44,7 @@ func (s *Service) accept(now time.Time, e cm.Event) {
 	c := p.newConn(e.Peer.Class, nil)
 	c.cm, m.conns[e.Conn], p.in = e.Conn, c, append(p.in, c)
 	c.agree(e)
-	c.terms.Flight, c.peerAckTimeout = e.Peer.Flight, e.PeerAckTimeout
+	c.peerAckTimeout = e.PeerAckTimeout
 	if path := e.Params.Path; !path.Global {
 		s.config.Member.HeardAt(now, known, path.DLID)
 	}

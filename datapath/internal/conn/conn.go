@@ -66,6 +66,7 @@ func (c *conn) agree(e cm.Event) {
 	c.guid = e.Peer.GUID
 	c.terms.Params, c.terms.MTU, c.terms.Offload = e.Params, min(e.Peer.ReceiveMTU-tx.HeaderLen, tx.MaxMTU), e.Peer.Offload && s.config.Offload
 	c.terms.Params.RNRTimer, c.terms.Params.RNRRetry = s.tuning.RNRTimer, min(e.Params.RNRRetry, s.tuning.RNRRetry)
+	c.terms.Credits = e.Peer.Credits && (c.dialled() || s.config.Grants)
 	if !e.Peer.Marked {
 		c.terms.Params.RNRRetry = 0 // Linux would have us wait 655 ms each time
 	}
@@ -213,8 +214,9 @@ func (c *conn) Ended(now time.Time, how worker.Ending) {
 		s.Counters.RetryExceeded++
 		p.ackTimer.Exceeded(now, c.endpoint(), c.terms.Params.AckTimeout)
 		s.config.Member.Stale(now, p.Peer)
-	case how.Flight != 0:
-		c.class.outgrown(c.terms.Flight, how.Flight)
+	case how.Breach != nil:
+		c.fail(now, how.Breach.Error())
+		return
 	}
 	switch {
 	case !how.Failed:

@@ -10,7 +10,6 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
 	"github.com/ipoibd/ipoibd/fabric/cm"
 	"github.com/ipoibd/ipoibd/fabric/sa"
-	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -64,13 +63,13 @@ func (c *conn) request(now time.Time, qpn verbs.QPN, err error) {
 		route = cm.Route{QPN: p.Address.QPN, QKey: s.keys.QKey, Via: s.config.QPN}
 	}
 	route.Path, c.limited = p.limitMTU(now, c.path)
-	c.terms.Flight, c.probing, c.askedAt = c.class.flight(), route.Via != verbs.GSIQPN && !p.marked, now
+	c.probing, c.askedAt = route.Via != verbs.GSIQPN && !p.marked, now
 	d := cm.Dial{
 		Route: route, PeerQPN: p.Address.QPN, Interface: s.terms(), QPN: qpn,
 		AckTimeout: p.ackTimeout(now), Retry: s.tuning.Retry, RNRRetry: s.tuning.RNRRetry,
 		ResponseTimeout: s.responseTimeout(), MaxRetries: requestRetries,
 	}
-	d.Interface.Flight, d.Interface.Class = c.terms.Flight, c.number
+	d.Interface.Credits, d.Interface.Class = true, c.number
 	if err == nil {
 		c.cm, err = s.manager.cm.Dial(now, d)
 	}
@@ -98,9 +97,6 @@ func (c *conn) replied(now time.Time, e cm.Event) {
 	p.ackTimer.Reconnected(now, c.endpoint())
 	c.terms.Params.AckTimeout = p.ackTimeout(now)
 	c.terms.Params.Handshake = now.Sub(c.askedAt) % s.responseTimeout().Duration() // since the last repeat
-	if !e.Peer.ReliesOnFlight {
-		c.terms.Flight = 0
-	}
 	c.connect(now, func(now time.Time, _ verbs.QPN, err error) {
 		if err != nil {
 			s.manager.cm.Reject(now, c.cm, cm.NoResources)
@@ -130,10 +126,7 @@ func (c *conn) disconnected(now time.Time, cause cm.Cause) {
 		s.config.Member.Stale(now, p.Peer)
 	}
 	switch {
-	case k == nil, c.ready && cause.Ending == cm.Disconnected:
-		return
-	case c.ready && cause.Ending == cm.Idle:
-		k.doublings = 0
+	case k == nil, c.ready && (cause.Ending == cm.Disconnected || cause.Ending == cm.Idle):
 		return
 	case c.ready:
 		c.fail(now, cause.String())
@@ -150,22 +143,4 @@ func (c *conn) disconnected(now time.Time, cause cm.Cause) {
 		k.fallBack(now, cause.String(), minRefusal)
 	}
 	s.config.Solicit(now, p.Peer) // it may have come back with another QPN
-}
-
-// flight returns what the next request declares: the most bytes that
-// one TCP flow will have unacknowledged on the connection, or 0 for no bound.
-func (k *class) flight() int {
-	if flight := int64(k.peer.service.config.Flight) << k.doublings; flight < srq.MaxFlight {
-		return int(flight)
-	}
-	return 0
-}
-
-// outgrown follows the end of a connection whose declaration the next packet would have broken.
-func (k *class) outgrown(declared, need int) {
-	for k.flight() != 0 && k.flight() < need {
-		k.doublings++
-	}
-	k.peer.log(slog.LevelInfo, "a TCP flow has more in flight than was declared, so connecting anew",
-		slog.Int("declared", declared), slog.Int("declaring", k.flight()))
 }

@@ -58,7 +58,6 @@ type class struct {
 	datagramOnly bool      // no connection is to be had, for now
 	awaitsPath   bool      // to dial
 	brokenAt     time.Time // when the last connection failed, until it is replaced
-	doublings    int       // of the flight that we declare
 }
 
 func (s *Service) peer(known *neigh.Peer) *peer {

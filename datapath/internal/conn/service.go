@@ -43,9 +43,10 @@ type ServiceConfig struct {
 
 	// Connected is false in datagram mode, which makes and takes no connection.
 	Connected bool
-	// Flight, ReliesOnFlight and Offload are those of its [cm.Interface].
-	Flight                  int
-	ReliesOnFlight, Offload bool
+	// Grants says that it gives credits to the peers that take them.
+	Grants bool
+	// Offload is that of its [cm.Interface].
+	Offload bool
 }
 
 // Service is the connections of one interface.
@@ -101,7 +102,7 @@ func (s *Service) Set(now time.Time, tuning Tuning, keys ud.Keys, mtu int) {
 func (s *Service) terms() cm.Interface {
 	return cm.Interface{
 		QPN: s.config.QPN, PKey: s.keys.PKey, ReceiveMTU: min(s.mtu, tx.MaxMTU) + tx.HeaderLen, PathMTU: s.tuning.PathMTU,
-		ReliesOnFlight: s.config.ReliesOnFlight, Offload: s.config.Offload, Workers: len(s.config.Team.Links()),
+		Credits: s.config.Grants, Offload: s.config.Offload, Workers: len(s.config.Team.Links()),
 	}
 }
 

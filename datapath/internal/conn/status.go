@@ -27,6 +27,8 @@ type Retries struct {
 	RNRRetry   verbs.Retries  `json:"rnr_retry"`
 	AckTimeout *verbs.Timeout `json:"ack_timeout"`
 	Retry      verbs.Retries  `json:"retry"`
+	// Credits says that the sender keeps to what the receiver grants.
+	Credits bool `json:"credits"`
 }
 
 // Status describes a peer's connections.
@@ -36,7 +38,6 @@ type Status struct {
 	RC bool
 	// PathMTU and MTU are those agreed on a connection, or 0.
 	PathMTU, MTU int
-	Flight       int
 	// Out and In count the connections each way. Outbound and Inbound describe one of each.
 	Out, In           int
 	Outbound, Inbound *Retries
@@ -60,7 +61,7 @@ func (s *Service) Status(now time.Time, known *neigh.Peer) Status {
 	for _, k := range p.classes {
 		switch c := k.out; {
 		case c != nil && c.ready:
-			status.State, status.RC, status.Flight, agreed = Connected, true, max(status.Flight, c.terms.Flight), c
+			status.State, status.RC, agreed = Connected, true, c
 			status.Out++
 			status.Outbound = c.outbound()
 		case status.State == Connected || status.State == Datagram:
@@ -81,7 +82,7 @@ func (s *Service) Status(now time.Time, known *neigh.Peer) Status {
 // outbound describes a connection that we dialled. No CM message has the peer's RNR timer.
 func (c *conn) outbound() *Retries {
 	params := c.terms.Params
-	return &Retries{RNRRetry: params.RNRRetry, AckTimeout: &params.AckTimeout, Retry: params.Retry}
+	return &Retries{RNRRetry: params.RNRRetry, AckTimeout: &params.AckTimeout, Retry: params.Retry, Credits: c.terms.Credits}
 }
 
 // inbound describes one that the peer dialled.
@@ -89,6 +90,7 @@ func (c *conn) inbound() *Retries {
 	params := c.terms.Params
 	// Our REP gives the RNR retry count. An ipoibd keeps to its own if that is lower, as we do.
 	r := &Retries{RNRTimer: new(params.RNRTimer.Code()), RNRRetry: c.peer.service.tuning.RNRRetry, AckTimeout: new(c.peerAckTimeout), Retry: params.Retry}
+	r.Credits = c.terms.Credits
 	if c.peer.marked {
 		r.RNRRetry = params.RNRRetry
 	}

@@ -40,9 +40,7 @@ type State struct {
 	Size int // without the header
 	Born time.Time
 	From packet.MAC // the station that sent it
-	// Flight is how many bytes its TCP flow had unacknowledged, its own included.
-	Flight int
-	Hash   uint32 // of its flow
+	Hash uint32     // of its flow
 	offload
 
 	Control bool // ARP or NDP, which must go over UD (RFC 4755 §7)

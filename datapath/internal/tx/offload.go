@@ -7,7 +7,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/internal/base/drop"
-	"github.com/ipoibd/ipoibd/internal/base/ring"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/tuntap"
@@ -89,29 +88,30 @@ func (m *Message) FromVirtio(h *tuntap.Header) bool {
 	return true
 }
 
-// SegmentFront leaves an ordinary packet at the front of q in place of one with work left on it.
-// Segments are cut one at a time, so that they take few slots and stay in order.
-func SegmentFront(now time.Time, q *ring.Ring[Message]) {
-	m := q.At(0)
+// Finish makes an ordinary packet of a message that stands for one segment.
+func (m *Message) Finish() {
 	u, _ := m.IP().Offloaded(m.work) // as FromVirtio has checked
-	if m.segments == 1 {
-		packet.FinishChecksum(u.IP[u.Header:], packet.TCPChecksumAt)
-		m.offload = offload{}
-		return
-	}
-	segment, ok := m.account.New(now)
+	packet.FinishChecksum(u.IP[u.Header:], packet.TCPChecksumAt)
+	m.offload = offload{}
+}
+
+// Cut returns the next segment of a message that stands for several, as an ordinary packet. Segments are cut one
+// at a time, so that they take few slots. If there is no slot, that is counted, and m is to be freed.
+func (m *Message) Cut(now time.Time) (segment Message, ok bool) {
+	u, _ := m.IP().Offloaded(m.work) // as FromVirtio has checked
+	segment, ok = m.account.New(now)
 	if !ok {
-		q.Pop().Drop(drop.QueueFull)
-		return
+		m.account.Drops[drop.QueueFull]++
+		return segment, false
 	}
 	segment.Seal(u.Type(), len(u.Segment(segment.Body(), int(m.cut))))
 	segment.Born, segment.From, segment.Hash, segment.Resent = m.Born, m.From, m.Hash, m.Resent
 	m.cut++
-	if m.cut == m.segments {
-		q.Pop().Free()
-	}
-	q.PushFront(segment)
+	return segment, true
 }
+
+// Spent reports whether Cut has made all of m's segments.
+func (m *Message) Spent() bool { return m.cut == m.segments }
 
 // ToVirtio returns how to tell the host of the work that a peer has left on ip.
 func ToVirtio(ip packet.IP, trailer []byte) (v tuntap.Virtio, ok bool) {

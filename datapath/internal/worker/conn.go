@@ -22,10 +22,9 @@ const (
 
 // Terms are what the two ends of a connection have agreed on.
 type Terms struct {
-	Params verbs.RCParams
-	MTU    int // the largest IP packet that the peer takes
-	// Flight is the dialler's declaration, or 0. On its own side it is 0 unless the peer relies on it.
-	Flight  int
+	Params  verbs.RCParams
+	MTU     int  // the largest IP packet that the peer takes
+	Credits bool // the receiver grants them, and messages may be packed
 	Offload bool // messages may have work left on them
 }
 
@@ -34,8 +33,8 @@ type Ending struct {
 	// Failed says that the QP has, and Status how, if a completion told.
 	Failed bool
 	Status verbs.Status
-	// Flight, unless 0, is what a TCP flow had unacknowledged, beyond the declaration.
-	Flight int
+	// Breach is how the peer has broken the rules of credits, if it has.
+	Breach error
 }
 
 // Owner is the control loop's side of a connection, and is called there.
@@ -156,29 +155,13 @@ func (c *Conn) accept(terms Terms) bool {
 		return true
 	}
 	c.peer.in = append(c.peer.in, c)
-	return c.peer.declare(c.link.worker.Now())
-}
-
-// declare tells the SRQ the loosest declaration among the peer's connections, and
-// reports whether the buffers for it are posted. The last one stands while there
-// is no connection, since the peer cannot send until the next is answered.
-func (p *peer) declare(now time.Time) (ready bool) {
-	flight := 0
-	for _, c := range p.in {
-		if c.terms.Flight == 0 {
-			flight = 0
-			break
-		}
-		flight = max(flight, c.terms.Flight)
-	}
-	return len(p.in) == 0 || p.link.srq.Declare(now, p.id, flight)
+	return true
 }
 
 func (c *Conn) close(now time.Time) {
 	c.closed = true
 	if q := c.queue; q == nil {
 		c.peer.in = slices.DeleteFunc(c.peer.in, func(other *Conn) bool { return other == c })
-		c.peer.declare(now)
 	} else if q.conn == c {
 		q.conn, q.draining = nil, q.draining+c.sending.Len()
 		c.link.worker.timers.Set(&q.timer, now)
@@ -209,14 +192,6 @@ func (c *Conn) retire(now time.Time, how Ending) {
 	if c.sending.Len() == 0 {
 		c.end(now, how)
 	}
-}
-
-// takes reports whether m may go on the connection. One that would break its declaration ends it.
-func (c *Conn) takes(now time.Time, m *tx.Message) bool {
-	if c.retiring == nil && c.terms.Flight != 0 && m.Flight > c.terms.Flight {
-		c.retire(now, Ending{Flight: m.Flight})
-	}
-	return c.retiring == nil
 }
 
 // post hands m to the QP, unless that has enough to do.

@@ -3,12 +3,10 @@ package worker
 import (
 	"time"
 
-	"github.com/ipoibd/ipoibd/datapath/internal/loop"
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/base/ring"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
-	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
 const (
@@ -86,8 +84,7 @@ func (q *sendQueue) send(now time.Time, m tx.Message) {
 		if q.conn != nil && q.conn.terms.Offload {
 			segments = min(segments, 1)
 		}
-		ready, flight := l.srq.OutboundOffloaded(now, p.id, m.IP(), segments)
-		m.Gated, m.Flight = !ready, flight
+		m.Gated = !l.srq.OutboundOffloaded(now, p.id, m.IP(), segments)
 	}
 	q.push(now, m)
 }
@@ -188,10 +185,18 @@ func (q *sendQueue) dispatch(now time.Time, from *ring.Ring[tx.Message]) bool {
 			q.gated, l.srq.gated = true, append(l.srq.gated, q)
 		}
 		return false
-	case connected && !c.takes(now, m):
+	case connected && c.retiring != nil:
 		return false
-	case m.Segments() > 0 && q.mustSegment(now, m):
-		tx.SegmentFront(now, from)
+	case m.Segments() == 1 && q.mustSegment(now, m):
+		m.Finish()
+	case m.Segments() > 1 && q.mustSegment(now, m):
+		segment, ok := m.Cut(now)
+		if !ok || m.Spent() {
+			from.Pop().Free()
+		}
+		if ok {
+			from.PushFront(segment)
+		}
 	case connected && m.Largest() > c.terms.MTU:
 		l.oversize(now, from.Pop(), c.terms.MTU, p.MAC, q.urgent.Push)
 	case connected:
@@ -215,61 +220,6 @@ func (q *sendQueue) post(now time.Time, from *ring.Ring[tx.Message]) bool {
 		from.Pop().Drop(drop.Expired)
 	}
 	return true
-}
-
-// goesAsDatagram reports whether m leaves over UD when no connection takes it. Among several
-// classes it would go by way of other workers, and be overtaken once the connection is there.
-func (q *sendQueue) goesAsDatagram(now time.Time, m *tx.Message) bool {
-	class, _ := q.state()
-	return q.peer.link.srq == nil || class.DatagramOnly || m.Control || loop.Due(class.FragmentAt, now) ||
-		m.Size <= q.peer.datagramMTU(now) && (len(q.peer.Classes) <= 1 || class.Failing)
-}
-
-// mustSegment reports whether a message with work left on it can leave now, but not as it is.
-func (q *sendQueue) mustSegment(now time.Time, m *tx.Message) bool {
-	if c := q.conn; c != nil {
-		return !c.terms.Offload || !m.CanOffload() || m.Largest() > c.terms.MTU
-	}
-	// Datagrams have no window, and a backlog cut into them would overrun every queue
-	// on its way. So what is more than one datagram's worth waits for the next connection,
-	// unless that has failed too.
-	class, _ := q.state()
-	return q.goesAsDatagram(now, m) || class.Failing && m.Largest() <= q.peer.datagramMTU(now)
-}
-
-func (q *sendQueue) sendDatagram(now time.Time, m tx.Message) {
-	p, l := q.peer, q.peer.link
-	send := func(m tx.Message) {
-		if l.datagrams != nil {
-			l.datagrams.unicast(now, p, m)
-		} else {
-			l.forward(0, toDatagram, p.MAC, m)
-		}
-	}
-	mtu := p.datagramMTU(now)
-	// While the peer may yet take a connection, the host must not hear "too big".
-	if class, _ := q.state(); m.Size <= mtu || !class.FragmentAt.IsZero() {
-		m.Split(now, mtu, send)
-	} else {
-		l.oversize(now, m, mtu, p.MAC, send)
-	}
-}
-
-// oversize deals with a unicast packet that is longer than its path allows: it
-// passes its fragments to send, or tells its sender the limit.
-func (l *Link) oversize(now time.Time, m tx.Message, mtu int, from packet.MAC, send func(tx.Message)) {
-	ip := m.IP()
-	if ip.MayFragment() {
-		m.Split(now, mtu, send)
-		return
-	}
-	if scratch, ok := l.account.New(now); ok {
-		if answer := ip.TooBig(scratch.Body(), mtu); answer != nil {
-			l.host.write(packet.Ethernet{Dst: m.From, Src: from, Type: ip.Type()}, arrival{IP: answer})
-		}
-		scratch.Free()
-	}
-	m.Drop(drop.TooBig)
 }
 
 // close drops what waits, and all that a QP gives back later.

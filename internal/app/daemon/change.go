@@ -160,7 +160,7 @@ func (c *change) add(w *want, old *attachment) (err error) {
 	a := &attachment{port: p, want: w, census: make(chan struct{}, 1)}
 	config := w.Interface
 	config.Record = recordPath(p.info, config.PKey)
-	if config.Flight = hostFlight(); !w.NoCensus {
+	if !w.NoCensus {
 		config.SRQ.Census = a.wantCensus
 	}
 	if a.ifc, err = p.AddInterface(config); err != nil {

@@ -1,0 +1,67 @@
+package worker
+
+import (
+	"time"
+
+	"github.com/ipoibd/ipoibd/datapath/internal/loop"
+	"github.com/ipoibd/ipoibd/datapath/internal/tx"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
+)
+
+// These are the ways out for a unicast packet that no connection takes as it is.
+
+// goesAsDatagram reports whether m leaves over UD when no connection takes it. Among several
+// classes it would go by way of other workers, and be overtaken once the connection is there.
+func (q *sendQueue) goesAsDatagram(now time.Time, m *tx.Message) bool {
+	class, _ := q.state()
+	return q.peer.link.srq == nil || class.DatagramOnly || m.Control || loop.Due(class.FragmentAt, now) ||
+		m.Size <= q.peer.datagramMTU(now) && (len(q.peer.Classes) <= 1 || class.Failing)
+}
+
+// mustSegment reports whether a message with work left on it can leave now, but not as it is.
+func (q *sendQueue) mustSegment(now time.Time, m *tx.Message) bool {
+	if c := q.conn; c != nil {
+		return !c.terms.Offload || !m.CanOffload() || m.Largest() > c.terms.MTU
+	}
+	// Datagrams have no window, and a backlog cut into them would overrun every queue
+	// on its way. So what is more than one datagram's worth waits for the next connection,
+	// unless that has failed too.
+	class, _ := q.state()
+	return q.goesAsDatagram(now, m) || class.Failing && m.Largest() <= q.peer.datagramMTU(now)
+}
+
+func (q *sendQueue) sendDatagram(now time.Time, m tx.Message) {
+	p, l := q.peer, q.peer.link
+	send := func(m tx.Message) {
+		if l.datagrams != nil {
+			l.datagrams.unicast(now, p, m)
+		} else {
+			l.forward(0, toDatagram, p.MAC, m)
+		}
+	}
+	mtu := p.datagramMTU(now)
+	// While the peer may yet take a connection, the host must not hear "too big".
+	if class, _ := q.state(); m.Size <= mtu || !class.FragmentAt.IsZero() {
+		m.Split(now, mtu, send)
+	} else {
+		l.oversize(now, m, mtu, p.MAC, send)
+	}
+}
+
+// oversize deals with a unicast packet that is longer than its path allows: it
+// passes its fragments to send, or tells its sender the limit.
+func (l *Link) oversize(now time.Time, m tx.Message, mtu int, from packet.MAC, send func(tx.Message)) {
+	ip := m.IP()
+	if ip.MayFragment() {
+		m.Split(now, mtu, send)
+		return
+	}
+	if scratch, ok := l.account.New(now); ok {
+		if answer := ip.TooBig(scratch.Body(), mtu); answer != nil {
+			l.host.write(packet.Ethernet{Dst: m.From, Src: from, Type: ip.Type()}, arrival{IP: answer})
+		}
+		scratch.Free()
+	}
+	m.Drop(drop.TooBig)
+}
