@@ -34,12 +34,12 @@ type rnrCommand struct {
 func (*rnrCommand) Help() string {
 	return `It runs the kernel's TCP and UDP through ipoibd, between hosts that it makes in network namespaces, and so needs root or user namespaces. With --device it sends bare messages between two real hosts instead, and is started on both, as perftest is.
 
-A LIST is values between commas, and the sweep is every combination. With no list it runs a telling set in under 90 s. Ctrl-C keeps the rows that are finished.
+A LIST is values between commas, and the sweep is every combination. With no list it runs a telling set in about a minute. Ctrl-C keeps the rows that are finished. The report ends with advice: for each load, the least memory and the lowest timers that drew no RNR NAK, as flags for run.
 
 Examples:
 
 	ipoibd bench rnr --html rnr.html
-	ipoibd bench rnr --senders 4,32 --stall 20ms,200ms --profile kernel,windows,smallest
+	ipoibd bench rnr --senders 4,32 --stall 20ms,200ms --profile kernel,credits,smallest
 	ipoibd bench rnr --srq-policy fixed --srq-size 64 --rnr-timer 1ms,20ms --rnr-retry 0,6,forever
 	ipoibd bench rnr -d mlx5_0                      # on the receiver, node2
 	ipoibd bench rnr -d mlx5_0 node2 -r 256,4096    # on the sender`

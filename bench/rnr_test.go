@@ -61,8 +61,8 @@ const many, mib = 1e18, 1 << 20
 
 func TestProfilesUnderAStall(t *testing.T) {
 	const load = " --srq-memory 2GiB --senders 4 --stall 300ms --stall-gap 1s -D 1.5"
-	rows := append(sweep(t, "--profile kernel,infinite --srq-size 16"+load), sweep(t, "--profile windows,flight"+load)...)
-	kernel, infinite, windows, flight := rows[0], rows[1], rows[2], rows[3]
+	rows := append(sweep(t, "--profile kernel,infinite --srq-size 16"+load), sweep(t, "--profile windows,credits"+load)...)
+	kernel, infinite, windows, credits := rows[0], rows[1], rows[2], rows[3]
 	expect(t, kernel, record.RNRErrors, 1, many)
 	expect(t, kernel, record.Reconnect, 1e-6, many)
 	expect(t, kernel, record.RNRWait, 0, 0)
@@ -73,7 +73,7 @@ func TestProfilesUnderAStall(t *testing.T) {
 	expect(t, windows, record.RNRNaks, 0, 0)
 	expect(t, windows, record.PeakBacklog, 17, many)
 	expect(t, windows, record.P999, 0.25, many)
-	expect(t, flight, record.RNRNaks, 0, 0)
+	expect(t, credits, record.RNRNaks, 0, 0)
 }
 
 func TestCountEqualsTsharks(t *testing.T) {
@@ -107,6 +107,14 @@ func TestLoadsThatNoWindowBounds(t *testing.T) {
 	if f := row.Figures; f[record.PeakBacklogBytes].Mean > 1504*f[record.PeakBacklog].Mean {
 		t.Errorf("%v messages hold %v bytes", f[record.PeakBacklog].Mean, f[record.PeakBacklogBytes].Mean)
 	}
+}
+
+func TestMixedLoadCarriesEveryKind(t *testing.T) {
+	row := sweep(t, "--profile credits --senders 2 -D 1 --traffic mixed")[0]
+	all := row.Figures[record.Goodput].Mean
+	expect(t, row, record.SmallGoodput, 1, all)
+	expect(t, row, record.UDPGoodput, 1, all-row.Figures[record.SmallGoodput].Mean-1)
+	expect(t, row, record.P50, 1e-6, many)
 }
 
 func TestSlowLinkIsNotBeaten(t *testing.T) {

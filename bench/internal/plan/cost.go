@@ -20,8 +20,8 @@ type Room struct {
 const (
 	// Making and removing a run's hosts, in seconds.
 	runTime, hostTime = 0.15, 0.015
-	// searchRuns is about how many times the profile Smallest runs its repeats.
-	searchRuns = 3
+	// The profile Smallest runs all its repeats at about so many sizes, and once at as many others.
+	searchSizes = 2
 	// A daemon's queue for one peer, and its sockets.
 	hostMemory, hostFiles = 64 * units.MiB, 16
 	// What Linux lets a connection have in flight, which both ends may hold at once.
@@ -38,14 +38,16 @@ func RunTime(c record.Case) record.Seconds {
 
 func runs(c record.Case) int {
 	if c.Profile == record.Smallest {
-		return searchRuns * c.Repeats
+		return searchSizes * (c.Repeats + 1)
 	}
 	return c.Repeats
 }
 
+func connections(c record.Case) int { return c.Senders * c.Flows * len(c.Traffic.Kinds()) }
+
 // memory estimates the most that a run at the IP level makes resident.
 func memory(c record.Case) int64 {
-	flows, queue := int64(c.Senders*c.Flows), c.SRQMemory
+	flows, queue := int64(connections(c)), c.SRQMemory
 	if c.Traffic == record.Bulk && c.MSS == 0 {
 		queue = min(queue, flows*flowMemory) // buffers that are never used cost nothing
 	}
@@ -57,7 +59,7 @@ func Fit(cases []record.Case, level record.Level, room Room) (time.Duration, err
 	var seconds float64
 	for _, c := range cases {
 		seconds += float64(RunTime(c)) * float64(runs(c))
-		files := uint64((c.Senders+3)*hostFiles + 2*c.Senders*c.Flows)
+		files := uint64((c.Senders+3)*hostFiles + 2*connections(c))
 		switch {
 		case level != record.IP:
 		case memory(c) > room.Memory:

@@ -15,17 +15,20 @@ func defaultSet(level record.Level) []group {
 	if level == record.Verbs {
 		return []group{{"The usual settings", Flags{Profile: of("kernel", "infinite"), Stall: of("0", "50ms")}, 3}, timers}
 	}
-	timers.flags.SRQPolicy = of("fixed")
+	under := func(name, traffic, senders string) group {
+		return group{name, Flags{
+			Profile: of("kernel", "infinite", "windows", "credits", "smallest"), Traffic: of(traffic), Senders: of(senders), Duration: of("1s"),
+		}, 1}
+	}
+	timers.flags.SRQPolicy, timers.flags.Duration = of("fixed"), of("1s")
 	return []group{
-		{"Profiles, under a receiver that stalls", Flags{
-			Profile: of("kernel", "infinite", "windows", "flight", "smallest"), Stall: of("100ms"), Duration: of("1.6s"),
-		}, 2},
+		under("Bulk TCP", "bulk", "8"),
+		under("Small writes", "small", "2"),
+		under("A UDP flood", "udp", "2"),
+		under("All loads at once", "mixed", "2"),
 		{"More window than memory", Flags{
-			Profile: of("windows", "clamp"), Flows: of("8"), SRQMemory: of("32MiB"), Stall: of("150ms"), Duration: of("1.7s"),
-		}, 2},
-		{"Loads that windows do not bound", Flags{
-			Profile: of("windows"), Traffic: of("small", "udp"), Senders: of("2"), Duration: of("1.4s"),
-		}, 2},
+			Profile: of("windows", "clamp", "credits"), Flows: of("8"), SRQMemory: of("32MiB"), Stall: of("150ms"), Duration: of("1.7s"),
+		}, 1},
 		timers,
 	}
 }

@@ -6,9 +6,9 @@ type list []string
 
 // Flags says what to sweep.
 type Flags struct {
-	Profile list `group:"Receiver" sep:"none" placeholder:"LIST" help:"kernel, infinite, windows, flight, clamp, smallest (kernel,infinite,windows)."`
+	Profile list `group:"Receiver" sep:"none" placeholder:"LIST" help:"credits, windows, clamp, kernel, infinite, smallest (kernel,infinite,windows,credits)."`
 
-	SRQPolicy  list `group:"Receiver" sep:"none" placeholder:"LIST" help:"windows, flight, clamp or fixed, in place of a profile."`
+	SRQPolicy  list `group:"Receiver" sep:"none" placeholder:"LIST" help:"credits, windows, clamp or fixed, in place of a profile."`
 	SRQSize    list `group:"Receiver" sep:"none" placeholder:"LIST" short:"r" aliases:"rx-depth" help:"Buffers: the fixed count, or the floor (256)."`
 	SRQMemory  list `group:"Receiver" sep:"none" placeholder:"LIST" help:"Most memory for them (256MiB, or what --srq-size takes)."`
 	RNRTimer   list `group:"Receiver" sep:"none" placeholder:"LIST" help:"Times, or codes; code 0 is 655ms (the profile's)."`
@@ -18,11 +18,11 @@ type Flags struct {
 	Stall      list `group:"Receiver" sep:"none" placeholder:"LIST" help:"How long it stands still each time; 0 for never (50ms)."`
 	StallGap   list `group:"Receiver" sep:"none" placeholder:"LIST" help:"How long it runs between stalls (400ms)."`
 
-	Traffic    list `group:"Load" sep:"none" placeholder:"LIST" help:"bulk, small (200-byte writes), request (and reply, beside bulk) or udp (bulk)."`
+	Traffic    list `group:"Load" sep:"none" placeholder:"LIST" help:"bulk, small (200-byte writes), udp, request (and reply, beside bulk) or mixed, which is all of them at once (bulk)."`
 	Senders    list `group:"Load" sep:"none" placeholder:"LIST" help:"Sending hosts, 1 to 32 (8)."`
 	Flows      list `group:"Load" sep:"none" placeholder:"LIST" short:"q" aliases:"qp" help:"Connections of each sender; between two hosts, QPs (1)."`
 	Congestion list `group:"Load" sep:"none" placeholder:"LIST" help:"TCP congestion control (cubic)."`
-	MSS        list `group:"Load" sep:"none" placeholder:"LIST" help:"TCP segment size (65480). Giving one turns TCP offloads off, so that each segment is a message."`
+	MSS        list `group:"Load" sep:"none" placeholder:"LIST" help:"TCP segment size (65480). Giving one turns TCP offloads off, so that segments cross at that size."`
 	Rate       list `group:"Load" sep:"none" placeholder:"LIST" help:"Rate of the receiver's link, like 500Mbit; or unlimited (the default)."`
 	PathMTU    list `group:"Load" sep:"none" placeholder:"LIST" short:"m" help:"256 to 4096 (what the device carries)."`
 	Duration   list `group:"Load" sep:"none" placeholder:"LIST" short:"D" help:"Length of a burst of load; a bare number is seconds (2s)."`

@@ -121,7 +121,7 @@ func product(axes []axis) [][]func(*record.Case) {
 }
 
 func (f *Flags) defaultProfiles(level record.Level) (steps []func(*record.Case)) {
-	profiles := []record.Profile{record.Kernel, record.Infinite, record.Windows}
+	profiles := []record.Profile{record.Kernel, record.Infinite, record.Windows, record.Credits}
 	switch {
 	case f.SRQPolicy != nil || f.SRQSize != nil || f.RNRTimer != nil || f.RNRRetry != nil:
 		profiles = []record.Profile{record.Custom}
@@ -136,7 +136,7 @@ func (f *Flags) defaultProfiles(level record.Level) (steps []func(*record.Case))
 
 func base(level record.Level) record.Case {
 	c := record.Case{
-		Policy: srq.Windows, RNRTimer: daemon.DefaultRNRTimer.Code(), RNRRetry: daemon.DefaultRNRRetry, Retry: daemon.DefaultRetry,
+		Policy: srq.Credits, RNRTimer: daemon.DefaultRNRTimer.Code(), RNRRetry: daemon.DefaultRNRRetry, Retry: daemon.DefaultRetry,
 		Traffic: record.Bulk, Senders: 8, Flows: 1, Congestion: "cubic", Stall: 0.05, StallGap: 0.4, Duration: 2,
 	}
 	if level == record.Verbs {
@@ -157,7 +157,9 @@ func applyProfile(c *record.Case) {
 		c.Policy, c.RNRTimer, c.RNRRetry = srq.Fixed, perftestTimer, verbs.RetryForever
 	case record.Smallest:
 		c.Policy = srq.Fixed
-	case record.Windows, record.Flight, record.Clamp:
+	case record.Credits, record.Flight:
+		c.Policy = srq.Credits
+	case record.Windows, record.Clamp:
 		c.Policy = srq.Policy(c.Profile)
 	case record.Custom:
 	}

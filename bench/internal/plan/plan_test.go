@@ -70,6 +70,30 @@ func TestProfiles(t *testing.T) {
 	}
 }
 
+func TestCreditsIsTheDefaultAndFlightItsOtherName(t *testing.T) {
+	for _, line := range []string{"--profile credits", "--profile flight", "--srq-policy flight", "--srq-size 32", "--senders 2"} {
+		if cases := mustPlan(t, record.IP, line); cases[len(cases)-1].Policy != srq.Credits {
+			t.Errorf("%s gives %+v", line, cases)
+		}
+	}
+}
+
+func TestDefaultSetHasCreditsAndItsRivalsUnderEachLoad(t *testing.T) {
+	profiles := map[record.Case][]record.Profile{}
+	for _, c := range mustPlan(t, record.IP, "") {
+		profiles[c.Load()] = append(profiles[c.Load()], c.Profile)
+	}
+	var compared []record.Traffic
+	for load, have := range profiles {
+		if slices.Contains(have, record.Credits) && slices.Contains(have, record.Smallest) && slices.Contains(have, record.Kernel) {
+			compared = append(compared, load.Traffic)
+		}
+	}
+	if slices.Sort(compared); !slices.Equal(compared, []record.Traffic{record.Bulk, record.Mixed, record.Small, record.UDP}) {
+		t.Errorf("they are compared under %v", compared)
+	}
+}
+
 func TestSpellings(t *testing.T) {
 	for clean, typed := range map[string]string{
 		"--profile kernel,windows":           "--profile| Kernel , WINDOWS,kernel,\r",
@@ -108,7 +132,7 @@ func TestRefusals(t *testing.T) {
 		{record.IP, "-r 1024 --srq-memory 32MiB", "takes 64MiB"},
 		{record.IP, "--senders " + many + " --flows " + many + " --rnr-timer " + many, "8000 cases"},
 		{record.IP, "--senders 32 --flows 1024", "GiB of memory"},
-		{record.IP, "-D 10m --repeats 10", "about 5h0m"},
+		{record.IP, "-D 10m --repeats 10", "about 6h40m"},
 		{record.Verbs, "--senders 2", "between two hosts"},
 		{record.Verbs, "--profile windows", "needs TCP windows"},
 		{record.Verbs, "-n 5 -D 5", "give one"},

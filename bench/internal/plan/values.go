@@ -17,12 +17,12 @@ import (
 
 var (
 	readProfile = arg.OneOf(map[string]record.Profile{
-		"kernel": record.Kernel, "infinite": record.Infinite, "windows": record.Windows,
-		"flight": record.Flight, "clamp": record.Clamp, "smallest": record.Smallest,
-	}, "kernel, infinite, windows, flight, clamp or smallest")
+		"credits": record.Credits, "flight": record.Flight, "windows": record.Windows, "clamp": record.Clamp,
+		"kernel": record.Kernel, "infinite": record.Infinite, "smallest": record.Smallest,
+	}, "credits, windows, clamp, kernel, infinite or smallest")
 	readTraffic = arg.OneOf(map[string]record.Traffic{
-		"bulk": record.Bulk, "small": record.Small, "request": record.Request, "rr": record.Request, "udp": record.UDP,
-	}, "bulk, small, request or udp")
+		"bulk": record.Bulk, "small": record.Small, "request": record.Request, "rr": record.Request, "udp": record.UDP, "mixed": record.Mixed,
+	}, "bulk, small, udp, request or mixed")
 	readBetween = arg.OneOf(map[string]record.Between{"close": record.Close, "closed": record.Close, "open": record.Open}, "close or open")
 )
 

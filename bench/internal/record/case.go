@@ -16,11 +16,13 @@ const (
 	Kernel Profile = "kernel"
 	// Infinite is what most RDMA programs do: 256 buffers, and RNR retries for ever.
 	Infinite Profile = "infinite"
-	// Windows, Flight and Clamp are the daemon's defaults under those policies.
+	// Credits is the daemon's defaults, and Windows and Clamp are the same under those policies.
+	Credits Profile = "credits"
 	Windows Profile = "windows"
-	Flight  Profile = "flight"
 	Clamp   Profile = "clamp"
-	// Smallest is the least fixed SRQ that draws no more RNR NAKs than Windows.
+	// Flight is another name for Credits. A row whose policy is "flight" too was saved by a release in which it was not.
+	Flight Profile = "flight"
+	// Smallest is the least fixed SRQ, within the memory limit, that draws no RNR NAK.
 	Smallest Profile = "smallest"
 	// Custom is settings that were given one by one.
 	Custom Profile = "custom"
@@ -29,7 +31,7 @@ const (
 // Traffic is a kind of load.
 type Traffic string
 
-// The kinds of load. Beside each, probes measure the round trip: over UDP, but for Request.
+// The kinds of load. Beside each, probes measure the round trip: over UDP, but for Request and Mixed.
 const (
 	// Bulk is TCP, as fast as it goes.
 	Bulk Traffic = "bulk"
@@ -39,9 +41,23 @@ const (
 	Request Traffic = "request"
 	// UDP is a flood of datagrams, with no TCP socket open.
 	UDP Traffic = "udp"
+	// Mixed is Bulk, Small and UDP at once, with the probes of Request.
+	Mixed Traffic = "mixed"
 	// Send is the verbs level's stream of messages.
 	Send Traffic = "send"
 )
+
+// Kinds returns the kinds of flow that t is made of, without its probes.
+func (t Traffic) Kinds() []Traffic {
+	switch t {
+	case Mixed:
+		return []Traffic{Bulk, Small, UDP}
+	case Request:
+		return []Traffic{Bulk}
+	default:
+		return []Traffic{t}
+	}
+}
 
 // Between is what becomes of connections during a pause.
 type Between string
@@ -78,7 +94,7 @@ type Case struct {
 
 	Traffic Traffic `json:"traffic"`
 	Senders int     `json:"senders"`
-	// Flows is for each sender: TCP connections, UDP sockets or, at the verbs level, QPs.
+	// Flows is for each sender: TCP connections, UDP sockets or, at the verbs level, QPs. Mixed has as many of each kind.
 	Flows      int    `json:"flows"`
 	Congestion string `json:"congestion,omitempty"`
 	MSS        int    `json:"mss,omitempty"`           // 0 is what the MTU gives
@@ -97,4 +113,12 @@ type Case struct {
 	Bursts   int     `json:"bursts"`
 	Between  Between `json:"between,omitempty"`
 	Repeats  int     `json:"repeats"`
+}
+
+// Load returns c with only what the receiver is put through, and none of what `ipoibd run` could do about it.
+func (c Case) Load() Case {
+	c.Group, c.Profile, c.Repeats = "", "", 0
+	c.Policy, c.SRQSize, c.SRQMemory = "", 0, 0
+	c.RNRTimer, c.RNRRetry, c.AckTimeout, c.Retry = 0, 0, 0, 0
+	return c
 }

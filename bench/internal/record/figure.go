@@ -17,6 +17,9 @@ type Figure string
 const (
 	// Goodput is what the receiving programs got, while there was load.
 	Goodput Figure = "goodput_bits_per_second"
+	// SmallGoodput and UDPGoodput are their parts of it under Mixed, where bulk would hide that they starve.
+	SmallGoodput Figure = "small_goodput_bits_per_second"
+	UDPGoodput   Figure = "udp_goodput_bits_per_second"
 	// P50, P99 and P999 are the round trips of the probes that were answered.
 	P50  Figure = "latency_p50_seconds"
 	P99  Figure = "latency_p99_seconds"
@@ -40,6 +43,8 @@ const (
 	// the embedded engine's UDP sockets had no room for.
 	Drops       Figure = "drops"
 	SocketDrops Figure = "socket_drops"
+	// UDPOverflows is the datagrams that were delivered, and that the receiving programs' sockets had no room for.
+	UDPOverflows Figure = "udp_overflows"
 
 	TCPRetransmits Figure = "tcp_retransmits"
 	TCPTimeouts    Figure = "tcp_timeouts"
@@ -63,8 +68,8 @@ const (
 
 // Figures lists them all, in the order in which they are shown.
 var Figures = []Figure{
-	Goodput, P50, P99, P999, ProbesLost, Fairness,
-	RNRNaks, RNRWait, RNRErrors, RetryErrors, Reconnect, Retransmits, Drops, SocketDrops,
+	Goodput, SmallGoodput, UDPGoodput, P50, P99, P999, ProbesLost, Fairness,
+	RNRNaks, RNRWait, RNRErrors, RetryErrors, Reconnect, Retransmits, Drops, SocketDrops, UDPOverflows,
 	TCPRetransmits, TCPTimeouts, TCPLost, PeakWindows,
 	MeanMemory, PeakMemory, PeakTarget, PeakBacklog, PeakBacklogBytes, RestPosted,
 }

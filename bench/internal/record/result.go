@@ -80,3 +80,17 @@ type Attempt struct {
 	SRQSize int     `json:"srq_size"`
 	RNRNaks float64 `json:"rnr_naks"`
 }
+
+// Advice is what the rows of one load recommend. It is worked out from them whenever a result is written.
+type Advice struct {
+	// Load describes it, and Rows are those that had it. Rows count from 1, as in the tables.
+	Load string `json:"load"`
+	Rows []int  `json:"rows"`
+	// Row has the least memory and the lowest timers that drew no RNR NAK. It is nil if no row can be advised.
+	Row *int `json:"row"`
+	// Flags are that row's settings as arguments of `ipoibd run`, and MemoryBytes the most that its SRQ then takes.
+	Flags       []string `json:"flags"`
+	MemoryBytes *int64   `json:"memory_bytes"`
+	// Text says why, or else what to try.
+	Text string `json:"text"`
+}

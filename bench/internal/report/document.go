@@ -2,6 +2,8 @@ package report
 
 import (
 	"io"
+
+	"github.com/ipoibd/ipoibd/bench/internal/record"
 )
 
 // Formats is the ways to read and write one kind of result.
@@ -13,13 +15,13 @@ type Formats[R any] struct {
 
 // The formats of `bench rnr` and of `bench compare`.
 var (
-	Sweep      = formats(readSweep, sweepCSV, sweepDocument)
-	Comparison = formats(readComparison, comparisonCSV, comparisonDocument)
+	Sweep      = formats(readSweep, sweepJSON, sweepCSV, sweepDocument)
+	Comparison = formats(readComparison, encode[record.Comparison], comparisonCSV, comparisonDocument)
 )
 
-func formats[R saved](read func(io.Reader) (R, error), csv func(io.Writer, R) error, show func(R) document) Formats[R] {
+func formats[R saved](read func(io.Reader) (R, error), json, csv func(io.Writer, R) error, show func(R) document) Formats[R] {
 	return Formats[R]{
-		Read: read, JSON: encode[R], CSV: csv,
+		Read: read, JSON: json, CSV: csv,
 		HTML:  func(w io.Writer, r R) error { return show(r).html(w) },
 		Table: func(w io.Writer, r R) error { return show(r).table(w) },
 		Plots: func(dir string, r R) error { return show(r).plots(dir) },
@@ -32,6 +34,7 @@ type document struct {
 	Legend   string
 	Sections []section
 	Terms    []term
+	Advice   []record.Advice
 }
 
 type section struct {

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/ipoibd/ipoibd/bench/internal/advice"
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 )
 
@@ -44,7 +45,7 @@ func groupsOf(r record.Result) []group {
 }
 
 func sweepDocument(r record.Result) document {
-	d := document{origin: originOf(r), Legend: legend}
+	d := document{origin: originOf(r), Legend: legend, Advice: adviceOf(r)}
 	for _, g := range groupsOf(r) {
 		d.Sections = append(d.Sections, section{g.Heading, g.Shared(), g.blocks(), g.Notes(), func() [][]chart { return g.charts(r.Level) }})
 	}
@@ -86,4 +87,24 @@ func (g group) Notes() []string {
 		}
 	}
 	return notes
+}
+
+// adviceOf returns the advice for each load. A load is named by what sets it apart, and by its traffic and stall.
+func adviceOf(r record.Result) []record.Advice {
+	all := advice.For(r.Rows)
+	var loads []record.Case
+	for _, a := range all {
+		loads = append(loads, r.Rows[a.Rows[0]-1].Case.Load())
+	}
+	naming := slices.DeleteFunc(slices.Clone(settings), func(s *setting) bool { return !s.namesLoad && !s.varies(loads) })
+	for i, load := range loads {
+		var parts []string
+		for _, s := range naming {
+			if !s.idleIn(load) {
+				parts = append(parts, s.say(load))
+			}
+		}
+		all[i].Load = strings.Join(parts, ", ")
+	}
+	return all
 }

@@ -4,6 +4,7 @@ import (
 	"embed"
 	"html/template"
 	"io"
+	"strings"
 )
 
 //go:embed page.html page.css
@@ -16,7 +17,8 @@ type picture struct {
 
 // html writes one page, which needs no other file, no network and no scripts.
 func (d document) html(w io.Writer) error {
-	t, err := template.New("page.html").Funcs(template.FuncMap{"pictures": d.pictures}).ParseFS(pageFiles, "page.html", "page.css")
+	funcs := template.FuncMap{"pictures": d.pictures, "join": strings.Join, "adviceLead": func() string { return adviceLead }}
+	t, err := template.New("page.html").Funcs(funcs).ParseFS(pageFiles, "page.html", "page.css")
 	if err != nil {
 		return err
 	}

@@ -25,13 +25,21 @@ type saved interface {
 	record.Result | record.Comparison
 }
 
-func encode[R saved](w io.Writer, r R) error {
+// advised is a sweep as it is saved. Its advice is never read back, since the rows say it all.
+type advised struct {
+	record.Result
+	Advice []record.Advice `json:"advice"`
+}
+
+func sweepJSON(w io.Writer, r record.Result) error { return encode(w, advised{r, adviceOf(r)}) }
+
+func encode[R advised | record.Comparison](w io.Writer, r R) error {
 	out := json.NewEncoder(w)
 	out.SetIndent("", "  ")
 	return out.Encode(r)
 }
 
-// readSweep returns a result that encode wrote. It ignores fields that it does not know.
+// readSweep returns a result that sweepJSON wrote. It ignores fields that it does not know.
 func readSweep(r io.Reader) (record.Result, error) {
 	return decode[record.Result](r, maxBytes, "rnr", func(h fileHead) error {
 		switch {

@@ -39,6 +39,8 @@ type topic struct {
 var topics = []topic{
 	{"Speed", []metric{
 		{record.Goodput, head{"goodput", "Gb/s"}, gigabit, number, false, "What the receiving programs got while there was load. Beside it are the least and the most of the repeats."},
+		{record.SmallGoodput, head{"small", "Gb/s"}, gigabit, number, false, "The part of a mixed load's goodput that was small writes."},
+		{record.UDPGoodput, head{"UDP", "Gb/s"}, gigabit, number, false, "The part of it that was UDP."},
 		{record.P50, head{"p50", "ms"}, millisecond, number, false, "The median round trip of the probes that were answered."},
 		{record.P99, head{"p99", "ms"}, millisecond, number, false, "The round trip that 99% of the answered probes kept within."},
 		{record.P999, head{"p99.9", "ms"}, millisecond, number, false, "The same for 99.9%. With under a thousand probes in a run, it is the slowest."},
@@ -46,7 +48,7 @@ var topics = []topic{
 		{record.Fairness, head{"", "fairness"}, 1, number, false, "Jain's index of the senders' goodputs: 1 if they are equal, 1/n if one takes all."},
 	}},
 	{"RNR and loss", []metric{
-		{record.RNRNaks, head{"RNR", "NAKs"}, 1, count, true, "Times that a message found no receive buffer."},
+		{record.RNRNaks, head{"RNR", "NAKs"}, 1, count, true, "Times that a message found no receive buffer, in either direction."},
 		{record.RNRWait, head{"RNR wait", "ms"}, millisecond, number, true, "The RNR timer times the NAKs that senders waited for, summed over all QPs."},
 		{record.RNRErrors, head{"QP errors", "RNR"}, 1, count, true, "QPs lost to IBV_WC_RNR_RETRY_EXC_ERR."},
 		{record.RetryErrors, head{"QP errors", "timeout"}, 1, count, true, "QPs lost to IBV_WC_RETRY_EXC_ERR."},
@@ -54,6 +56,7 @@ var topics = []topic{
 		{record.Retransmits, head{"RC", "retrans"}, 1, count, false, "Packets that RC sent again."},
 		{record.Drops, head{"", "drops"}, 1, count, true, "IP packets that the daemons discarded or, between two hosts, messages that failed."},
 		{record.SocketDrops, head{"socket", "drops"}, 1, count, true, "What the embedded engine's UDP sockets had no room for. A card has no such sockets."},
+		{record.UDPOverflows, head{"UDP", "overflows"}, 1, count, false, "Datagrams that were delivered, and that the receiving programs' sockets had no room for. They are no part of the goodput."},
 	}},
 	{"TCP", []metric{
 		{record.TCPRetransmits, head{"TCP", "retrans"}, 1, count, false, "Segments that TCP sent again."},
@@ -65,7 +68,7 @@ var topics = []topic{
 		{record.MeanMemory, head{"SRQ mean", "MiB"}, mebibyte, number, false, "The memory that a card would pin, over the whole run."},
 		{record.PeakMemory, head{"SRQ peak", "MiB"}, mebibyte, number, false, "The same at its greatest."},
 		{record.PeakTarget, head{"target", "peak"}, 1, count, false, "The most buffers that the policy asked for, up to the limit."},
-		{record.PeakBacklog, head{"backlog", "peak"}, 1, count, false, "The most messages that had arrived and waited for delivery."},
+		{record.PeakBacklog, head{"backlog", "peak"}, 1, count, false, "The most messages that had arrived and waited for delivery. Each takes one buffer, however many packets it carries."},
 		{record.PeakBacklogBytes, head{"backlog", "MiB"}, mebibyte, number, false, "The most bytes that waited so."},
 		{record.RestPosted, head{"posted", "at rest"}, 1, count, false, "The most buffers that were posted at the end of a pause."},
 	}},

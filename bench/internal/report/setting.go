@@ -23,6 +23,8 @@ type setting struct {
 	idle func(record.Case) bool
 	// ofProfile says that a profile's name stands for the setting.
 	ofProfile bool
+	// namesLoad says that no load is described without it.
+	namesLoad bool
 }
 
 var (
@@ -33,8 +35,8 @@ var (
 
 // settings has every field of a case but its group and profile.
 var settings = []*setting{
-	{head: head{"", "traffic"}, phrase: "%s traffic", value: func(c record.Case) string { return name(c.Traffic) }},
-	{head: head{"", "senders"}, phrase: "%s sender(s)", value: func(c record.Case) string { return strconv.Itoa(c.Senders) }},
+	{head: head{"", "traffic"}, phrase: "%s traffic", namesLoad: true, value: func(c record.Case) string { return name(c.Traffic) }},
+	{head: head{"", "senders"}, phrase: "%s sender(s)", namesLoad: true, value: func(c record.Case) string { return strconv.Itoa(c.Senders) }},
 	{head: head{"flows", "each"}, phrase: "%s flow(s) each", value: func(c record.Case) string { return strconv.Itoa(c.Flows) }},
 	optional(head{"congestion", "control"}, "congestion %s", "default", func(c record.Case) string { return c.Congestion }, name),
 	optional(head{"", "MSS"}, "MSS %s", "auto", func(c record.Case) int { return c.MSS }, strconv.Itoa),
@@ -42,7 +44,7 @@ var settings = []*setting{
 	optional(head{"message", "bytes"}, "message size %s", "none", func(c record.Case) int { return c.Message }, strconv.Itoa),
 	optional(head{"send", "depth"}, "send depth %s", "none", func(c record.Case) int { return c.SendDepth }, strconv.Itoa),
 	optional(head{"", "iterations"}, "iterations %s", "none", func(c record.Case) int { return c.Iterations }, strconv.Itoa),
-	{head: head{"", "stall"}, phrase: "stall %s", value: func(c record.Case) string { return timeText(c.Stall) }},
+	{head: head{"", "stall"}, phrase: "stall %s", namesLoad: true, value: func(c record.Case) string { return timeText(c.Stall) }},
 	{
 		head: head{"stall", "gap"}, phrase: "%s between stalls", value: func(c record.Case) string { return timeText(c.StallGap) },
 		idle: func(c record.Case) bool { return c.Stall == 0 },

@@ -14,6 +14,9 @@ const legend = `Figures are means over the repeats, and counts are for one run o
 	`Latencies are round trips of probes sent beside the load; between two hosts the messages are the probes, from post to completion. ` +
 	`SRQ size is the fixed count of buffers, or the policy's floor.`
 
+const adviceLead = "The least memory, and then the lowest timers, that drew no RNR NAK in any run, as flags for ipoibd run. " +
+	"They hold for the load that was measured. With no NAK the RNR timer never ran: it matters once the load outgrows the queue."
+
 // table writes for a terminal of 120 columns.
 func (d document) table(w io.Writer) error {
 	out := bufio.NewWriter(w)
@@ -45,6 +48,15 @@ func (d document) table(w io.Writer) error {
 	}
 	if len(d.Sections) > 0 {
 		section(d.Legend)
+	}
+	if len(d.Advice) > 0 {
+		section("== Advice ==", adviceLead)
+	}
+	for _, a := range d.Advice {
+		section("For "+a.Load+":", a.Text)
+		if len(a.Flags) > 0 {
+			_, _ = fmt.Fprintf(out, "    %s\n", strings.Join(a.Flags, " ")) // on one line, to be pasted
+		}
 	}
 	return out.Flush()
 }

@@ -23,6 +23,16 @@ func TestTable(t *testing.T) {
 	mustLack(t, "the table", table, "cut short")
 }
 
+func TestReportsEndWithAdvice(t *testing.T) {
+	const load, flags = "bulk traffic, 32 senders, stall 50ms", "--srq-policy windows --srq-size 256 --srq-memory 256MiB --rnr-timer 5.12ms --rnr-retry 6"
+	r := resultOf(profileRows()...)
+	if table := render(t, Sweep.Table, r); !strings.HasSuffix(table, "For "+load+":\nRow 3 drew no NAK in 32MiB.\n    "+flags+"\n") {
+		t.Errorf("the table is:\n%s", table)
+	}
+	mustHave(t, "the page", render(t, Sweep.HTML, r), load, "<pre>"+flags+"</pre> </section> </body>")
+	mustHave(t, "the JSON", render(t, Sweep.JSON, r), `"advice": [ { "load": "`+load+`", "rows": [ 1, 2, 3, 4 ], "row": 3, "flags": [ "--srq-policy", "windows",`)
+}
+
 func TestEveryFigureIsShown(t *testing.T) {
 	for _, f := range record.Figures {
 		r := record.Row{Figures: map[record.Figure]*record.Stat{f: {Mean: 4321 * metricOf(f).unit}}}

@@ -16,8 +16,12 @@ import (
 // collect works out the figures, while the daemons still run.
 func (u *run) collect() error {
 	f := u.trial.Figures
-	f[record.Goodput] = 8 * floats.Sum(u.received) / u.loaded.Seconds()
-	if fairness, ok := record.Jain(u.received); ok {
+	rate := func(bytes float64) float64 { return 8 * bytes / u.loaded.Seconds() }
+	f[record.Goodput] = rate(floats.Sum(u.bySender))
+	if u.Traffic == record.Mixed {
+		f[record.SmallGoodput], f[record.UDPGoodput] = rate(u.byKind[record.Small]), rate(u.byKind[record.UDP])
+	}
+	if fairness, ok := record.Jain(u.bySender); ok {
 		f[record.Fairness] = fairness
 	}
 	sent, latencies := u.prober.Result()
@@ -47,11 +51,12 @@ func (u *run) collect() error {
 		f[record.RNRErrors] += float64(c.RNRRetryExceeded)
 		f[record.RetryErrors] += float64(c.RetryExceeded)
 		f[record.Retransmits] += float64(*c.Retransmits)
-		f[record.SocketDrops] += float64(status.Drops[drop.SocketOverflow.String()])
+		socketDrops := float64(status.Drops[drop.SocketOverflow.String()])
+		f[record.SocketDrops] += socketDrops
 		for why := range drop.OfIP {
 			f[record.Drops] += float64(status.Drops[why.String()])
 		}
-		if err := u.collectTCP(s); err != nil {
+		if err := u.collectKernel(s, socketDrops); err != nil {
 			return err
 		}
 	}
@@ -96,8 +101,8 @@ func (n *network) tapOverflows() (sum uint64, _ error) {
 	return sum, nil
 }
 
-// collectTCP adds what a host's kernel has counted.
-func (u *run) collectTCP(s *station.Station) error {
+// collectKernel adds what a host's kernel has counted. Its count of UDP overflows includes the engine's socketDrops.
+func (u *run) collectKernel(s *station.Station, socketDrops float64) error {
 	f := u.trial.Figures
 	return s.Host.Do(func() error {
 		threads, err := procfs.NewFS("/proc/self/task")
@@ -115,6 +120,9 @@ func (u *run) collectTCP(s *station.Station) error {
 		netstat, err := thread.Netstat()
 		if err != nil {
 			return fmt.Errorf("read TCP's counters: %w", err)
+		}
+		if _, flooded := u.byKind[record.UDP]; flooded {
+			f[record.UDPOverflows] += max(0, *snmp.Udp.RcvbufErrors-socketDrops)
 		}
 		f[record.TCPRetransmits] += *snmp.RetransSegs
 		f[record.TCPTimeouts] += *netstat.TCPTimeouts

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"slices"
 	"sync"
 	"time"
 
@@ -25,42 +26,43 @@ type flow interface {
 	Abort()
 }
 
+// source is a flow of one of the senders.
+type source struct {
+	flow
+	sender int
+	kind   record.Traffic
+}
+
+var writeSizes = map[record.Traffic]int{record.Bulk: traffic.Bulk, record.Small: smallWrite, record.UDP: datagramSize}
+
 // load is the senders' flows to the receiver.
 type load struct {
-	bySender [][]flow
-	streams  []*traffic.Stream // those of them that are TCP
-	size     int
+	sources []source
+	streams []*traffic.Stream // those of them that are TCP
 }
 
 func tcpOptions(c record.Case) traffic.TCP { return traffic.TCP{Congestion: c.Congestion, MSS: c.MSS} }
 
 func (n *network) openLoad(ctx context.Context, c record.Case) (*load, error) {
-	l := &load{bySender: make([][]flow, len(n.senders)), size: traffic.Bulk}
-	switch c.Traffic {
-	case record.Small:
-		l.size = smallWrite
-	case record.UDP:
-		l.size = datagramSize
-	default:
-	}
+	l := &load{}
 	for i, s := range n.senders {
-		for range c.Flows {
-			f, err := l.open(ctx, c, s, n.receiver)
+		for _, kind := range slices.Repeat(c.Traffic.Kinds(), c.Flows) {
+			f, err := l.open(ctx, kind, tcpOptions(c), s, n.receiver)
 			if err != nil {
 				l.abort()
 				return nil, fmt.Errorf("connect sender %d to the receiver: %w", i+1, err)
 			}
-			l.bySender[i] = append(l.bySender[i], f)
+			l.sources = append(l.sources, source{f, i, kind})
 		}
 	}
 	return l, nil
 }
 
-func (l *load) open(ctx context.Context, c record.Case, from, to *station.Station) (flow, error) {
-	if c.Traffic == record.UDP {
+func (l *load) open(ctx context.Context, kind record.Traffic, tcp traffic.TCP, from, to *station.Station) (flow, error) {
+	if kind == record.UDP {
 		return traffic.OpenFlood(from.Host, to.Host, from.Addr, to.Addr)
 	}
-	s, err := tcpOptions(c).Open(ctx, from.Host, to.Host, to.Addr)
+	s, err := tcp.Open(ctx, from.Host, to.Host, to.Addr)
 	if err == nil {
 		l.streams = append(l.streams, s)
 	}
@@ -69,20 +71,16 @@ func (l *load) open(ctx context.Context, c record.Case, from, to *station.Statio
 
 // send has all flows send until ctx ends.
 func (l *load) send(ctx context.Context, running *sync.WaitGroup) {
-	for _, flows := range l.bySender {
-		for _, f := range flows {
-			running.Go(func() { f.Send(ctx, l.size) })
-		}
+	for _, s := range l.sources {
+		running.Go(func() { s.Send(ctx, writeSizes[s.kind]) })
 	}
 }
 
-// received returns the bytes that have come from each sender.
+// received returns the bytes that the receiving programs have read from each source.
 func (l *load) received() []float64 {
-	bytes := make([]float64, len(l.bySender))
-	for i, flows := range l.bySender {
-		for _, f := range flows {
-			bytes[i] += float64(f.Received())
-		}
+	bytes := make([]float64, len(l.sources))
+	for i, s := range l.sources {
+		bytes[i] = float64(s.Received())
 	}
 	return bytes
 }
@@ -119,10 +117,8 @@ func (l *load) lost() (count int) {
 }
 
 func (l *load) abort() {
-	for _, flows := range l.bySender {
-		for _, f := range flows {
-			f.Abort()
-		}
+	for _, s := range l.sources {
+		s.Abort()
 	}
 }
 
@@ -130,7 +126,7 @@ func (l *load) abort() {
 func (n *network) openProber(ctx context.Context, c record.Case) (*traffic.Prober, error) {
 	var near, far net.Conn
 	var err error
-	if c.Traffic == record.Request {
+	if c.Traffic == record.Request || c.Traffic == record.Mixed {
 		near, far, err = tcpOptions(c).Connect(ctx, n.senders[0].Host, n.receiver.Host, n.receiver.Addr)
 	} else {
 		near, far, err = traffic.ConnectUDP(n.bystander.Host, n.receiver.Host, n.bystander.Addr, n.receiver.Addr)

@@ -50,8 +50,10 @@ type run struct {
 	watch  *watch
 	load   *load // nil while the connections are closed
 
-	trial    record.Trial
-	received []float64 // from each sender, while there was load
+	trial record.Trial
+	// The bytes that came while there was load, and how long that was.
+	bySender []float64
+	byKind   map[record.Traffic]float64
 	loaded   time.Duration
 	// earlyOverflows is what the TAPs dropped as they came up.
 	earlyOverflows uint64
@@ -85,7 +87,10 @@ func (r Rig) Run(ctx context.Context, c record.Case) (_ record.Trial, err error)
 		defer func() { err = errors.Join(err, n.stop(), finish()) }()
 	}
 
-	u := &run{Case: c, network: n, received: make([]float64, c.Senders), trial: record.Trial{Figures: map[record.Figure]float64{}}}
+	u := &run{
+		Case: c, network: n, trial: record.Trial{Figures: map[record.Figure]float64{}},
+		bySender: make([]float64, c.Senders), byKind: map[record.Traffic]float64{},
+	}
 	if r.Capture != nil {
 		u.trial.Note = "captured, so without UDP offloads"
 	}
@@ -157,7 +162,9 @@ func (u *run) burst(ctx context.Context) {
 	}
 	<-ctx.Done()
 	for i, bytes := range u.load.received() {
-		u.received[i] += bytes - before[i]
+		s := u.load.sources[i]
+		u.bySender[s.sender] += bytes - before[i]
+		u.byKind[s.kind] += bytes - before[i]
 	}
 	u.loaded += time.Since(start)
 	running.Wait()

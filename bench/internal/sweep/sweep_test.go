@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -26,13 +27,13 @@ func receiver(needed, backlog int, runs map[record.Profile]int) Runner {
 
 var (
 	windows  = record.Case{Profile: record.Windows, Policy: srq.Windows, SRQSize: 256, Repeats: 3}
-	smallest = record.Case{Profile: record.Smallest, Policy: srq.Fixed, SRQSize: 256, Repeats: 3}
+	smallest = record.Case{Profile: record.Smallest, Policy: srq.Fixed, SRQSize: 256, SRQMemory: 20000 * srq.SlotSize, Repeats: 3}
 )
 
 func TestSearchFindsTheSizeWithinAStep(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		needed := rapid.IntRange(1, 20000).Draw(t, "needed")
-		backlog := rapid.IntRange(needed/3, needed*3).Draw(t, "backlog")
+		backlog := rapid.IntRange(1, 20000).Draw(t, "backlog")
 		if rapid.Bool().Draw(t, "no stall") {
 			backlog = 0
 		}
@@ -51,12 +52,34 @@ func TestSearchFindsTheSizeWithinAStep(t *testing.T) {
 	})
 }
 
-func TestSearchSaysWhenItGivesUp(t *testing.T) {
-	for _, needed := range []int{1, 100000} {
-		rows, err := Run(context.Background(), []record.Case{smallest}, receiver(needed, 1000, map[record.Profile]int{}))
-		if err != nil || rows[0].Note == "" || len(rows[0].Search) != searchSteps {
-			t.Errorf("needing %d: %v, %+v", needed, err, rows)
+func TestSearchKeepsWithinTheMemory(t *testing.T) {
+	runs := map[record.Profile]int{}
+	rows, err := Run(context.Background(), []record.Case{smallest}, receiver(20001, 1000, runs))
+	if row := rows[0]; err != nil || row.Case.SRQSize != 20000 || !strings.Contains(row.Note, "every fixed queue within 1.221GiB") || runs[record.Smallest] != 1 {
+		t.Errorf("%v, after %v runs: %+v", err, runs, row)
+	}
+}
+
+func TestOneNAKInAnyRepeatRulesASizeOut(t *testing.T) {
+	for needed, found := range map[int]bool{500: true, 30000: false} {
+		runs := map[int]int{}
+		rows, err := Run(context.Background(), []record.Case{smallest}, func(_ context.Context, c record.Case) (record.Trial, error) {
+			f := map[record.Figure]float64{record.RNRNaks: 0, record.PeakBacklog: 100}
+			if runs[c.SRQSize]++; runs[c.SRQSize] == c.Repeats && c.SRQSize < needed {
+				f[record.RNRNaks] = 1
+			}
+			return record.Trial{Figures: f}, nil
+		})
+		if row := rows[0]; err != nil || (row.Case.SRQSize >= needed) != found || (row.Note == "") != found {
+			t.Errorf("needing %d: %v, %d buffers (%s)", needed, err, row.Case.SRQSize, row.Note)
 		}
+	}
+}
+
+func TestUncountedNAKsAreNotNone(t *testing.T) {
+	rows, err := Run(context.Background(), []record.Case{smallest}, func(context.Context, record.Case) (record.Trial, error) { return record.Trial{}, nil })
+	if err != nil || !strings.Contains(rows[0].Note, "no search") {
+		t.Errorf("%v: %+v", err, rows)
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"sync/atomic"
+	"time"
 
 	"github.com/ipoibd/ipoibd/internal/app/host"
 )
@@ -68,6 +69,8 @@ func OpenFlood(from, to *host.Host, fromAddr, toAddr netip.Addr) (*Flood, error)
 
 // Send writes datagrams of size bytes as fast as the kernel takes them, until ctx ends.
 func (f *Flood) Send(ctx context.Context, size int) {
+	_ = f.tx.SetWriteDeadline(time.Time{})
+	defer context.AfterFunc(ctx, func() { _ = f.tx.SetWriteDeadline(time.Now()) })() // a full link makes a write wait
 	for ctx.Err() == nil {
 		_, _ = f.tx.Write(zeros[:size]) // a flood does not care
 	}
