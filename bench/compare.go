@@ -24,8 +24,8 @@ import (
 )
 
 type compareCommand struct {
-	Measures   []string `placeholder:"LIST" help:"flow, flows, request, udp (these are the default); workers, pinned-send, pinned-receive, loss, bottleneck, delay, wan, share, incast, ping, freeze, memory; or all."`
-	Paths      []string `placeholder:"LIST" help:"underlay, vxlan, taps, socat, wireguard, connected, mtu1500, datagram, workers1, workers2, workers4; or all (each measure's own)."`
+	Measures   []string `placeholder:"LIST" help:"flow, flows, request, udp (these are the default); busy, workers, pinned-send, pinned-receive, loss, bottleneck, delay, wan, share, incast, ping, freeze, memory; or all."`
+	Paths      []string `placeholder:"LIST" help:"underlay, vxlan, taps, socat, wireguard, connected, mtu1500, datagram, vxlan-inside, workers1, workers2, workers4; or all (each measure's own)."`
 	Rounds     string   `placeholder:"N" help:"Turns of each path, 1 to 100 (3)."`
 	Duration   string   `short:"D" aliases:"seconds" placeholder:"D" help:"Whole seconds for which a rate is measured, 1 to 60 (each measure's own)."`
 	Congestion string   `placeholder:"NAME" help:"TCP congestion control, such as cubic (the kernel's default)."`

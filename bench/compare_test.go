@@ -56,6 +56,7 @@ func TestCompareEveryPath(t *testing.T) {
 	for path, says := range map[record.Path]string{
 		record.Underlay: "MTU 9000", record.TwoTAPs: "MTU 65520", record.Socat: "MTU 65000", record.Connected: "--path-mtu 2048; MTU 65520",
 		record.MTU1500: "; MTU 1500", record.Datagram: "--mode datagram", record.Other: "/24 --mtu=9000; MTU 9000",
+		record.VXLANInside: "MTU 65520; inside it, VXLAN with learning and UDP checksums; MTU 1450",
 	} {
 		if !slices.ContainsFunc(r.Measures[0].Paths, func(o record.Outcome) bool { return o.Path == path && strings.Contains(o.Settings, says) }) {
 			t.Errorf("no path %s has %q", path, says)
@@ -64,8 +65,8 @@ func TestCompareEveryPath(t *testing.T) {
 }
 
 func TestCompareOtherLoads(t *testing.T) {
-	compare(t, "--measures request,udp,ping,freeze --paths connected", map[string][]record.Figure{
-		"request": {record.P50, record.P99}, "udp": {record.PacketRate},
+	compare(t, "--measures request,udp,busy,ping,freeze --paths connected", map[string][]record.Figure{
+		"request": {record.P50, record.P99}, "udp": {record.PacketRate}, "busy": {record.Goodput, record.P50, record.P99},
 		"ping": {record.Goodput, record.P99, record.EchoP99}, "freeze": {record.Kept, record.CatchUp},
 	})
 }

@@ -48,7 +48,7 @@ func connectedAnd(others ...record.Path) []record.Path { return append(others, r
 
 var (
 	defaultMeasures = []string{"flow", "flows", "request", "udp"}
-	speedPaths      = connectedAnd(record.Underlay, record.VXLAN, record.TwoTAPs, record.Socat, record.WireGuard, record.MTU1500, record.Datagram)
+	speedPaths      = connectedAnd(record.Underlay, record.VXLAN, record.TwoTAPs, record.Socat, record.WireGuard, record.MTU1500, record.Datagram, record.VXLANInside)
 )
 
 var measures = []*measure{{
@@ -67,6 +67,11 @@ var measures = []*measure{{
 	name: "udp", title: "Small UDP packets", method: "iperf3 sends 64-byte datagrams as fast as it can. Those that its server reads are counted.",
 	wire: wire{hosts: 2}, tools: []*tool{iperf3}, run: smallPackets, paths: speedPaths,
 	loads: 1, load: time.Second, overhead: 300 * time.Millisecond,
+}, {
+	name: "busy", title: "Request and reply beside a bulk flow",
+	method: "Round trips of sockperf's ping-pong, while one TCP flow of iperf3 runs between the same two hosts.",
+	wire:   wire{hosts: 2}, tools: []*tool{iperf3, sockperf}, run: requestsBesideBulk, paths: connectedAnd(record.VXLAN, record.TwoTAPs),
+	loads: 1, load: 3 * time.Second, overhead: 2500 * time.Millisecond,
 }, {
 	name: "workers", title: "Scaling by workers", method: "32 TCP flows of one iperf3.",
 	wire: wire{hosts: 2}, tools: []*tool{iperf3}, run: acrossWorkers, paths: connectedAnd(record.TwoTAPs, record.Workers1, record.Workers2, record.Workers4),

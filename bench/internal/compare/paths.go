@@ -24,6 +24,8 @@ const (
 	socketBuffer = 4 << 20
 )
 
+var errNoVXLAN = errors.New("no VXLAN interface can be made")
+
 // path is a way to join hosts.
 type path struct {
 	name  record.Path
@@ -47,6 +49,7 @@ var paths = []*path{
 	{name: record.Connected, label: "ipoibd", start: withFlags()},
 	{name: record.MTU1500, label: "ipoibd, MTU 1500", start: withFlags("--mtu", "1500")},
 	{name: record.Datagram, label: "ipoibd, datagram", start: withFlags("--mode", "datagram")},
+	{name: record.VXLANInside, label: "ipoibd, VXLAN inside", start: startVXLANInside},
 	{name: record.Workers1, label: "ipoibd, 1 worker", start: withFlags("--queues", "1")},
 	{name: record.Workers2, label: "ipoibd, 2 workers", start: withFlags("--queues", "2")},
 	{name: record.Workers4, label: "ipoibd, 4 workers", start: withFlags("--queues", "4")},
@@ -96,26 +99,46 @@ func (t *trial) linkUp(i int, link netlink.Link, mtu int, how string) error {
 	if i == 0 {
 		t.settings = fmt.Sprintf("%s; MTU %d", how, mtu)
 	}
-	n, addr := t.hosts[i].Netlink(), &net.IPNet{IP: testbed.Overlay(i).Addr().AsSlice(), Mask: net.CIDRMask(testbed.Overlay(i).Bits(), 32)}
+	n, addr := t.hosts[i].Netlink(), &net.IPNet{IP: t.addr(i).AsSlice(), Mask: net.CIDRMask(t.prefix(i).Bits(), 32)}
 	return errors.Join(n.LinkSetMTU(link, mtu), n.AddrAdd(link, &netlink.Addr{IPNet: addr}), n.LinkSetUp(link))
 }
 
 func startVXLAN(_ context.Context, t *trial, i int) error {
 	const overhead = 20 + 8 + 8 + 14
-	n := t.hosts[i].Netlink()
-	beneath, err := n.LinkByName(host.Device)
+	link, err := addVXLAN(t.hosts[i], device, host.Device)
 	if err != nil {
 		return err
+	}
+	return t.linkUp(i, link, t.measure.wire.mtu()-overhead, "VXLAN with learning, UDP checksums and all offloads")
+}
+
+// startVXLANInside runs VXLAN over ipoibd, with the MTU that container networks usually have.
+func startVXLANInside(ctx context.Context, t *trial, i int) error {
+	const mtu = 1450
+	if err := t.startIpoibd(ctx, i, t.Binary, t.Flags); err != nil {
+		return err
+	}
+	link, err := addVXLAN(t.hosts[i], "inner0", device)
+	if err != nil {
+		return err
+	}
+	return t.linkUp(i, link, mtu, t.settings+"; inside it, VXLAN with learning and UDP checksums")
+}
+
+func addVXLAN(h *host.Host, name, over string) (netlink.Link, error) {
+	beneath, err := h.Netlink().LinkByName(over)
+	if err != nil {
+		return nil, err
 	}
 	link := &netlink.Vxlan{
 		LinkAttrs: netlink.NewLinkAttrs(), VxlanId: 1, Port: 4789, VtepDevIndex: beneath.Attrs().Index,
 		Group: net.IPv4(233, 252, 0, 1), Learning: true, UDPCSum: true,
 	}
-	link.Name = device
-	if err := n.LinkAdd(link); err != nil {
-		return fmt.Errorf("make a VXLAN interface (%w): the kernel needs its vxlan module", err)
+	link.Name = name
+	if err := h.Netlink().LinkAdd(link); err != nil {
+		return nil, fmt.Errorf("%w (%w): the kernel needs its vxlan module", errNoVXLAN, err)
 	}
-	return t.linkUp(i, link, t.measure.wire.mtu()-overhead, "VXLAN with learning, UDP checksums and all offloads")
+	return link, nil
 }
 
 // startSocat leaves large frames to IP's fragmentation, which is fastest, unless the wire is to lose packets.

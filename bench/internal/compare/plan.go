@@ -129,7 +129,7 @@ func (p *Plan) Prepare(ctx context.Context) (warnings []string, err error) {
 		}
 		switch err := p.probe(ctx, each); {
 		case err == nil:
-		case each.name.IsIpoibd() || ctx.Err() != nil:
+		case each.name.IsIpoibd() && !errors.Is(err, errNoVXLAN) || ctx.Err() != nil:
 			return p.warnings, fmt.Errorf("the path %s does not start: %w", each.name, err)
 		default:
 			p.warn(fmt.Sprintf("The path %s is left out, as %v.", each.name, err))

@@ -11,14 +11,14 @@ import (
 )
 
 func TestWhoTakesPart(t *testing.T) {
-	const all = "underlay vxlan taps socat wireguard connected mtu1500 datagram"
+	const all = "underlay vxlan taps socat wireguard connected mtu1500 datagram vxlan-inside"
 	for _, c := range []struct {
 		plan Plan
 		want string
 	}{
 		{Plan{}, fmt.Sprintf("flow: %s; flows: %[1]s; request: %[1]s; udp: %[1]s", all)},
 		{Plan{Measures: []string{" PING ", "loss", "loss", ""}}, "loss: underlay connected; ping: vxlan connected"},
-		{Plan{Measures: []string{"freeze"}, Paths: []string{"all"}}, "freeze: wireguard connected mtu1500 datagram workers1 workers2 workers4"},
+		{Plan{Measures: []string{"freeze"}, Paths: []string{"all"}}, "freeze: wireguard connected mtu1500 datagram vxlan-inside workers1 workers2 workers4"},
 		{Plan{Measures: []string{"workers", "pinned-send"}}, "workers: taps connected workers1 workers2 workers4; pinned-send: workers1"},
 		{Plan{Measures: []string{"flow", "loss"}, Paths: []string{"taps", "vxlan"}}, "flow: vxlan taps; loss: vxlan"},
 		{Plan{Measures: []string{"udp"}, Paths: []string{"ipoibd"}, OtherFlags: []string{"--keep"}}, "udp: connected other"},

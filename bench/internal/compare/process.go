@@ -109,7 +109,13 @@ func run(ctx context.Context, h *host.Host, words ...string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if <-p.ended; p.err != nil {
+	return p.wait()
+}
+
+// wait returns the program's output once it has ended, even if it failed.
+func (p *process) wait() (out string, err error) {
+	<-p.ended
+	if p.err != nil {
 		err = p.exitError()
 	}
 	return p.output(), err

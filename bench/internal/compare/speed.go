@@ -1,6 +1,7 @@
 package compare
 
 import (
+	"cmp"
 	"context"
 	"strconv"
 
@@ -40,10 +41,38 @@ func smallPackets(ctx context.Context, t *trial) (figures, error) {
 	return figures{record.PacketRate: got.Bytes / smallPacket / got.Seconds}, err
 }
 
+func (t *trial) pingPong() []string {
+	return words("sockperf ping-pong --tcp --full-rtt --time %.0f --ip %v", t.load.Seconds(), t.addr(1))
+}
+
 func requests(ctx context.Context, t *trial) (figures, error) {
-	out, err := run(ctx, t.hosts[0], words("sockperf ping-pong --tcp --full-rtt --time %.0f --ip %v", t.load.Seconds(), t.addr(1))...)
+	out, err := run(ctx, t.hosts[0], t.pingPong()...)
 	if err != nil {
 		return nil, err
 	}
 	return parseSockperf(out)
+}
+
+// requestsBesideBulk starts the flow when sockperf has ended its pause. sockperf leaves out
+// its first 0.4 s, so all the round trips that it counts are beside the flow.
+func requestsBesideBulk(ctx context.Context, t *trial) (figures, error) {
+	requester, err := startProcess(t.hosts[0], command(ctx, t.pingPong()...))
+	if err != nil {
+		return nil, err
+	}
+	var got transfer
+	err = requester.awaitText(ctx, "Starting test")
+	if err == nil {
+		got, err = t.iperf3TCP(ctx, 1)
+	}
+	out, ended := requester.wait()
+	if err := cmp.Or(err, ended); err != nil {
+		return nil, err
+	}
+	found, err := parseSockperf(out)
+	if err != nil {
+		return nil, err
+	}
+	found[record.Goodput] = got.bitsPerSecond()
+	return found, nil
 }

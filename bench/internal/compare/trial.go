@@ -48,10 +48,18 @@ type trial struct {
 
 // addr returns where the path reaches a host.
 func (t *trial) addr(i int) netip.Addr {
-	if t.path.name == record.Underlay {
-		return testbed.Underlay(i).Addr()
+	return t.prefix(i).Addr()
+}
+
+func (t *trial) prefix(i int) netip.Prefix {
+	switch t.path.name {
+	case record.Underlay:
+		return testbed.Underlay(i)
+	case record.VXLANInside:
+		return testbed.Inner(i)
+	default:
+		return testbed.Overlay(i)
 	}
-	return testbed.Overlay(i).Addr()
 }
 
 // run sets the trial up, measures, and removes all that it made.

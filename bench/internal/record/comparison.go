@@ -48,23 +48,24 @@ type Path string
 
 // The paths.
 const (
-	Underlay  Path = "underlay"
-	VXLAN     Path = "vxlan"
-	TwoTAPs   Path = "taps"
-	Socat     Path = "socat"
-	WireGuard Path = "wireguard"
-	Connected Path = "connected"
-	MTU1500   Path = "mtu1500"
-	Datagram  Path = "datagram"
-	Workers1  Path = "workers1"
-	Workers2  Path = "workers2"
-	Workers4  Path = "workers4"
-	Other     Path = "other"
+	Underlay    Path = "underlay"
+	VXLAN       Path = "vxlan"
+	TwoTAPs     Path = "taps"
+	Socat       Path = "socat"
+	WireGuard   Path = "wireguard"
+	Connected   Path = "connected"
+	MTU1500     Path = "mtu1500"
+	Datagram    Path = "datagram"
+	VXLANInside Path = "vxlan-inside"
+	Workers1    Path = "workers1"
+	Workers2    Path = "workers2"
+	Workers4    Path = "workers4"
+	Other       Path = "other"
 )
 
 // IsIpoibd reports whether the path is ipoibd, with whatever flags.
 func (p Path) IsIpoibd() bool {
-	return slices.Contains([]Path{Connected, MTU1500, Datagram, Workers1, Workers2, Workers4, Other}, p)
+	return slices.Contains([]Path{Connected, MTU1500, Datagram, VXLANInside, Workers1, Workers2, Workers4, Other}, p)
 }
 
 // Outcome is one path under one measure.

@@ -35,6 +35,11 @@ func Overlay(i int) netip.Prefix {
 	return netip.PrefixFrom(netip.AddrFrom4([4]byte{198, 51, 100, byte(i + 1)}), 24)
 }
 
+// Inner returns a host's address on a second tunnel, inside the first.
+func Inner(i int) netip.Prefix {
+	return netip.PrefixFrom(netip.AddrFrom4([4]byte{203, 0, 113, byte(i + 1)}), 24)
+}
+
 // WithCure adds the cure to a failure to make hosts.
 func WithCure(err error) error {
 	return fmt.Errorf("%w: the benchmark needs root, or user namespaces that may make networks", err)
