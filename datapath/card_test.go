@@ -136,11 +136,11 @@ func (q *cardQueue) Poll(now time.Time, out []verbs.Completion) int {
 	return n
 }
 
-// dropClasses makes a MAD's private data that of an ipoibd which knows no classes.
+// dropClasses makes a MAD's private data that of an ipoibd which knows neither classes nor credits.
 func dropClasses(message []byte) {
-	const featuresAt, featureClasses, workersAt = 7, 0x02, 16
+	const featuresAt, classesAndCredits, workersAt = 7, 0x06, 16
 	if at := bytes.Index(message, []byte("ipbd")); at >= 0 {
-		message[at+featuresAt] &^= featureClasses
+		message[at+featuresAt] &^= classesAndCredits
 		clear(message[at+workersAt:][:2])
 	}
 }
@@ -210,7 +210,8 @@ func (q *cardQueue) CreateRC(config verbs.RCConfig) (verbs.RC, error) {
 		return nil, err
 	}
 	qp := &cardRC{RC: inner, queue: q, qpn: inner.QPN(), dialled: config.SendDepth == worker.SendDepth}
-	qp.loopback = !qp.dialled && config.SendDepth > 1
+	const loopbackDepth = 32
+	qp.loopback = config.SendDepth == loopbackDepth
 	q.card.rcs = append(q.card.rcs, qp)
 	if source, ok := inner.(advice.Source); ok {
 		return struct {

@@ -15,6 +15,7 @@ import (
 	"github.com/ipoibd/ipoibd/fabric/pathd"
 	"github.com/ipoibd/ipoibd/fabric/sa"
 	"github.com/ipoibd/ipoibd/srq"
+	"github.com/ipoibd/ipoibd/srq/credit"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -115,7 +116,7 @@ func MaxMemory(interfaces ...Config) int64 {
 		}
 	}
 	for n := range MaxWorkers(interfaces...) {
-		total += int64(worker.SendSlots(n)) * srq.SlotSize
+		total += int64(worker.SendSlots(n))*srq.SlotSize + credit.MessagesMemory
 	}
 	return total
 }

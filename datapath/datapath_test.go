@@ -43,6 +43,8 @@ func workers(count int) func(*settings) {
 	return func(s *settings) { s.Workers, s.classless = count, false }
 }
 
+func wholeWindows(s *settings) { s.SRQ.Policy = srq.Windows }
+
 func fixedSRQ(size int) func(*settings) {
 	return func(s *settings) { s.SRQ = srq.Config{Policy: srq.Fixed, Size: size} }
 }

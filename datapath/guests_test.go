@@ -221,7 +221,7 @@ func TestGuestFindsAGatewayThatWasForgotten(t *testing.T) {
 // A guest's sockets are in another namespace or kernel, so no census lists them.
 func TestCensusSparesGuestsFlows(t *testing.T) {
 	const window = 8 << 20
-	r, a, b := pair(t, asIs, asIs)
+	r, a, b := pair(t, classless, asIs)
 	b.mac, b.ip = guestMAC(1), guestIP(1)
 	r.meet(a, b)
 	_, rx := r.handshake(a, b)

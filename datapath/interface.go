@@ -115,6 +115,8 @@ type Attachment struct {
 	// Queues get a worker each. There are [Config.UsableWorkers] of them, or one.
 	Queues []Queue
 	Link   tuntap.Link
+	// Backpressure says that the TAP slows its senders when it is not read, and does not drop.
+	Backpressure bool
 	// Hosts and Relay are as for [Interface.SetHosts], which is left out if the first is nil.
 	Hosts *Hosts
 	Relay relay.Socket

@@ -125,7 +125,7 @@ func TestCensusGivesEachSocketToOneWorker(t *testing.T) {
 
 func TestWorkersShareTheMemoryLimitAndGiveItBack(t *testing.T) {
 	const limit, window = 128 << 20, 60 << 20
-	r, a, b := pair(t, workers(4), func(s *settings) { s.Workers, s.SRQ.MemoryLimit = 4, limit })
+	r, a, b := pair(t, workers(4), func(s *settings) { s.Workers, s.SRQ.MemoryLimit, s.SRQ.Policy = 4, limit, srq.Windows })
 	seen := map[int]bool{}
 	for port := layers.TCPPort(40000); len(seen) < 4; port++ {
 		_, receiver := r.handshakeFrom(a, b, port)

@@ -1,6 +1,7 @@
 package datapath
 
 import (
+	"cmp"
 	"log/slog"
 	"net/netip"
 	"slices"
@@ -16,6 +17,7 @@ import (
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
 	"github.com/ipoibd/ipoibd/internal/wire/relay"
+	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -30,6 +32,8 @@ type link struct {
 	notes   notes
 	drops   drop.Counts
 	stopped bool
+	// backpressure is that of its [Attachment].
+	backpressure bool
 
 	team     *worker.Team
 	jobs     *loop.Jobs
@@ -41,7 +45,7 @@ type link struct {
 }
 
 func newLink(c *control, i *Interface, a Attachment, record *neigh.Record) *link {
-	l := &link{owner: i, config: i.config, state: a.Link, terms: i.terms, team: i.team, jobs: c.NewJobs()}
+	l := &link{owner: i, config: i.config, state: a.Link, terms: i.terms, team: i.team, jobs: c.NewJobs(), backpressure: a.Backpressure}
 	l.log = c.config.Log.With("interface", a.Link.Name)
 	l.notes = notes{log: l.log, told: map[string]bool{}}
 	write := func(h tuntap.Header, payload []byte) { worker.CountWrite(&l.drops, a.TAP.Write(&h, payload)) }
@@ -73,7 +77,7 @@ func newLink(c *control, i *Interface, a Attachment, record *neigh.Record) *link
 	})
 	l.conns = c.conns.Add(conn.ServiceConfig{
 		QPN: i.address.QPN, Team: l.team, Peers: l.peers, Member: l.member, Solicit: l.resolver.Solicit, Log: l.log, Drops: &l.drops,
-		Connected: l.config.Mode != Datagram, Grants: false, Offload: !l.config.NoOffload,
+		Connected: l.config.Mode != Datagram, Grants: cmp.Or(l.config.SRQ.Policy, srq.Credits) == srq.Credits, Offload: !l.config.NoOffload,
 	})
 	l.publish(c.Now())
 	return l
@@ -86,6 +90,7 @@ func (l *link) publish(now time.Time) {
 	l.guests.MAC, l.resolver.Static = l.state.MAC, l.config.Neighbors
 	l.team.Set(worker.Settings{
 		MAC: l.state.MAC, MTU: l.state.MTU, DatagramMTU: l.datagramMTU(), PKey: l.terms.PKey, QKey: l.terms.QKey, LoopbackKey: l.terms.LoopbackKey,
+		Backpressure: l.backpressure,
 	})
 	l.conns.Set(now, l.config.Tuning, l.terms.Keys, l.state.MTU)
 	l.member.SetLink(now, l.state, l.config.Mode == Datagram && !l.config.FixedMTU)

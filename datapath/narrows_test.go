@@ -60,7 +60,7 @@ func TestBrokenSegmentationIsFoundByRequestAndReply(t *testing.T) {
 	r.until(t, b, a)
 	r.Runs = netsim.RunsVanish
 	var took time.Duration
-	for range 20 {
+	for range 30 {
 		start := r.now
 		for _, ends := range [][2]*node{{a, b}, {b, a}} {
 			ends[1].take()

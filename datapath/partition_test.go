@@ -129,7 +129,7 @@ func TestInterfacesComeAndGoBesideTraffic(t *testing.T) {
 func TestAnInterfaceThatCannotBeMadeLeavesNothing(t *testing.T) {
 	r, a, _ := pair(t, func(s *settings) { s.slow, s.Workers = true, 2 }, asIs)
 	held, full := a.audit(), errors.New("no memory")
-	for works := range 10 { // as far as the second worker's SRQ
+	for works := range 3 { // as far as the second worker's SRQ
 		a.card.mayAlloc = func() error {
 			works--
 			if works < 0 {
@@ -199,7 +199,7 @@ func TestWorkersRunWhileACardMakesAnInterface(t *testing.T) {
 	made := card.bytes.Load() - before
 	i.Remove()
 	stop()
-	if err := errors.Join(<-returned, i.Wait()); err != nil || made < srq.DefaultSize*srq.SlotSize || !hasEnded(i) {
+	if err := errors.Join(<-returned, i.Wait()); err != nil || made < worker.UDMemory+2*srq.SlotSize || !hasEnded(i) {
 		t.Errorf("%v with %d bytes, and ended is %t", err, made, hasEnded(i))
 	}
 }

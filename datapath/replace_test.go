@@ -6,6 +6,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/datapath/internal/worker"
 	"github.com/ipoibd/ipoibd/srq"
+	"github.com/ipoibd/ipoibd/srq/credit"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -36,9 +37,9 @@ func TestLimitedMemberGivesBuffersBack(t *testing.T) {
 			var r *rig
 			var full, limited *node
 			if c.table == nil {
-				r, full, limited = pair(t, asIs, func(s *settings) { s.PKey = 0x7fff })
+				r, full, limited = pair(t, classless, func(s *settings) { s.PKey = 0x7fff })
 			} else {
-				r, full, limited = subnetPair(t, slowSetup)
+				r, full, limited = subnetPair(t, func(s *settings) { s.slow, s.classless = true, true })
 				limited.plug.set(func(s *verbs.PortState) { s.PKeys = c.table })
 				r.run(time.Second)
 			}
@@ -52,7 +53,7 @@ func TestLimitedMemberGivesBuffersBack(t *testing.T) {
 					r.run(time.Second)
 				}
 				expect(t, limited, series(0, 15))
-				if s := limited.status(); s.SRQ.Posted != srq.DefaultSize || s.SRQ.MemoryBytes > rest || s.SRQError != "" {
+				if s := limited.status(); s.SRQ.Posted != s.SRQ.Target || s.SRQ.Floor != srq.DefaultSize || s.SRQ.MemoryBytes > rest || s.SRQError != "" {
 					t.Errorf("got %+v, and the error %q", s.SRQ, s.SRQError)
 				}
 				if kept := full.connection(limited) == before; kept != c.keepsConnected {
@@ -66,7 +67,7 @@ func TestLimitedMemberGivesBuffersBack(t *testing.T) {
 func TestAnInterfaceEndsWhileItsSRQIsReplaced(t *testing.T) {
 	for turns := range 12 {
 		r := newSubnetRig(1)
-		full, limited := r.add(), r.add(slowSetup)
+		full, limited := r.add(classless), r.add(slowSetup)
 		limited.plug.set(func(s *verbs.PortState) { s.PKeys = []verbs.PKey{0x7fff} })
 		r.run(time.Second)
 		r.meet(full, limited)
@@ -85,7 +86,7 @@ func TestAnInterfaceEndsWhileItsSRQIsReplaced(t *testing.T) {
 		limited.ifc.end(nil)
 		r.run(10 * time.Second)
 		const sendPool = 4 << 20
-		if c := limited.card; !hasEnded(limited.ifc) || len(c.rcs) > 0 || c.bytes.Load() > sendPool+2*worker.AgentMemory {
+		if c := limited.card; !hasEnded(limited.ifc) || len(c.rcs) > 0 || c.bytes.Load() > sendPool+credit.MessagesMemory+2*worker.AgentMemory {
 			t.Errorf("%d turns into it, ended is %t, with %d QPs and %d bytes", turns, hasEnded(limited.ifc), len(c.rcs), c.bytes.Load())
 		}
 		r.close()

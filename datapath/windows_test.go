@@ -97,7 +97,7 @@ func (r *rig) postedWhen(n *node, mark []byte) *[]int {
 
 func TestWindowWaitsForItsBuffers(t *testing.T) {
 	const window = 60 << 20 // several set-up jobs
-	r, a, b := pair(t, asIs, slowSetup)
+	r, a, b := pair(t, classless, slowSetup)
 	_, rx := r.handshake(a, b)
 	update := rx.announce(window)
 	posted := r.postedWhen(b, update)

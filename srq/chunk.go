@@ -122,7 +122,7 @@ func (p *Pool) appendFree(list []Slot, c *chunk) []Slot {
 // retire gives up the least used chunks for as long as keep slots remain, and
 // reports whether there were any.
 func (p *Pool) retire(keep int) bool {
-	if p.live <= keep {
+	if smallest := p.chunks[len(p.chunks)-1].size(); p.live-smallest < keep {
 		return false
 	}
 	var live, leaving []*chunk

@@ -1,6 +1,7 @@
 package srq
 
 import (
+	"cmp"
 	"errors"
 	"math/rand/v2"
 	"slices"
@@ -285,7 +286,7 @@ type rig struct {
 func newRig(t fataler, o order, slow bool, cfg Config) *rig {
 	t.Helper()
 	r := &rig{t: t, dev: newFakeDevice(t, o, slow), now: epoch}
-	cfg.Setup, cfg.ID = r.dev.setup, 42
+	cfg.Setup, cfg.ID, cfg.Policy = r.dev.setup, 42, cmp.Or(cfg.Policy, Windows)
 	var err error
 	if r.Queue, err = New(r.now, r.dev, cfg); err != nil {
 		t.Fatalf("%v", err)

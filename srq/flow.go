@@ -44,6 +44,8 @@ type flow struct {
 	since  time.Time // when it went to the back of its stage's list
 	share  share     // what it adds to the ledger's totals
 
+	credited bool // its peer sends only what it is granted, so its window calls for no buffer
+
 	older, newer       *flow // in its stage's list
 	prevPeer, nextPeer *flow // among its peer's flows
 }
@@ -139,12 +141,23 @@ func (f *flow) shareAt(st stage) share {
 			s.clamped, s.clampedSlots = 1, s.slots+int64(f.acksDue)
 		}
 	}
+	if f.credited {
+		return share{open: s.open}
+	}
 	if st != idle {
 		s.slots += int64(f.acksDue)
 	} else if s.slots > initialBurst {
 		s.slots, s.counted = initialBurst, min(s.counted, initialBurst*int64(size))
 	}
 	return s
+}
+
+// burst returns the buffers that the window of a flow with credits would fill. It is 0 for one that has shown itself to be of small segments, which get packed.
+func (f *flow) burst() int {
+	if f == nil || !f.credited || f.mean > 0 && f.largest < f.mss/2 {
+		return 0
+	}
+	return int(f.share.open / SlotSize)
 }
 
 // opened returns the connection that the host's SYN begins. The window of a SYN

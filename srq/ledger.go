@@ -72,6 +72,9 @@ type ledger struct {
 	most    int    // the most entries that flows has held
 	refused uint64 // flows left out or pushed out for want of room
 
+	// windowed has the peers whose windows call for buffers. If it is nil, those of all do.
+	windowed map[Peer]struct{}
+
 	unscaled bool   // a flow of unknown scale has appeared since a census was asked for
 	census   uint32 // counts the censuses applied
 
@@ -81,8 +84,33 @@ type ledger struct {
 	}
 }
 
-func newLedger(all *atomic.Int64) *ledger {
-	return &ledger{all: all, flows: map[flowKey]*flow{}, peers: map[Peer]*flow{}}
+func newLedger(all *atomic.Int64, credits bool) *ledger {
+	l := &ledger{all: all, flows: map[flowKey]*flow{}, peers: map[Peer]*flow{}}
+	if credits {
+		l.windowed = map[Peer]struct{}{}
+	}
+	return l
+}
+
+func (l *ledger) countsAny() bool { return l.windowed == nil || len(l.windowed) > 0 }
+
+func (l *ledger) counts(peer Peer) bool {
+	_, listed := l.windowed[peer]
+	return listed || l.windowed == nil
+}
+
+func (l *ledger) setWindowed(peer Peer, windowed bool) {
+	if l.windowed == nil || l.counts(peer) == windowed {
+		return
+	}
+	l.windowed[peer] = struct{}{}
+	if !windowed {
+		delete(l.windowed, peer)
+	}
+	for f := l.peers[peer]; f != nil; f = f.nextPeer {
+		f.credited = !windowed
+		l.recount(f, f.shareAt(f.stage))
+	}
 }
 
 // reserve takes room for a flow that is about to be added, if there is any.
@@ -258,6 +286,7 @@ func (l *ledger) unlink(f *flow) {
 
 func (l *ledger) joinPeer(f *flow, peer Peer) {
 	f.peer, f.prevPeer, f.nextPeer = peer, nil, l.peers[peer]
+	f.credited = !l.counts(peer)
 	if f.nextPeer != nil {
 		f.nextPeer.prevPeer = f
 	}
@@ -282,6 +311,7 @@ func (l *ledger) forgetPeer(peer Peer) {
 	for f := l.peers[peer]; f != nil; f = f.nextPeer {
 		l.remove(f)
 	}
+	delete(l.windowed, peer)
 }
 
 func (l *ledger) deadline() time.Time {

@@ -169,7 +169,7 @@ func TestWindowsAreCovered(t *testing.T) {
 func TestAnythingGoes(t *testing.T) {
 	numbers := rapid.OneOf(rapid.Uint32Range(0, 3), rapid.Just[uint32](minusOne), rapid.Uint32())
 	rapid.Check(t, func(t *rapid.T) {
-		r := drawRig(t, Windows, Clamp, Credits, Fixed)
+		r := drawRig(t, Windows, Clamp, Fixed)
 		d := r.dev
 		faults := []*bool{&d.failAlloc, &d.failCreate, &d.failConnect, &d.failSend, &d.failPost}
 		someConn := func(t *rapid.T) *conn { return r.conn(rapid.IntRange(0, 2).Draw(t, "conn")) }

@@ -1,14 +1,15 @@
-// Package srq keeps a shared receive queue as full as the open TCP windows need.
+// Package srq keeps a shared receive queue as full as its senders need.
 //
-// Every window that the host advertises passes through the daemon before its
-// sender can see it. A ledger follows those headers, and the [Queue] posts
+// A peer that takes credits sends only into buffers that a [Grantor] has posted for it. For
+// any other, the open TCP windows say what may come. Every window that the host advertises passes through the
+// daemon before its sender can see it. A ledger follows those headers, and the [Queue] posts
 // buffers before the segment that opens the window goes out:
 //
-//	target = floor + Σ ⌈open window / segment size⌉ + ACKs due for our own sends
+//	target = credits + floor + Σ ⌈open window / segment size⌉ + ACKs due for our own sends
 //
 // within a memory limit. The floor serves what no window bounds, such as UDP and
-// small writes, and rises when the queue runs low. A [Policy] may count less
-// of a window, or make the window fit the limit.
+// small writes, and rises when the queue runs low. Another [Policy] may grant
+// nothing, or make the windows fit the limit.
 //
 // # Ownership
 //
@@ -73,7 +74,7 @@ const UnknownPeer Peer = -1
 
 // Config describes a [Queue].
 type Config struct {
-	Policy      Policy // Windows if empty
+	Policy      Policy // Credits if empty
 	Size        int    // in buffers: the fixed count, or the floor
 	MemoryLimit int64  // in bytes
 
@@ -115,6 +116,7 @@ type Queue struct {
 	lowWater  int       // the SRQ's limit, or 0 for none
 	armed     bool
 
+	promises promises
 	shrinker
 	replacement
 	closer
@@ -126,7 +128,7 @@ type Queue struct {
 // New creates an SRQ on dev, and the buffers of its floor. It is a set-up call.
 func New(now time.Time, dev verbs.Queue, cfg Config) (*Queue, error) {
 	var err error
-	if cfg.Policy, err = ParsePolicy(string(cmp.Or(cfg.Policy, Windows))); err != nil {
+	if cfg.Policy, err = ParsePolicy(string(cmp.Or(cfg.Policy, Credits))); err != nil {
 		return nil, err
 	}
 	cfg.MemoryLimit = cmp.Or(cfg.MemoryLimit, DefaultMemoryLimit)
@@ -151,7 +153,7 @@ func New(now time.Time, dev verbs.Queue, cfg Config) (*Queue, error) {
 	}
 	cfg.Size = min(cmp.Or(cfg.Size, DefaultSize), depth)
 
-	q := &Queue{cfg: cfg, dev: dev, ledger: newLedger(cmp.Or(cfg.flows, new(atomic.Int64))), depth: depth, floor: cfg.Size}
+	q := &Queue{cfg: cfg, dev: dev, ledger: newLedger(cmp.Or(cfg.flows, new(atomic.Int64)), cfg.Policy == Credits), depth: depth, floor: cfg.Size}
 	if q.srq, err = dev.CreateSRQ(depth, cfg.ID); err != nil {
 		return nil, fmt.Errorf("creating an SRQ of %d buffers: %w", depth, err)
 	}
@@ -160,7 +162,7 @@ func New(now time.Time, dev verbs.Queue, cfg Config) (*Queue, error) {
 	} else if cfg.Size < depth {
 		q.lowWater = max(cfg.Size/2, 1)
 	}
-	if q.pool, err = newPool(dev, int64(q.depth)*SlotSize, cfg.Size, q.setup); err != nil {
+	if q.pool, err = newPool(dev, int64(q.depth)*SlotSize, q.retarget(), q.setup); err != nil {
 		q.srq.Destroy()
 		return nil, err
 	}
@@ -187,15 +189,16 @@ func (q *Queue) SRQ() verbs.SRQ { return q.srq }
 //
 // Under [Clamp] it may rewrite the packet, whose TCP checksum must be complete.
 func (q *Queue) Outbound(now time.Time, peer Peer, packet []byte) (ready bool) {
-	return q.OutboundOffloaded(now, peer, packet, 0)
+	ready, _ = q.OutboundOffloaded(now, peer, packet, 0)
+	return ready
 }
 
 // OutboundOffloaded is Outbound for a packet whose TCP checksum is still to be
-// made, and which will arrive as the given number of segments.
-func (q *Queue) OutboundOffloaded(now time.Time, peer Peer, packet []byte, segments int) (ready bool) {
+// made, and which will arrive as the given number of segments. Its window is for [Grantor.Opened].
+func (q *Queue) OutboundOffloaded(now time.Time, peer Peer, packet []byte, segments int) (ready bool, window int) {
 	s := segment{unfinished: int32(segments)}
 	if !s.parse(packet) {
-		return true
+		return true, 0
 	}
 	var limit *budget
 	if q.cfg.Policy == Clamp {
@@ -204,7 +207,7 @@ func (q *Queue) OutboundOffloaded(now time.Time, peer Peer, packet []byte, segme
 	}
 	f := q.ledger.sent(now, peer, &s, limit)
 	q.fill(now)
-	return f == nil || f.share.slots == 0 || !q.Growing()
+	return f == nil || f.share.slots == 0 || !q.Growing(), f.burst()
 }
 
 // Growing reports whether the queue is short of its target and waiting for a
@@ -214,7 +217,8 @@ func (q *Queue) Growing() bool { return q.posted < q.target && q.pool.jobs > 0 }
 // Inbound takes note of an IP packet from a peer, before the host sees it.
 func (q *Queue) Inbound(now time.Time, peer Peer, packet []byte) {
 	var s segment
-	if !s.parse(packet) || !q.ledger.received(now, peer, &s) {
+	provided := s.parse(packet) && q.ledger.received(now, peer, &s)
+	if !provided && q.ledger.counts(peer) {
 		q.loose++
 	}
 	// The packet's own buffer is best replaced by itself, on its release.
@@ -277,6 +281,9 @@ func (q *Queue) Handle(now time.Time, c verbs.Completion) bool {
 // little for a flood that has just used up the buffers of wide windows as well.
 func (q *Queue) ranLow(now time.Time) {
 	q.armed = false
+	if !q.ledger.countsAny() {
+		return // it was armed for a peer that has gone
+	}
 	q.floor = min(q.floor+q.target, q.depth)
 	q.holdUntil = now.Add(floorHold)
 	q.fill(now)
@@ -293,8 +300,19 @@ func (q *Queue) reviewFloor(now time.Time) {
 	q.loose = 0
 }
 
+// windowSlots returns the buffers for the peers that take no credits.
+func (q *Queue) windowSlots() int {
+	if !q.ledger.countsAny() {
+		return 0
+	}
+	return int(min(int64(q.floor)+q.ledger.slots(), int64(q.depth)))
+}
+
 func (q *Queue) retarget() int {
-	q.target = int(min(int64(q.floor)+q.ledger.slots(), int64(q.depth)))
+	q.target = q.windowSlots()
+	if q.cfg.Policy == Credits {
+		q.target = min(max(q.target, spareSlots)+q.promised()+q.promises.wanted, q.depth)
+	}
 	return q.target
 }
 
@@ -307,7 +325,8 @@ func (q *Queue) fill(now time.Time) {
 	p.now = now
 	short := q.retarget() - q.posted
 	q.peak = max(q.peak, q.target+q.taken())
-	if short <= 0 && (q.armed || q.lowWater == 0) || q.retry.waiting(now) {
+	arm := !q.armed && q.lowWater > 0 && q.ledger.countsAny()
+	if short <= 0 && !arm || q.retry.waiting(now) {
 		return
 	}
 	q.retry.until = time.Time{}
@@ -323,7 +342,7 @@ func (q *Queue) fill(now time.Time) {
 		q.posted++
 	}
 	// Arming before the buffers are there would raise the floor twice for one cause.
-	if !q.armed && q.lowWater > 0 && q.posted >= q.target {
+	if arm && q.posted >= q.target {
 		if err := q.srq.Arm(q.lowWater); err != nil {
 			q.refused(now, fmt.Errorf("arming the SRQ's limit: %w", err))
 			return
@@ -363,6 +382,7 @@ func (q *Queue) Tick(now time.Time) {
 	q.ledger.expire(now)
 	if !now.Before(q.reviewAt) {
 		q.reviewFloor(now)
+		q.reviewPromises()
 		q.reviewSurplus()
 		q.review(now)
 	}
@@ -383,10 +403,12 @@ type Stats struct {
 	Policy Policy `json:"policy"`
 	Posted int    `json:"posted"`
 	Target int    `json:"target"`
+	// Granted is the buffers that connections in use may fill by their credits.
+	Granted int `json:"granted"`
 	// OpenWindowBytes is what all peers may still send, on idle flows too.
 	OpenWindowBytes int64 `json:"open_window_bytes"`
-	// UncoveredBytes is the part of the windows for which no buffer is posted. An
-	// idle flow's counts as one burst.
+	// UncoveredBytes is the part of the credits, and of the windows of peers that have none, for
+	// which no buffer is posted. An idle flow's window counts as one burst.
 	UncoveredBytes   int64 `json:"uncovered_bytes"`
 	MemoryBytes      int64 `json:"memory_bytes"`
 	MemoryLimitBytes int64 `json:"memory_limit_bytes"`
@@ -403,7 +425,10 @@ type Stats struct {
 
 // Stats returns the state of the queue, in constant time.
 func (q *Queue) Stats() Stats {
-	total := q.ledger.total()
+	total, left, floor := q.ledger.total(), q.posted-q.promises.owed, min(q.promises.shared, q.cfg.Size)
+	if q.ledger.countsAny() {
+		floor += q.floor
+	}
 	var excess int64
 	if q.cfg.Policy == Clamp {
 		excess = q.ledger.excess(q.budget())
@@ -413,10 +438,11 @@ func (q *Queue) Stats() Stats {
 		Posted:           q.posted,
 		Target:           q.target,
 		OpenWindowBytes:  total.open,
-		UncoveredBytes:   total.bytesIn(total.slots - int64(q.posted)),
+		UncoveredBytes:   total.bytesIn(total.slots-int64(max(left, 0))) + int64(max(-left, 0))*SlotSize,
+		Granted:          q.promises.owed,
 		MemoryBytes:      q.pool.MemoryBytes(),
 		MemoryLimitBytes: cmp.Or(q.cfg.whole, q.cfg.MemoryLimit),
-		Floor:            q.floor,
+		Floor:            floor,
 		Flows:            q.ledger.open(),
 		FlowsRefused:     q.ledger.refused,
 		ClampedFlows:     int(q.ledger.lists[active].total.clamped),

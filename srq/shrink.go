@@ -54,7 +54,7 @@ func (q *Queue) shrinkDeadline() time.Time {
 	switch {
 	case stuck && l.retry.until.Before(q.reviewAt):
 		return l.retry.until
-	case q.compacting(), q.floor > q.cfg.Size, q.posted > q.target, q.pool.oversized(q.target + q.taken()):
+	case q.compacting(), q.floor > q.cfg.Size, len(q.promises.awake) > 0, q.posted > q.target, q.pool.oversized(q.target + q.taken()):
 		return q.reviewAt
 	}
 	return time.Time{}
@@ -69,9 +69,9 @@ func (q *Queue) surplus() int {
 }
 
 // compacting reports whether compaction has use for another send. It borrows an
-// eighth of the target, or one buffer, so as to keep clear of the SRQ's limit.
+// eighth of the target, or one buffer, so as to keep clear of the SRQ's limit, and none that is promised.
 func (q *Queue) compacting() bool {
-	least := q.target - max(q.target/8, 1)
+	least := max(q.target-max(q.target/8, 1), q.promised())
 	return q.effort > 0 && q.pool.stranded > 0 && q.posted-q.loop.arrivals > least
 }
 

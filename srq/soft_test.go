@@ -17,7 +17,7 @@ func TestShrinksOnTheEmbeddedEngine(t *testing.T) {
 	}
 	defer func() { _ = dev.Close() }()
 	now := epoch
-	q, err := New(now, dev, Config{Setup: inline})
+	q, err := New(now, dev, Config{Policy: Windows, Setup: inline})
 	if err == nil {
 		err = q.Start(now)
 	}

@@ -66,6 +66,7 @@ func Sum(parts []Stats) Stats {
 	for _, p := range parts[1:] {
 		sum.Posted += p.Posted
 		sum.Target += p.Target
+		sum.Granted += p.Granted
 		sum.OpenWindowBytes += p.OpenWindowBytes
 		sum.UncoveredBytes += p.UncoveredBytes
 		sum.MemoryBytes += p.MemoryBytes

@@ -16,7 +16,7 @@ const cloneDevice = "/dev/net/tun"
 // attach gives d the only queue of found, or of a new TAP if that is nil.
 func (d *Device) attach(c *Config, found *netlink.Tuntap) (_ *netlink.Tuntap, err error) {
 	name, exists := c.Name, found != nil
-	flags := uint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR)
+	flags := uint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR | iffBackpressure)
 	if c.NoCarrier {
 		flags |= unix.IFF_NO_CARRIER // before Linux 6.0 it has carrier for a moment
 	}

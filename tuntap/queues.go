@@ -46,7 +46,7 @@ func (d *Device) SetQueues(n int) ([]*Queue, error) {
 func (d *Device) addQueues(more int) error {
 	return d.within(func(_ space, link *netlink.LinkAttrs) error {
 		for len(d.more) < more {
-			fd, err := claim(link.Name, unix.IFF_TAP|unix.IFF_NO_PI|unix.IFF_VNET_HDR|unix.IFF_MULTI_QUEUE)
+			fd, err := claim(link.Name, unix.IFF_TAP|unix.IFF_NO_PI|unix.IFF_VNET_HDR|iffBackpressure|unix.IFF_MULTI_QUEUE)
 			if errors.Is(err, unix.EINVAL) {
 				return fmt.Errorf("%s %w: make it with `ip tuntap add mode tap multi_queue`", link.Name, ErrSingleQueue)
 			}

@@ -26,7 +26,7 @@ type tuning struct {
 
 	NoTCPOffload bool `name:"no-tcp-offload" help:"Have the hosts make and check every TCP checksum, and send one segment a message."`
 
-	SRQPolicy srq.Policy  `group:"Receive buffers" default:"windows" placeholder:"POLICY" predictor:"srq-policy" help:"windows (the default) follows the open TCP windows; flight counts only what ipoibd senders say they will use of them; clamp shrinks them to fit --srq-memory; fixed keeps --srq-size."`
+	SRQPolicy srq.Policy  `group:"Receive buffers" default:"credits" placeholder:"POLICY" predictor:"srq-policy" help:"credits (the default) grants ipoibd senders the buffers that they may fill, and follows the open TCP windows of others; windows follows those of all; clamp shrinks them to fit --srq-memory; fixed keeps --srq-size."`
 	SRQSize   bufferCount `group:"Receive buffers" placeholder:"N" help:"The fixed count, or each worker's floor, in buffers of 64KiB (256)."`
 	SRQMemory byteSize    `group:"Receive buffers" default:"256MiB" placeholder:"SIZE" help:"Most memory for them (${default})."`
 

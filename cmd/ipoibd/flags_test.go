@@ -40,7 +40,7 @@ func runConfig(t *testing.T, flags ...string) daemon.Config {
 func defaultConfig() daemon.Config {
 	return daemon.Config{Name: "ibcm0", Device: "eth0", Interface: datapath.Config{
 		Mode: datapath.Connected, PKey: 0xffff, Tuning: datapath.Tuning{RNRTimer: 20, RNRRetry: 6, Retry: 6},
-		SRQ: srq.Config{Policy: srq.Windows, Size: 256, MemoryLimit: 256 << 20},
+		SRQ: srq.Config{Policy: srq.Credits, Size: 256, MemoryLimit: 256 << 20},
 	}}
 }
 

@@ -40,7 +40,7 @@ const (
 	flushBytes = 512 << 10
 	turnBytes  = 64 << 10
 	minCost    = 256
-	// For sharedFor after two QPs have taken turns, it sends only sharedFlushBytes.
+	// For sharedFor after two peers have taken turns, it sends only sharedFlushBytes.
 	// That costs a bulk flow about 8%, and more than halves the wait of the others.
 	sharedFor        = 2 * time.Second
 	sharedFlushBytes = 128 << 10
@@ -83,6 +83,7 @@ type Device struct {
 	yield   bool
 	sending ring.Ring[*rc] // QPs that can transmit, in turn
 	acking  []*rc          // QPs that owe an ACK
+	untimed []*rc          // QPs just connected, that were not told how long their handshake took
 	timers  timer.Heap[*rc]
 	paced   timer.Heap[*rc] // QPs that wait for their next packet's time
 	trimAt  time.Time
@@ -92,7 +93,7 @@ type Device struct {
 	unblocked     *rc           // one whose next packet is among those
 	lastSent      *transmission // within a Flush, the data packet that an ACK would follow
 
-	lastQPN     verbs.QPN // that had a turn
+	lastPeer    netip.Addr // that had a turn
 	sharedUntil time.Time
 
 	// Scratch, kept here because what is passed to the link would escape to the heap.
@@ -272,13 +273,17 @@ func (d *Device) Flush(now time.Time) {
 	for _, q := range d.uds {
 		q.transmit()
 	}
+	for _, q := range d.untimed {
+		q.connectedAt = now
+	}
+	d.untimed = nil
 	var last netip.Addr
 	for sent, bound := 0, flushBytes; sent < bound && d.sending.Len() > 0; {
 		q := d.sending.Pop()
-		if q.qpn != d.lastQPN && d.lastQPN != 0 {
+		if q.peer != d.lastPeer && d.lastPeer.IsValid() {
 			d.sharedUntil = now.Add(sharedFor)
 		}
-		d.lastQPN = q.qpn
+		d.lastPeer = q.peer
 		if now.Before(d.sharedUntil) {
 			bound = sharedFlushBytes
 		}

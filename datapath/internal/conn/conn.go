@@ -214,8 +214,8 @@ func (c *conn) Ended(now time.Time, how worker.Ending) {
 		s.Counters.RetryExceeded++
 		p.ackTimer.Exceeded(now, c.endpoint(), c.terms.Params.AckTimeout)
 		s.config.Member.Stale(now, p.Peer)
-	case how.Breach != nil:
-		c.fail(now, how.Breach.Error())
+	case how.Fault != nil:
+		c.fail(now, how.Fault.Error())
 		return
 	}
 	switch {

@@ -9,13 +9,16 @@ import (
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/base/ring"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
+	"github.com/ipoibd/ipoibd/srq/credit"
 	"github.com/ipoibd/ipoibd/verbs"
 	"github.com/ipoibd/ipoibd/verbs/advice"
 )
 
 const (
-	// SendDepth is how many messages a dialled connection has in flight. An accepted one sends nothing.
+	// SendDepth is how many messages a dialled connection has in flight. An accepted one sends only grants.
 	SendDepth = 256
+	// A card's QP holds leastPosted bytes beyond what it has lately carried in a few round trips. More would only delay what comes next.
+	leastPosted = 256 << 10
 	// usedEvery is how often the control loop hears that a connection is in use.
 	usedEvery = time.Second
 )
@@ -33,8 +36,8 @@ type Ending struct {
 	// Failed says that the QP has, and Status how, if a completion told.
 	Failed bool
 	Status verbs.Status
-	// Breach is how the peer has broken the rules of credits, if it has.
-	Breach error
+	// Fault says how the peer has broken the rules of credits, if it has.
+	Fault error
 }
 
 // Owner is the control loop's side of a connection, and is called there.
@@ -47,20 +50,25 @@ type Owner interface {
 
 // Conn is an RC QP, from the first set-up call to its Closed event. Its exported methods are the control loop's.
 type Conn struct {
-	link     *Link
-	owner    Owner
-	handle   Handler
-	peer     *peer
-	queue    *sendQueue // nil if the peer dialled
-	qp       verbs.RC
-	adviser  advice.Source // qp again, if it watches its path
-	terms    Terms
-	sending  ring.Ring[tx.Message]
-	returned []tx.Message // by the QP as it fails, until it has no more
-	used     sample
-	timedAt  time.Time // when the first of sending was posted, if it had no other to wait behind
-	wasSlow  bool      // the last such message
-	retiring *Ending   // it takes no more, and is to end so once it is empty
+	link    *Link
+	owner   Owner
+	handle  Handler
+	peer    *peer
+	class   int
+	queue   *sendQueue // nil if the peer dialled
+	qp      verbs.RC
+	adviser advice.Source // qp again, if it watches its path
+	terms   Terms
+	credits
+	// A send's ID is the number of its packets, and they are in sending. posted counts the sends, and bytes the packets' size.
+	sending       ring.Ring[tx.Message]
+	posted, bytes int
+	carried       credit.Use   // in bytes
+	returned      []tx.Message // by the QP as it fails, until it has no more
+	used          sample
+	timedAt       time.Time // when the first of sending was posted, if it had no other to wait behind
+	wasSlow       bool      // the last such message
+	retiring      *Ending   // it takes no more, and is to end so once it is empty
 
 	tooWide bool // failed for its path MTU, through no fault of its messages
 	busy    bool // a set-up job has the QP
@@ -78,7 +86,7 @@ func (c *Conn) order(f func(now time.Time)) {
 
 // NewConn returns a connection of a class, on the worker that this belongs to, which must have been given the peer.
 func (t *Team) NewConn(mac packet.MAC, class int, dialled bool, owner Owner) *Conn {
-	c := &Conn{link: t.links[t.WorkerOf(class)], owner: owner, handle: owner.Handle}
+	c := &Conn{link: t.links[t.WorkerOf(class)], class: class, owner: owner, handle: owner.Handle}
 	c.order(func(time.Time) {
 		c.peer = c.link.peers.find(mac)
 		c.closed = c.peer == nil // the link is closing
@@ -90,7 +98,7 @@ func (t *Team) NewConn(mac packet.MAC, class int, dialled bool, owner Owner) *Co
 }
 
 // Prepare makes the QP if there is none, and connects it if given terms. Then it calls done on the
-// control loop, unless the connection has ended. If the peer dialled, that waits for the buffers that it may use.
+// control loop, unless the connection has ended. That waits for the buffers that the peer may use.
 func (c *Conn) Prepare(terms *Terms, done func(now time.Time, qpn verbs.QPN, err error)) {
 	c.order(func(time.Time) { c.prepare(terms, done) })
 }
@@ -115,10 +123,7 @@ func (c *Conn) prepare(terms *Terms, done func(time.Time, verbs.QPN, error)) {
 		l.srq.deferred = append(l.srq.deferred, func() { c.order(func(time.Time) { c.prepare(terms, done) }) })
 		return
 	}
-	config := verbs.RCConfig{SRQ: l.srq.SRQ(), PKey: l.settings.PKey, SendDepth: 1}
-	if c.queue != nil {
-		config.SendDepth = min(SendDepth, w.port.MaxSendDepth)
-	}
+	config := verbs.RCConfig{SRQ: l.srq.SRQ(), PKey: l.settings.PKey, SendDepth: c.depth()}
 	var err error
 	c.busy, l.srq.users[c] = true, struct{}{}
 	w.setup(func() {
@@ -148,18 +153,26 @@ func (c *Conn) prepare(terms *Terms, done func(time.Time, verbs.QPN, error)) {
 	})
 }
 
+func (c *Conn) depth() int {
+	if c.queue == nil {
+		return min(grantDepth, c.link.worker.port.MaxSendDepth)
+	}
+	return min(SendDepth, c.link.worker.port.MaxSendDepth)
+}
+
 // accept takes the terms, and reports whether the peer may be told.
 func (c *Conn) accept(terms Terms) bool {
 	c.terms = terms
-	if c.queue != nil {
-		return true
+	if c.queue == nil {
+		c.peer.in = append(c.peer.in, c)
 	}
-	c.peer.in = append(c.peer.in, c)
-	return true
+	c.promiseBuffers(c.link.worker.Now())
+	return !c.link.srq.Growing()
 }
 
 func (c *Conn) close(now time.Time) {
 	c.closed = true
+	c.link.worker.senders.Stop(&c.timer)
 	if q := c.queue; q == nil {
 		c.peer.in = slices.DeleteFunc(c.peer.in, func(other *Conn) bool { return other == c })
 	} else if q.conn == c {
@@ -194,37 +207,86 @@ func (c *Conn) retire(now time.Time, how Ending) {
 	}
 }
 
-// post hands m to the QP, unless that has enough to do.
-func (c *Conn) post(now time.Time, m *tx.Message) bool {
-	if c.adviser != nil && c.adviser.Backlogged() || c.qp.PostSend(0, m.WithTrailer()) != nil {
+// hasRoom reports whether the QP may be given another message, and has use for it.
+func (c *Conn) hasRoom(now time.Time, sparse bool) bool {
+	switch {
+	case c.posted == c.depth(), c.terms.Credits && !c.sender.May(sparse):
 		return false
+	case c.adviser != nil:
+		return !c.adviser.Backlogged()
 	}
-	if c.sending.Len() == 0 {
+	return c.bytes < leastPosted+int(c.carried.At(now))
+}
+
+// post hands the QP a message, whose packets are the last in sending.
+func (c *Conn) post(now time.Time, pack tx.Pack) {
+	if c.sending.Len() == pack.Packets {
 		c.timedAt = now
 	}
-	c.sending.Push(*m)
-	return true
+	for n := range pack.Packets {
+		c.bytes += c.sending.At(c.sending.Len() - 1 - n).Size
+	}
+	c.spendCredit(now)
+	c.postSend(now, pack.Packets, pack.Wire)
+}
+
+// postSend ends a connection whose QP refuses what it has room for.
+func (c *Conn) postSend(now time.Time, packets int, wire verbs.Buffer) {
+	if c.qp.PostSend(uint64(packets), wire) == nil {
+		c.posted++
+		return
+	}
+	for range packets {
+		c.sending.PopBack().Drop(drop.ConnectionLost)
+	}
+	c.end(now, Ending{Failed: true})
 }
 
 func (c *Conn) complete(now time.Time, w *verbs.Completion) {
 	l := c.link
 	switch w.Kind {
 	case verbs.Sent:
-		c.sent(now, w.Status)
+		c.posted--
+		c.takeAdvice()
+		if w.ID == 0 {
+			c.countSent(now, w.Status)
+		} else {
+			c.sent(now, int(w.ID), w.Status)
+		}
 	case verbs.Received:
 		slot, message := l.srq.Take(*w)
 		if w.Status != verbs.Success {
 			c.end(now, Ending{Failed: true, Status: w.Status})
 		} else if !l.closing {
-			c.noteUse(now, 0)
-			l.receiveMessage(now, c, message)
+			c.received(now, message)
 		}
 		l.srq.Release(now, slot)
 	case verbs.Closed:
 		delete(l.worker.conns, w.QPN)
 		delete(l.srq.users, c)
+		if c.promise != nil {
+			c.promise.Close()
+		}
 	default:
 		c.end(now, Ending{Failed: true})
+	}
+}
+
+func (c *Conn) received(now time.Time, wire []byte) {
+	l := c.link
+	if !c.terms.Credits {
+		c.noteUse(now, 0)
+		l.receiveMessage(now, c, wire)
+		return
+	}
+	data := c.takeCredit(now, wire)
+	if !data {
+		return
+	}
+	c.noteUse(now, 0)
+	whole := tx.Unpack(wire, func(message []byte) { l.receiveMessage(now, c, message) })
+	if !whole {
+		l.account.Drops[drop.BadMessage]++
 	}
 }
 
@@ -240,26 +302,36 @@ func (c *Conn) noteUse(now time.Time, took time.Duration) {
 	}
 }
 
-func (c *Conn) sent(now time.Time, status verbs.Status) {
-	q, m := c.queue, c.sending.Pop()
+func (c *Conn) sent(now time.Time, packets int, status verbs.Status) {
+	q, bytes := c.queue, 0
 	if c.closed {
-		q.draining--
+		q.draining -= packets
 	}
-	c.takeAdvice()
+	for range packets {
+		m := c.sending.Pop()
+		bytes += m.Size
+		if status == verbs.Success {
+			c.link.rc.Sent.Count(m.Size)
+			m.Free()
+		} else {
+			c.returned = append(c.returned, m)
+		}
+	}
+	c.bytes -= bytes
 	if status == verbs.Success {
-		c.link.rc.Sent.Count(m.Size)
-		m.Free()
 		var took time.Duration
 		if !c.timedAt.IsZero() {
 			took, c.timedAt = max(now.Sub(c.timedAt), 1), time.Time{}
+			c.carried.Trip(took)
 		}
+		c.carried.Add(now, float64(bytes))
+		c.awaitGrant(now)
 		c.noteUse(now, took)
 		c.peer.noteHeard(now)
 		if c.retiring != nil && c.sending.Len() == 0 {
 			c.end(now, *c.retiring)
 		}
 	} else {
-		c.returned = append(c.returned, m)
 		c.end(now, Ending{Failed: true, Status: status})
 	}
 	if c.sending.Len() == 0 {
@@ -268,10 +340,8 @@ func (c *Conn) sent(now time.Time, status verbs.Status) {
 		}
 		c.returned = nil
 	}
-	if q.len() > 0 {
-		q.pump(now)
-	} else if q.backlogged {
-		q.rest()
+	if q.len() > 0 || q.backlogged {
+		q.schedule()
 	}
 }
 
@@ -286,6 +356,7 @@ func (c *Conn) resend(now time.Time, m tx.Message) {
 		return
 	}
 	m.Resent = true
+	m.Reseal()
 	c.queue.urgent.PushFront(m)
 }
 

@@ -7,6 +7,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
+	"github.com/ipoibd/ipoibd/internal/sys/poll"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/tuntap"
@@ -29,6 +30,8 @@ type Settings struct {
 	QKey        verbs.QKey
 	// LoopbackKey is a full member's P_Key of the port, or 0 if it has none.
 	LoopbackKey verbs.PKey
+	// Backpressure says that the TAP slows its senders when it is not read, and does not drop.
+	Backpressure bool
 }
 
 // Link is one worker's part of an interface.
@@ -43,6 +46,7 @@ type Link struct {
 	account    *tx.Account
 	host       host
 	peers      peers
+	pressure   pressure
 	srq        *receiveQueue // nil in datagram mode
 	datagrams  *datagrams    // nil but on the first worker
 	rc         tx.Traffic
@@ -66,11 +70,14 @@ func (l *Link) punt(e Event, packet []byte) {
 }
 
 func (l *Link) turn(now time.Time, readable bool) {
+	l.peers.pump(now) // for the completions, which may end the pressure
+	l.pressure.turn(now)
 	// The host often answers a frame while it is being written, so look without being told.
 	if l.reading() && !l.worker.behind && (readable || l.host.written) {
 		l.host.written = false
 		l.readFrames(now)
 	}
+	l.peers.pump(now)
 	if l.srq != nil {
 		l.srq.turn(now)
 	}
@@ -79,9 +86,13 @@ func (l *Link) turn(now time.Time, readable bool) {
 	}
 }
 
-func (l *Link) deadline() (next time.Time) {
+func (l *Link) deadline() time.Time {
+	if len(l.peers.ready) > 0 {
+		return poll.Now
+	}
+	next := l.pressure.deadline()
 	if l.srq != nil && !l.closing {
-		next = l.srq.Deadline()
+		next = timer.Earliest(next, l.srq.Deadline())
 	}
 	if l.datagrams != nil {
 		next = timer.Earliest(next, l.datagrams.deadline())

@@ -62,6 +62,16 @@ type peers struct {
 	last       *peer // the last one found
 	lastID     srq.Peer
 	backlogged map[*sendQueue]struct{} // those with packets that have had to wait
+	ready      []*sendQueue            // those to be pumped at the end of the turn
+}
+
+func (ps *peers) pump(now time.Time) {
+	for n := 0; n < len(ps.ready); n++ { //nolint:intrange // it may grow meanwhile
+		q := ps.ready[n]
+		ps.ready[n], q.ready = nil, false
+		q.pump(now)
+	}
+	ps.ready = ps.ready[:0]
 }
 
 func (ps *peers) find(mac packet.MAC) *peer {
@@ -100,7 +110,7 @@ func (p *peer) queue(class int) *sendQueue {
 	l := p.link
 	at := class / len(l.team)
 	for len(p.queues) <= at {
-		q := &sendQueue{peer: p, class: len(p.queues)*len(l.team) + l.index}
+		q := &sendQueue{peer: p, class: len(p.queues)*len(l.team) + l.index, flows: l.worker.store.NewQueue()}
 		q.timer.Owner = q
 		p.queues = append(p.queues, q)
 	}
@@ -183,7 +193,7 @@ func (p *peer) requeue(now time.Time) {
 	var all []tx.Message
 	for _, q := range p.queues {
 		for q.len() > 0 {
-			all = append(all, q.front().Pop())
+			all = append(all, q.take())
 		}
 		q.rest()
 	}
@@ -213,4 +223,7 @@ func (l *Link) forgetPeer(mac packet.MAC, why drop.Reason) {
 	}
 	delete(l.peers.byMAC, mac)
 	l.peers.last = nil
+	if l.pressure.last == p {
+		l.pressure.last = nil
+	}
 }

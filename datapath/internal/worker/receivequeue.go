@@ -13,6 +13,7 @@ type receiveQueue struct {
 	users map[*Conn]struct{} // whose QP is made or being made, and has not closed
 
 	gated      []*sendQueue // those whose next packet waits for receive buffers
+	granting   []*Conn      // those that may be due a grant
 	unanswered []func()     // the connections whose REP does
 
 	// While the SRQ is being replaced or closed, no QP is made on it.
@@ -27,6 +28,11 @@ func (r *receiveQueue) turn(now time.Time) {
 		r.vacated = nil
 		vacated()
 	}
+	for _, c := range r.granting {
+		c.grant(now)
+	}
+	clear(r.granting)
+	r.granting = r.granting[:0]
 	if loop.Due(r.Deadline(), now) {
 		r.Tick(now)
 	}

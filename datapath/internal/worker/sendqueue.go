@@ -3,6 +3,7 @@ package worker
 import (
 	"time"
 
+	"github.com/ipoibd/ipoibd/datapath/internal/fq"
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/base/ring"
@@ -12,7 +13,7 @@ import (
 const (
 	// A peer's queues on one worker hold at most maxQueued packets, waiting or in flight, and never more
 	// than the pool has left, so slow peers cannot take it all between them. The
-	// newest is dropped.
+	// flow that has most of them loses one.
 	maxQueued = 768
 	// maxUnresolved is that bound while the control loop has said that it does not know the peer's address.
 	maxUnresolved = 8
@@ -26,12 +27,14 @@ type sendQueue struct {
 	// draining counts the messages that closed QPs have yet to give back. Later ones wait for them.
 	draining int
 
-	// Packets leave from urgent first: those back from a failed QP, fragments, and those that may pass.
-	urgent, queue ring.Ring[tx.Message]
-	backlog       backlog
-	backlogged    bool // is in peers.backlogged
-	gated         bool // is in receiveQueue.gated
-	closed        bool
+	// Packets leave from urgent first: those back from a failed QP, and the pieces of the one that was next.
+	urgent     ring.Ring[tx.Message]
+	flows      fq.Queue
+	heldUp     time.Duration // for which it has kept the TAP from being read, and not made up
+	ready      bool          // is in peers.ready
+	backlogged bool          // is in peers.backlogged
+	gated      bool          // is in receiveQueue.gated
+	closed     bool
 
 	timer timer.Timer[*sendQueue]
 	// A connection was last asked for on the word of askedOf.
@@ -39,14 +42,26 @@ type sendQueue struct {
 	askedAt time.Time
 }
 
-func (q *sendQueue) len() int { return q.urgent.Len() + q.queue.Len() }
+func (q *sendQueue) len() int { return q.urgent.Len() + q.flows.Len() }
 
-func (q *sendQueue) front() *ring.Ring[tx.Message] {
+// peek returns the packet that is to leave next, and whether its flow is sparse.
+func (q *sendQueue) peek() (m *tx.Message, sparse bool) {
 	if q.urgent.Len() > 0 {
-		return &q.urgent
+		return q.urgent.At(0), false
 	}
-	return &q.queue
+	return q.flows.Peek()
 }
+
+// pop removes that packet. If it is being sent at now, rather than at the zero time, its wait may cost its flow the next.
+func (q *sendQueue) pop(now time.Time) tx.Message {
+	if q.urgent.Len() > 0 {
+		return q.urgent.Pop()
+	}
+	return q.flows.Pop(now)
+}
+
+// take removes the packet that is next, for any other end than a connection.
+func (q *sendQueue) take() tx.Message { return q.pop(time.Time{}) }
 
 // state returns the queue's class and its number. While there is only one, all workers' queues follow that.
 func (q *sendQueue) state() (Class, int) {
@@ -72,40 +87,58 @@ func (q *sendQueue) send(now time.Time, m tx.Message) {
 	if !p.Resolved() && p.Classes != nil {
 		limit = min(limit, maxUnresolved)
 	}
+	if held+1 >= limit {
+		l.pressure.consider(now, q, &m)
+	}
 	if held >= limit {
-		if !q.mayPass(&m) {
+		shed := q.flows.Shed(m.Hash)
+		if !shed {
 			m.Drop(drop.QueueFull)
 			return
 		}
-		q.queue.Pop().Drop(drop.QueueFull)
 	}
 	if !m.Control && p.mayUseSRQ() {
-		segments := m.Segments() // as which it will probably arrive
-		if q.conn != nil && q.conn.terms.Offload {
-			segments = min(segments, 1)
-		}
-		m.Gated = !l.srq.OutboundOffloaded(now, p.id, m.IP(), segments)
+		q.noteWindow(now, &m)
 	}
 	q.push(now, m)
 }
 
-func (q *sendQueue) push(now time.Time, m tx.Message) {
-	if q.mayPass(&m) {
-		q.urgent.Push(m)
-		q.pump(now)
-		return
+// noteWindow has buffers posted for the TCP window that m advertises, if any.
+func (q *sendQueue) noteWindow(now time.Time, m *tx.Message) {
+	p := q.peer
+	segments := m.Segments() // as which it will probably arrive
+	if q.conn != nil && q.conn.terms.Offload {
+		segments = min(segments, 1)
 	}
-	q.queue.Push(m)
-	q.pump(now)
-	if q.queue.Len() > 0 {
-		q.backlog.noteWaiting(m.Hash)
+	ready, window := p.link.srq.OutboundOffloaded(now, p.id, m.IP(), segments)
+	m.Gated = !ready
+	for _, c := range p.in {
+		if c.class == q.class && window > 0 {
+			c.opened(now, window)
+		}
 	}
 }
 
-// mayPass reports whether m can go ahead of the queue, and yet behind all of its own flow.
-func (q *sendQueue) mayPass(m *tx.Message) bool {
-	return q.queue.Len() > 0 && m.Size <= passSize && !m.Control && q.urgent.Len() < maxPassing &&
-		!q.gated && q.conn != nil && !q.backlog.isWaiting(m.Hash, q.queue.Len())
+// push queues a packet. For a connection it stays there until the end of the turn, which
+// is when it would leave anyway, so that all that the turn has read can be sorted and packed.
+func (q *sendQueue) push(now time.Time, m tx.Message) {
+	l := q.peer.link
+	length, waited := q.flows.Push(m)
+	if length >= pushLength || waited >= pushAfter {
+		l.pressure.consider(now, q, &m)
+	}
+	if q.conn == nil {
+		q.pump(now)
+	} else {
+		q.schedule()
+	}
+}
+
+// schedule has the queue pumped at the end of the turn.
+func (q *sendQueue) schedule() {
+	if ps := &q.peer.link.peers; !q.ready {
+		q.ready, ps.ready = true, append(ps.ready, q)
+	}
 }
 
 // pump sends as much of the queue as can go, in order, and sees that the rest will.
@@ -113,16 +146,22 @@ func (q *sendQueue) pump(now time.Time) {
 	if q.closed {
 		return
 	}
-	wanted := q.len() > 0
-	for moved := true; moved && q.len() > 0 && q.draining == 0; {
-		moved = q.dispatch(now, q.front())
+	l, wanted := q.peer.link, q.len() > 0
+	for q.len() > 0 && q.draining == 0 {
+		moved := q.dispatch(now)
+		if !moved {
+			break
+		}
+		l.pressure.release(now, q)
 	}
-	l := q.peer.link
-	if q.len() > 0 && !q.backlogged {
+	switch {
+	case q.len() > 0 && !q.backlogged:
 		q.backlogged, l.peers.backlogged[q] = true, struct{}{}
+	case q.len() == 0 && q.backlogged:
+		q.rest()
 	}
 	if q.conn != nil {
-		return // its completions drive the queue
+		return // its completions and grants drive the queue
 	}
 	var next time.Time
 	if wanted {
@@ -133,7 +172,8 @@ func (q *sendQueue) pump(now time.Time) {
 		return
 	}
 	if q.draining == 0 {
-		next = timer.Earliest(next, q.front().At(0).Born.Add(tx.Lifetime))
+		first, _ := q.peek()
+		next = timer.Earliest(next, first.Born.Add(tx.Lifetime))
 	}
 	if class, _ := q.state(); class.FragmentAt.After(now) {
 		next = timer.Earliest(next, class.FragmentAt)
@@ -147,6 +187,7 @@ func (q *sendQueue) pump(now time.Time) {
 func (q *sendQueue) rest() {
 	l := q.peer.link
 	l.worker.timers.Stop(&q.timer)
+	l.pressure.release(l.worker.Now(), q)
 	if q.backlogged {
 		q.backlogged = false
 		delete(l.peers.backlogged, q)
@@ -169,15 +210,16 @@ func (q *sendQueue) askForConnection(now time.Time) time.Time {
 	return q.askedAt.Add(SampleEvery)
 }
 
-// dispatch disposes of the first packet of from, or reports that it has to wait.
-func (q *sendQueue) dispatch(now time.Time, from *ring.Ring[tx.Message]) bool {
-	p, m, c := q.peer, from.At(0), q.conn
+// dispatch disposes of the next packet, or reports that it has to wait.
+func (q *sendQueue) dispatch(now time.Time) bool {
+	p, c := q.peer, q.conn
+	m, sparse := q.peek()
 	l, connected := p.link, c != nil && !m.Control
 	switch {
 	case m.Stale(now) && !p.Resolved():
-		from.Pop().Drop(drop.UnknownNeighbor)
+		q.take().Drop(drop.UnknownNeighbor)
 	case m.Stale(now):
-		from.Pop().Drop(drop.Expired)
+		q.take().Drop(drop.Expired)
 	case !p.Resolved():
 		return false
 	case m.Gated && l.srq.Growing():
@@ -192,17 +234,17 @@ func (q *sendQueue) dispatch(now time.Time, from *ring.Ring[tx.Message]) bool {
 	case m.Segments() > 1 && q.mustSegment(now, m):
 		segment, ok := m.Cut(now)
 		if !ok || m.Spent() {
-			from.Pop().Free()
+			q.take().Free()
 		}
 		if ok {
-			from.PushFront(segment)
+			q.urgent.PushFront(segment)
 		}
 	case connected && m.Largest() > c.terms.MTU:
-		l.oversize(now, from.Pop(), c.terms.MTU, p.MAC, q.urgent.Push)
+		l.oversize(now, q.take(), c.terms.MTU, p.MAC, q.urgent.Push)
 	case connected:
-		return q.post(now, from)
+		return q.post(now, sparse)
 	case q.goesAsDatagram(now, m):
-		q.sendDatagram(now, from.Pop())
+		q.sendDatagram(now, q.take())
 	default:
 		// A large packet waits for the connection: told "too big", the host
 		// would keep to small ones for ten minutes.
@@ -211,21 +253,37 @@ func (q *sendQueue) dispatch(now time.Time, from *ring.Ring[tx.Message]) bool {
 	return true
 }
 
-func (q *sendQueue) post(now time.Time, from *ring.Ring[tx.Message]) bool {
-	if !q.conn.post(now, from.At(0)) {
+// post hands the next packet to the connection, and with it as many of those behind as can go in the same message.
+func (q *sendQueue) post(now time.Time, sparse bool) bool {
+	c := q.conn
+	if !c.hasRoom(now, sparse) {
 		return false
 	}
-	waited := now.Sub(from.Pop().Born)
-	if from == &q.queue && q.backlog.standing(now, waited) && from.Len() > 0 {
-		from.Pop().Drop(drop.Expired)
+	m := q.pop(now)
+	pack := tx.NewPack(&m)
+	c.sending.Push(m)
+	for c.terms.Credits && q.len() > 0 {
+		next, nextSparse := q.peek()
+		added := q.goesAsItIs(now, next) && (nextSparse || c.sender.May(false)) && pack.Add(next)
+		if !added {
+			break
+		}
+		c.sending.Push(q.pop(now))
 	}
+	q.heldUp = max(q.heldUp-time.Duration(pack.Packets)*holdPerPacket, 0)
+	c.post(now, pack)
 	return true
+}
+
+// goesAsItIs reports whether dispatch would do nothing with m but post it.
+func (q *sendQueue) goesAsItIs(now time.Time, m *tx.Message) bool {
+	return !m.Control && !m.Gated && !m.Stale(now) && m.Largest() <= q.conn.terms.MTU && (m.Segments() == 0 || !q.mustSegment(now, m))
 }
 
 // close drops what waits, and all that a QP gives back later.
 func (q *sendQueue) close(why drop.Reason) {
 	for q.len() > 0 {
-		q.front().Pop().Drop(why)
+		q.take().Drop(why)
 	}
 	q.closed = true
 	q.rest()

@@ -12,6 +12,7 @@ import (
 	"github.com/ipoibd/ipoibd/internal/wire/dhcp4"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/tuntap"
+	"github.com/ipoibd/ipoibd/verbs"
 )
 
 // A turn reads no more than this from one TAP, so that arrivals do not wait long. It is more
@@ -25,7 +26,7 @@ const (
 // readFrames reports whether it has left the TAP's queue empty. A TAP that fails ends its interface alone.
 func (l *Link) readFrames(now time.Time) (emptied bool) {
 	h := &l.host.out
-	for frames, bytes := 0, 0; frames < turnFrames && bytes < turnBytes; frames++ {
+	for frames, bytes := 0, 0; frames < turnFrames && bytes < turnBytes && l.pressure.by == nil; frames++ {
 		m, ok := l.account.New(now)
 		if !ok {
 			return false
@@ -97,6 +98,7 @@ func (l *Link) transmit(now time.Time, h *tuntap.Header, m tx.Message) {
 		l.report(Event{Kind: Sent, Header: *h, Src: ip.Src(), Dst: ip.Dst(), ToPeer: p != nil, Foreign: l.host.Shared, Forwarded: bridge.Forwarded(ip)}, nil)
 	}
 	if p != nil {
+		l.pressure.note(now, p)
 		home = p.home(m.Hash)
 	}
 	switch {
@@ -108,6 +110,9 @@ func (l *Link) transmit(now time.Time, h *tuntap.Header, m tx.Message) {
 		l.enqueue(now, h.Dst, m)
 	}
 }
+
+// flowKey adds the protocol to a flow's hash, above the bits that pick its class. So a ping is no part of a tunnel or of a flood of fragments.
+func flowKey(ip packet.IP) uint32 { return ip.FlowHash() + uint32(ip.Protocol())*verbs.MaxQueues }
 
 // peerFor returns the peer that a unicast frame is for, or else reports whether it has reached its
 // station already. A bridge floods a frame to the TAP too while it looks for one of its own.

@@ -13,11 +13,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ipoibd/ipoibd/datapath/internal/fq"
 	"github.com/ipoibd/ipoibd/datapath/internal/loop"
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/datapath/internal/ud"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
 	"github.com/ipoibd/ipoibd/internal/sys/poll"
+	"github.com/ipoibd/ipoibd/srq/credit"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -48,6 +50,8 @@ type Worker struct {
 	config  Config
 	port    verbs.Port
 	pool    *tx.Pool
+	store   fq.Store
+	counts  credit.Messages
 	handles *ud.Handles // the first worker's
 	account *tx.Account // for what belongs to no one interface
 	events  *loop.Pipe[Event]
@@ -60,6 +64,8 @@ type Worker struct {
 	conns  map[verbs.QPN]*Conn
 	agents []*ud.QP
 	timers timer.Heap[*sendQueue]
+	// senders has the connections that may have to return credits, or have waited too long for some.
+	senders timer.Heap[*Conn]
 
 	fds         []unix.PollFd // the loop's, then each link's TAP
 	completions [64]verbs.Completion
@@ -75,6 +81,9 @@ func New(c Config) (*Worker, error) {
 	w := &Worker{Loop: l, config: c, port: c.Queue.Port(), conns: map[verbs.QPN]*Conn{}, events: newEvents(c.Control, c.Index)}
 	w.fds = []unix.PollFd{{Fd: l.FD(), Events: unix.POLLIN}}
 	w.pool, err = tx.NewPool(c.Queue, SendSlots(c.Index), w.setup)
+	if err == nil {
+		w.counts, err = credit.NewMessages(c.Queue)
+	}
 	if err != nil {
 		l.Close()
 		return nil, err
@@ -136,6 +145,9 @@ func (w *Worker) turn() {
 	for q, ok := w.timers.Expired(now); ok; q, ok = w.timers.Expired(now) {
 		q.pump(now)
 	}
+	for c, ok := w.senders.Expired(now); ok; c, ok = w.senders.Expired(now) {
+		c.review(now)
+	}
 	for _, qp := range w.agents {
 		qp.Turn(now)
 	}
@@ -149,7 +161,7 @@ func (w *Worker) turn() {
 	mayRead := w.pool.Available(now)
 	for n, l := range w.links {
 		w.fds[1+n] = unix.PollFd{Fd: -1, Events: unix.POLLIN}
-		if mayRead && l.reading() {
+		if mayRead && l.reading() && l.pressure.by == nil {
 			w.fds[1+n].Fd = int32(l.host.tap.FD())
 		}
 	}
@@ -163,7 +175,7 @@ func (w *Worker) deadline() time.Time {
 	if w.Backlog() > 0 || w.behind && w.pool.Available(w.Now()) {
 		return poll.Now
 	}
-	next := timer.Earliest(w.timers.Deadline(), w.pool.Deadline())
+	next := timer.Earliest(w.timers.Deadline(), w.senders.Deadline(), w.pool.Deadline())
 	if w.handles != nil {
 		next = timer.Earliest(next, w.handles.Deadline())
 	}

@@ -69,7 +69,10 @@ func (a *attachment) serve(queues []datapath.Queue) error {
 	a.port.mu.Lock()
 	defer a.port.mu.Unlock()
 	a.port.hosts[a.ifc] = a.want.hosts
-	return a.ifc.Serve(datapath.Attachment{TAP: a.tap, Queues: queues, Link: a.link, Hosts: new(a.port.withSubnets(a.want.hosts)), Relay: a.port.relay.Load()})
+	return a.ifc.Serve(datapath.Attachment{
+		TAP: a.tap, Queues: queues, Link: a.link, Backpressure: a.tap.Backpressure(),
+		Hosts: new(a.port.withSubnets(a.want.hosts)), Relay: a.port.relay.Load(),
+	})
 }
 
 // start runs what follows the links and takes the censuses.

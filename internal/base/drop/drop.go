@@ -39,6 +39,7 @@ const (
 	NoGroup
 	GuestLimit
 	Loop
+	BadCredit
 
 	count
 )
@@ -73,6 +74,7 @@ var names = [count]string{
 	NoGroup:             "no_group",
 	GuestLimit:          "guest_limit",
 	Loop:                "loop",
+	BadCredit:           "bad_credit",
 }
 
 func (r Reason) String() string { return names[r] }

@@ -60,6 +60,8 @@ const (
 	// InBandCM is IEEE 802's first type for local experiments. It carries
 	// connection management between hosts that cannot use QP 1.
 	InBandCM EtherType = 0x88b5
+	// Credits is the second. It carries grants and returns of credits on a connection.
+	Credits EtherType = 0x88b6
 )
 
 // EthernetLen is the size of an Ethernet header.

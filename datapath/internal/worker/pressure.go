@@ -1,0 +1,71 @@
+package worker
+
+import (
+	"time"
+
+	"github.com/ipoibd/ipoibd/datapath/internal/fq"
+	"github.com/ipoibd/ipoibd/datapath/internal/loop"
+	"github.com/ipoibd/ipoibd/datapath/internal/tx"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
+)
+
+// TCP slows down when it loses a packet, and other senders only when their socket is full. So before
+// a queue would drop theirs, the worker stops reading. The TAP's queue fills, then its qdisc, and the sender blocks.
+// That holds up all who use the TAP's queue, so it is done only for a peer that has had it alone, and only while that peer takes packets.
+const (
+	// A flow pushes back once it has pushLength packets waiting, or they wait pushAfter. That is well before it would lose any.
+	pushLength = 2 * tx.MaxPacked
+	pushAfter  = fq.StandingDelay / 4
+	// aloneFor is how long no frame must have been for another peer.
+	aloneFor = time.Second
+	// A queue may hold the TAP up for holdPerPacket for each packet that it sends, and can save up maxHold.
+	holdPerPacket = time.Millisecond
+	maxHold       = 200 * time.Millisecond
+)
+
+// pressure is a link's pushing back.
+type pressure struct {
+	by    *sendQueue // for which it is not reading, or nil
+	since time.Time
+
+	last     *peer // that a frame was for
+	sharedAt time.Time
+}
+
+// note takes a frame from the TAP.
+func (p *pressure) note(now time.Time, to *peer) {
+	if p.last != to && p.last != nil {
+		p.sharedAt = now
+	}
+	p.last = to
+}
+
+// consider takes a packet that finds its queue long.
+func (p *pressure) consider(now time.Time, q *sendQueue, m *tx.Message) {
+	// A connection that is being made counts as taking packets, unless the last ones failed.
+	class, _ := q.state()
+	if p.by == nil && q.peer.link.settings.Backpressure && q.heldUp < maxHold && q.peer == p.last && now.Sub(p.sharedAt) >= aloneFor &&
+		q.peer.Resolved() && !class.Failing && !m.Control && m.IP().Protocol() != packet.TCP {
+		p.by, p.since = q, now
+	}
+}
+
+// release follows a packet's leaving a queue.
+func (p *pressure) release(now time.Time, q *sendQueue) {
+	if p.by == q {
+		p.by, q.heldUp = nil, q.heldUp+now.Sub(p.since)
+	}
+}
+
+func (p *pressure) deadline() time.Time {
+	if p.by == nil {
+		return time.Time{}
+	}
+	return p.since.Add(maxHold - p.by.heldUp)
+}
+
+func (p *pressure) turn(now time.Time) {
+	if loop.Due(p.deadline(), now) {
+		p.release(now, p.by)
+	}
+}

@@ -1,0 +1,177 @@
+package srq
+
+import (
+	"math"
+	"slices"
+	"time"
+
+	"github.com/ipoibd/ipoibd/srq/credit"
+)
+
+const (
+	// spareSlots are posted beyond all promises, for compaction to borrow.
+	spareSlots = 2
+	// A message of fullMessage bytes earns a whole credit. A shorter one earns its part, and at least
+	// leastEarned: its sender could have packed more into it, had it been short of credits.
+	fullMessage = SlotSize / 4
+	leastEarned = 0.25
+)
+
+// promises are the buffers that a Queue has promised to the connections that have credits.
+type promises struct {
+	awake    []*Promise // those that have had a message lately
+	granting int        // of those, the ones with a Grantor
+
+	// In buffers: the promises that count in full, those that share the floor, and what connections could use besides.
+	owed, shared, wanted int
+}
+
+// Promise is the buffers that one QP's peer may fill without asking. While the connection is idle, its
+// first few are shared with those of the other idle ones, so that together they take no more than the floor.
+type Promise struct {
+	queue        *Queue
+	least        int // it never has fewer
+	buffers      int
+	wanted       int
+	grants       bool
+	awake, heard bool // the second since the last review
+}
+
+// ExpectGrants posts the buffers for the grants that a dialled connection gets. It should not send while [Queue.Growing] is true.
+func (q *Queue) ExpectGrants(now time.Time) *Promise {
+	p := &Promise{queue: q, least: credit.MaxGrants}
+	p.open(now)
+	return p
+}
+
+func (p *Promise) open(now time.Time) {
+	p.count(1)
+	p.Wake(now)
+}
+
+func (p *Promise) count(sign int) {
+	all := &p.queue.promises
+	all.owed += sign * max(p.buffers-p.least, 0)
+	all.wanted += sign * max(p.wanted-max(p.buffers, p.least), 0)
+	switch {
+	case !p.awake:
+		all.shared += sign * p.least
+		return
+	case p.grants:
+		all.granting += sign
+	}
+	all.owed += sign * p.least
+}
+
+func (p *Promise) set(buffers, wanted int, awake bool) {
+	p.count(-1)
+	p.buffers, p.wanted, p.awake = buffers, wanted, awake
+	p.count(1)
+}
+
+// Wake says that the connection is in use.
+func (p *Promise) Wake(now time.Time) {
+	if q := p.queue; !p.awake {
+		p.set(p.buffers, p.wanted, true)
+		q.promises.awake = append(q.promises.awake, p)
+		q.fill(now)
+	}
+	p.heard = true
+}
+
+// Close takes the promise back, once its QP has closed.
+func (p *Promise) Close() {
+	q := p.queue
+	p.count(-1)
+	p.least, p.buffers, p.wanted, p.grants = 0, 0, 0, false // the next review forgets it
+	p.heard = false
+	q.retarget()
+}
+
+// reviewPromises puts the connections to sleep that a whole period has not heard from.
+func (q *Queue) reviewPromises() {
+	q.promises.awake = slices.DeleteFunc(q.promises.awake, func(p *Promise) bool {
+		p.set(p.buffers, 0, p.heard)
+		p.heard = false
+		return !p.awake
+	})
+}
+
+// promised returns the buffers that must be posted for the connections that have credits.
+func (q *Queue) promised() int { return q.promises.owed + min(q.promises.shared, q.cfg.Size) }
+
+// Grantor is the side of a connection that grants credits. The grant is what the connection has lately
+// used, or what a TCP window that has just opened would let it, within an equal share of the memory.
+type Grantor struct {
+	Promise
+	balance credit.Balance
+	use     credit.Use
+	started bool // a message has come, so the sender's QP can take a grant
+}
+
+// Grant posts the first buffers of a connection that a peer has dialled. It should not be answered while [Queue.Growing] is true.
+func (q *Queue) Grant(now time.Time, peer Peer) *Grantor {
+	q.ledger.setWindowed(peer, false)
+	g := &Grantor{Promise: Promise{queue: q, least: credit.Initial, grants: true}, balance: credit.NewBalance()}
+	g.open(now)
+	return g
+}
+
+// Withhold posts buffers for the whole windows of a peer that has dialled a connection without credits, and above
+// them the floor. That holds until the peer is forgotten or is granted some. It should not be answered while [Queue.Growing] is true.
+func (q *Queue) Withhold(now time.Time, peer Peer) {
+	q.ledger.setWindowed(peer, true)
+	q.fill(now)
+}
+
+// Received takes the credit of a message, and reports whether that holds packets rather than a return of credits.
+// After an error the connection is to be closed. Either way, Next may have a grant.
+func (g *Grantor) Received(now time.Time, message []byte) (data bool, err error) {
+	returned, isReturn := credit.Parse(message)
+	if err := g.balance.Spend(1 + returned); err != nil {
+		return false, err
+	}
+	g.set(g.balance.Credits(), g.wanted, g.awake)
+	if !isReturn {
+		g.started = true
+		g.Wake(now)
+		g.use.Add(now, min(max(float64(len(message))/fullMessage, leastEarned), 1))
+	}
+	return !isReturn, nil
+}
+
+// Opened takes the window that the host has just advertised to one of the connection's flows, in buffers, and reports
+// whether Next may have a grant. That covers TCP's first burst. The rest of a window is earned, since little of it is ever used.
+func (g *Grantor) Opened(now time.Time, window int) bool {
+	more := float64(min(window, initialBurst)-credit.Initial) - g.use.At(now)
+	if more <= 0 {
+		return false
+	}
+	g.Wake(now)
+	g.use.Add(now, more)
+	return true
+}
+
+// Acknowledged takes the time from the posting of a grant to its completion.
+func (g *Grantor) Acknowledged(took time.Duration) { g.use.Trip(took) }
+
+// Next returns how many credits are to be granted now, which it takes as done. The taken buffers should have been released.
+func (g *Grantor) Next(now time.Time) int {
+	q, credits := g.queue, g.balance.Credits()
+	capacity := int(q.budget().capacity)
+	windows := min(q.windowSlots(), capacity/2)
+	share := (capacity - windows) / max(q.promises.granting, 1)
+	wanted := max(min(credit.Initial+int(math.Round(g.use.At(now))), share, credit.Max), credit.Initial)
+	g.set(credits, wanted, g.awake)
+	q.fill(now)
+
+	// The first credits are granted whatever is posted. With too little memory for those, RNR is better than a sender that waits for ever.
+	spare := max(q.posted-q.loop.arrivals-q.promised()-windows, 0)
+	total := min(wanted, max(credits, credit.Initial)+spare)
+	if !g.started || credits > total/2 || !g.balance.MayGrant() {
+		return 0
+	}
+	_ = g.balance.Grant(total - credits) // which all its checks allow
+	g.set(total, wanted, g.awake)
+	return total - credits
+}
