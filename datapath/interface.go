@@ -143,6 +143,9 @@ func (i *Interface) Serve(a Attachment) error {
 		if a.Hosts != nil {
 			i.link.setHosts(c.Now(), *a.Hosts, a.Relay)
 		}
+		if !i.config.NoOffload {
+			i.team.Coalesce()
+		}
 		i.team.Serve(a.Queues, a.TAP.Pin)
 	})
 }

@@ -184,5 +184,6 @@ func (l *link) SendAlone(dst netip.Addr, h *roce.Header, payload []byte) { l.Sen
 
 func (*link) Connect(verbs.QPN) error { return nil }
 func (*link) Bundled() bool           { return false }
+func (*link) Congested() bool         { return false }
 func (*link) TooLarge(netip.Addr) int { return 0 }
 func (*link) OffloadError() error     { return nil }

@@ -224,6 +224,9 @@ func (l *Link) Send(dst netip.Addr, h *roce.Header, payload []byte) {
 // Connect implements [underlay.Link].
 func (*Link) Connect(verbs.QPN) error { return nil }
 
+// Congested implements [underlay.Link]. The sending host has no queue.
+func (*Link) Congested() bool { return false }
+
 // Bundled implements [underlay.Link].
 func (l *Link) Bundled() bool { return len(l.outgoing[len(l.outgoing)-1]) > 1 }
 

@@ -188,7 +188,7 @@ func (d *Device) Deadline() time.Time {
 		return poll.Now
 	}
 	for _, q := range d.uds {
-		if q.sends.Len() > 0 {
+		if q.mayTransmit() {
 			return poll.Now
 		}
 	}

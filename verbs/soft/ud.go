@@ -135,9 +135,12 @@ func (q *ud) flush() {
 	}
 }
 
+// mayTransmit reports whether there is a datagram to send, and room for it in the host's queues.
+func (q *ud) mayTransmit() bool { return q.sends.Len() > 0 && !q.device.link.Congested() }
+
 func (q *ud) transmit() {
 	d := q.device
-	for q.sends.Len() > 0 {
+	for q.mayTransmit() {
 		s := q.sends.Pop()
 		ah := s.to.AH.(*handle)
 		d.out = roce.Header{Opcode: roce.UDSend, MigReq: true, PKey: q.config.PKey, DestQPN: s.to.QPN, PSN: q.psn, QKey: s.to.QKey, SrcQPN: q.qpn}

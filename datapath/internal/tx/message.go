@@ -41,6 +41,8 @@ type State struct {
 	Born time.Time
 	From packet.MAC // the station that sent it
 	Hash uint32     // of its flow
+	// MTU, unless 0, is the size of the fragments in which a longer message is to leave as datagrams.
+	MTU uint16
 	offload
 
 	Control bool // ARP or NDP, which must go over UD (RFC 4755 §7)
@@ -69,8 +71,12 @@ func (m *Message) Wire() verbs.Buffer { return m.buffer.Slice(0, HeaderLen+m.Siz
 // Stale reports whether the message has outlived its use.
 func (m *Message) Stale(now time.Time) bool { return now.Sub(m.Born) >= Lifetime }
 
-// Free gives the slot back.
+// Free gives the slot back, unless other pieces of a [Cutter] still have it.
 func (m Message) Free() {
+	if sharers := &m.account.pool.sharers[m.slot]; *sharers > 0 {
+		*sharers--
+		return
+	}
 	m.account.charge(-1)
 	m.account.pool.Put(m.slot)
 }
@@ -79,39 +85,4 @@ func (m Message) Free() {
 func (m Message) Drop(why drop.Reason) {
 	m.account.Drops[why]++
 	m.Free()
-}
-
-// Fragment passes the fragments of ip to send, whatever the packet says of that, and reports why if it could not make them all.
-func (a *Account) Fragment(now time.Time, ip packet.IP, mtu int, send func(Message)) (why drop.Reason, ok bool) {
-	a.pool.fragmentID++
-	fragments, err := ip.ForceFragment(mtu, a.pool.fragmentID)
-	if err != nil {
-		return drop.TooBig, false
-	}
-	for fragments.More() {
-		piece, ok := a.New(now)
-		if !ok {
-			return drop.QueueFull, false
-		}
-		piece.Seal(ip.Type(), fragments.Next(piece.Body()))
-		send(piece)
-	}
-	return 0, true
-}
-
-// Split passes m to send, in fragments if it is longer than mtu.
-func (m Message) Split(now time.Time, mtu int, send func(Message)) {
-	if m.Size <= mtu {
-		send(m)
-		return
-	}
-	why, ok := m.account.Fragment(now, m.IP(), mtu, func(piece Message) {
-		piece.Born, piece.From, piece.Hash = m.Born, m.From, m.Hash
-		send(piece)
-	})
-	if ok {
-		m.Free()
-	} else {
-		m.Drop(why)
-	}
 }

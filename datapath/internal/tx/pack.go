@@ -3,7 +3,6 @@ package tx
 import (
 	"encoding/binary"
 
-	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -31,12 +30,12 @@ func (m *Message) Reseal() { m.Seal(m.Type(), m.Size) }
 
 // Add copies m to the end, if there is room, and reports whether there was.
 func (p *Pack) Add(m *Message) bool {
-	end := len(p.Wire.Data)
-	if p.Packets == MaxPacked || end+m.Size > srq.SlotSize {
+	end, room := len(p.Wire.Data), cap(p.Wire.Data) // a fragment has only a part of its slot
+	if p.Packets == MaxPacked || end+m.Size > room {
 		return false
 	}
 	next := m.WithTrailer().Data
-	if end+len(next) > srq.SlotSize {
+	if end+len(next) > room {
 		return false
 	}
 	if p.Packets == 1 {

@@ -23,6 +23,8 @@ type Pool struct {
 	accounts []*Account
 	part     int // of each account
 	unused   int // of all their parts
+	// sharers counts, by slot, the messages beyond the first that have a part of it.
+	sharers []uint16
 	// fragmentID numbers the packets that are split.
 	fragmentID uint32
 }
@@ -30,7 +32,7 @@ type Pool struct {
 // NewPool returns a pool of so many slots. It can block as a set-up call does.
 func NewPool(q verbs.Queue, slots int, setup srq.Setup) (*Pool, error) {
 	pool, err := srq.NewPool(q, int64(slots)*srq.SlotSize, setup)
-	return &Pool{Pool: pool, slots: slots, fragmentID: rand.Uint32()}, err
+	return &Pool{Pool: pool, slots: slots, sharers: make([]uint16, slots), fragmentID: rand.Uint32()}, err
 }
 
 // Available reports whether a slot can be had now, and otherwise sets about getting more.

@@ -15,8 +15,7 @@ const (
 	maxHandles = 1 << 15
 	// A handle that goes unused for a whole handleLife is closed.
 	handleLife = time.Minute
-	// Datagrams that may wait for one handle or path, and for all: the first is a packet of
-	// the largest size in fragments, and the second leaves most of the send pool to others.
+	// Packets that may wait for one handle or path, and for all. The second leaves most of the send pool to others.
 	maxWaiting, maxAllWaiting = 128, 512
 	// maxCreating bounds the jobs that requests from unknown hosts can start.
 	maxCreating = 64
@@ -61,7 +60,7 @@ func (hs *Handles) send(now time.Time, g datagram) {
 	switch {
 	case h != nil && h.ah != nil:
 		h.used = true
-		g.via.post(&g, h)
+		g.via.enqueue(&g, h)
 	case hs.waiting == maxAllWaiting || h != nil && len(h.waiting) == maxWaiting:
 		g.Drop(drop.QueueFull)
 	case h != nil:
@@ -102,7 +101,7 @@ func (hs *Handles) create(now time.Time, first datagram) {
 			if err != nil {
 				g.Drop(drop.SendFailed)
 			} else {
-				g.via.post(&g, h)
+				g.via.enqueue(&g, h)
 			}
 		}
 	})

@@ -11,7 +11,6 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/base/ring"
-	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -40,9 +39,11 @@ type Config struct {
 	QP      verbs.UD
 	Buffers verbs.Buffer
 	Depth   int // how many buffers that is
-	Handles *Handles
-	Account *tx.Account
-	Receive func(now time.Time, from verbs.Source, payload []byte)
+	// SendDepth is what the QP was made with.
+	SendDepth int
+	Handles   *Handles
+	Account   *tx.Account
+	Receive   func(now time.Time, from verbs.Source, payload []byte)
 	// Failed is told that the QP is in an error state, and has been stopped.
 	Failed func(now time.Time, err error)
 }
@@ -56,13 +57,8 @@ type QP struct {
 	running   bool
 	idle      int // receive buffers that have come back since it stopped
 	waiting   int // sends that wait for their address handle
-	sending   ring.Ring[send]
 	finals    ring.Ring[final]
-}
-
-type send struct {
-	tx.Message
-	handle *handle
+	sendQueue
 }
 
 type final struct {
@@ -85,11 +81,12 @@ func (q *QP) Start(now time.Time) {
 func (q *QP) drained() bool { return q.idle == q.Depth && q.sending.Len() == 0 }
 
 // Unsent counts the datagrams that have not left.
-func (q *QP) Unsent() int { return q.finals.Len() + q.waiting + q.sending.Len() }
+func (q *QP) Unsent() int { return q.finals.Len() + q.waiting + q.queued.Len() + q.sending.Len() }
 
 // Close ends the QP, unless a send still waits for its address handle. A Closed event follows.
 func (q *QP) Close() bool {
 	q.running, q.finals = false, ring.Ring[final]{}
+	q.dropQueued()
 	if q.waiting == 0 {
 		q.QP.Close()
 	}
@@ -112,9 +109,10 @@ func (q *QP) repost(now time.Time, id uint64) {
 	q.idle++
 }
 
-// Send takes m, and sends it as soon as there is an address handle for its path.
+// Send takes m, and sends it as soon as there is an address handle for its path: in pieces, unless it is Whole.
 func (q *QP) Send(now time.Time, m tx.Message, to Destination) {
 	q.Handles.send(now, datagram{m, q, to})
+	q.pump(now)
 }
 
 // SendMAD sends a copy of wire. One that is final ends a connection. Those can come in
@@ -133,30 +131,12 @@ func (q *QP) SendMAD(now time.Time, wire []byte, to Destination, isFinal bool) {
 	}
 }
 
-// Turn sends the final MADs that there is room for.
+// Turn sends what has waited for room, if there is some now.
 func (q *QP) Turn(now time.Time) {
-	for q.finals.Len() > 0 && q.waiting+q.sending.Len() < finalBurst && q.Handles.hasRoom() && q.Account.Available(now) {
+	q.pump(now)
+	for q.finals.Len() > 0 && q.waiting+q.queued.Len()+q.sending.Len() < finalBurst && q.Handles.hasRoom() && q.Account.Available(now) {
 		f := q.finals.Pop()
 		q.SendMAD(now, f.wire, f.to, false)
-	}
-}
-
-func (q *QP) post(g *datagram, h *handle) {
-	err := verbs.ErrNotReady
-	if q.running {
-		err = q.QP.PostSend(0, g.Wire(), verbs.Destination{AH: h.ah, QPN: g.to.QPN, QKey: g.to.QKey})
-	}
-	switch {
-	case err == nil:
-		h.sending++
-		q.sending.Push(send{g.Message, h})
-		if g.Type() != packet.InBandCM {
-			q.Sent.Count(g.Size)
-		}
-	case errors.Is(err, verbs.ErrNotReady):
-		g.Drop(drop.LinkDown)
-	default:
-		g.Drop(drop.QueueFull)
 	}
 }
 
@@ -166,6 +146,7 @@ func (q *QP) Complete(now time.Time, c *verbs.Completion) {
 	case verbs.Sent:
 		s := q.sending.Pop()
 		s.handle.sending--
+		q.sendingBytes -= s.Size
 		if c.Status == verbs.Success {
 			s.Free()
 			return

@@ -33,7 +33,7 @@ func (w *Worker) NewAgent(qp verbs.UD, receive func(now time.Time, from verbs.So
 	}
 	handle := func(now time.Time, e *Event, mad []byte) { receive(now, e.From, mad) }
 	a := &Agent{w, ud.NewQP(ud.Config{
-		QP: qp, Buffers: region.Buffer().Slice(0, AgentMemory), Depth: AgentDepth, Handles: w.handles, Account: w.account,
+		QP: qp, Buffers: region.Buffer().Slice(0, AgentMemory), Depth: AgentDepth, SendDepth: AgentDepth, Handles: w.handles, Account: w.account,
 		Receive: func(_ time.Time, from verbs.Source, mad []byte) {
 			if !w.report(handle, Event{Kind: MAD, From: from}, mad) {
 				w.account.Drops[drop.QueueFull]++

@@ -66,7 +66,7 @@ func newDatagrams(l *Link, c UD, region verbs.Region) *datagrams {
 	w := l.worker
 	d := &datagrams{link: l, config: c, address: c.Address, region: region, senders: map[sender]*peer{}}
 	d.qp = ud.NewQP(ud.Config{
-		QP: c.QP, Buffers: region.Buffer().Slice(0, UDMemory), Depth: ud.RecvDepth, Handles: w.handles, Account: l.account,
+		QP: c.QP, Buffers: region.Buffer().Slice(0, UDMemory), Depth: ud.RecvDepth, SendDepth: ud.SendDepth, Handles: w.handles, Account: l.account,
 		Receive: func(now time.Time, from verbs.Source, wire []byte) {
 			if d.relay == nil || !d.relay.Repeats(now, from, wire) {
 				d.receive(now, from, wire)
@@ -98,7 +98,10 @@ func (d *datagrams) send(now time.Time, m tx.Message, gid verbs.GID, qpn verbs.Q
 	}
 }
 
-// unicast takes a packet that fits a datagram. The peer may have been forgotten since another worker sent it here.
+// backlogged reports whether frames had better wait in the TAP. It is false on workers that have no datagram QP.
+func (d *datagrams) backlogged() bool { return d != nil && d.qp.Backlogged() }
+
+// unicast takes a packet that fits a datagram, or whose segments or fragments do. The peer may have been forgotten since another worker sent it here.
 func (d *datagrams) unicast(now time.Time, to *peer, m tx.Message) {
 	if to == nil || !to.Resolved() {
 		m.Drop(drop.UnknownNeighbor)
@@ -112,6 +115,11 @@ func (d *datagrams) multicast(now time.Time, m tx.Message) {
 	group := d.config.Broadcast
 	if d.config.Path == nil && m.Type() != packet.ARP {
 		group = arp.MGID(group, m.IP().Dst()) // a MAC holds too few bits of it
+	}
+	if d.relay == nil && !d.link.worker.port.NoMulticast {
+		m.MTU = uint16(d.link.settings.DatagramMTU)
+		d.send(now, m, group, verbs.MulticastQPN)
+		return
 	}
 	m.Split(now, d.link.settings.DatagramMTU, func(m tx.Message) {
 		if d.relay != nil {
@@ -204,7 +212,7 @@ func (d *datagrams) deadline() time.Time {
 	if d.done != nil {
 		return d.lingerUntil
 	}
-	return timer.Earliest(d.routes.Deadline(), d.binding.Deadline())
+	return timer.Earliest(d.routes.Deadline(), d.binding.Deadline(), d.qp.Deadline())
 }
 
 func (d *datagrams) close(now time.Time, done func()) {

@@ -59,6 +59,9 @@ type Link struct {
 
 func (l *Link) reading() bool { return l.host.tap != nil && !l.paused && !l.stopped && !l.closing }
 
+// pushingBack reports whether frames are to wait in the TAP for a moment, which slows their senders.
+func (l *Link) pushingBack() bool { return l.pressure.by != nil || l.datagrams.backlogged() }
+
 // report sends the control loop an event of the interface, and reports whether there was room.
 func (l *Link) report(e Event, packet []byte) bool { return l.worker.report(l.handle, e, packet) }
 
@@ -70,6 +73,7 @@ func (l *Link) punt(e Event, packet []byte) {
 }
 
 func (l *Link) turn(now time.Time, readable bool) {
+	l.host.flush()
 	l.peers.pump(now) // for the completions, which may end the pressure
 	l.pressure.turn(now)
 	// The host often answers a frame while it is being written, so look without being told.

@@ -2,6 +2,7 @@ package worker
 
 import (
 	"cmp"
+	"encoding/binary"
 	"errors"
 	"time"
 
@@ -10,6 +11,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/wire/dhcp4"
+	"github.com/ipoibd/ipoibd/internal/wire/gro"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -30,9 +32,39 @@ type host struct {
 	in, out tuntap.Header
 	written bool // a frame was, in this turn
 	samples *samples
+	// gro holds TCP segments until the turn's arrivals have all been taken. It is nil without offloads.
+	gro *gro.Coalescer
 }
 
 func (h *host) write(eth packet.Ethernet, ip arrival) {
+	switch {
+	case h.gro == nil:
+		h.writeFrame(eth, ip)
+	case ip.work == tuntap.Virtio{}:
+		h.gro.Add(eth, ip.IP)
+	default:
+		h.gro.FlushBefore(ip.IP)
+		h.writeFrame(eth, ip)
+	}
+}
+
+func (h *host) flush() {
+	if h.gro != nil {
+		h.gro.Flush()
+	}
+}
+
+func (h *host) writeCoalesced(eth packet.Ethernet, ip packet.IP, work packet.Offload) {
+	a := arrival{IP: ip}
+	if work != packet.NoOffload {
+		var trailer [2]byte
+		binary.BigEndian.PutUint16(trailer[:], uint16(work))
+		a.work, _ = tx.ToVirtio(ip, trailer[:]) // it is whole TCP
+	}
+	h.writeFrame(eth, a)
+}
+
+func (h *host) writeFrame(eth packet.Ethernet, ip arrival) {
 	h.in, h.written = tuntap.Header{Virtio: ip.work, Ethernet: eth}, true
 	CountWrite(h.drops, h.tap.Write(&h.in, ip.IP))
 }

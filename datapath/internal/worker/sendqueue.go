@@ -231,6 +231,8 @@ func (q *sendQueue) dispatch(now time.Time) bool {
 		return false
 	case m.Segments() == 1 && q.mustSegment(now, m):
 		m.Finish()
+	case q.segmentsAsDatagrams(now, m):
+		q.sendDatagram(now, q.take())
 	case m.Segments() > 1 && q.mustSegment(now, m):
 		segment, ok := m.Cut(now)
 		if !ok || m.Spent() {

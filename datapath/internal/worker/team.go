@@ -14,6 +14,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/ud"
 	"github.com/ipoibd/ipoibd/fabric/mad"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/wire/gro"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/internal/wire/relay"
 	"github.com/ipoibd/ipoibd/srq"
@@ -141,6 +142,9 @@ func (t *Team) Set(s Settings) {
 		}
 	})
 }
+
+// Coalesce has the links join the TCP segments that arrive together, before they write them to the TAP.
+func (t *Team) Coalesce() { t.orderAll(func(l *Link) { l.host.gro = gro.New(l.host.writeCoalesced) }) }
 
 // SetShared says that there are other stations behind the TAP than the host.
 func (t *Team) SetShared() { t.orderAll(func(l *Link) { l.host.Shared = true }) }

@@ -26,7 +26,7 @@ const (
 // readFrames reports whether it has left the TAP's queue empty. A TAP that fails ends its interface alone.
 func (l *Link) readFrames(now time.Time) (emptied bool) {
 	h := &l.host.out
-	for frames, bytes := 0, 0; frames < turnFrames && bytes < turnBytes && l.pressure.by == nil; frames++ {
+	for frames, bytes := 0, 0; frames < turnFrames && bytes < turnBytes && !l.pushingBack(); frames++ {
 		m, ok := l.account.New(now)
 		if !ok {
 			return false

@@ -31,32 +31,39 @@ func (q *sendQueue) mustSegment(now time.Time, m *tx.Message) bool {
 	return q.goesAsDatagram(now, m) || class.Failing && m.Largest() <= q.peer.datagramMTU(now)
 }
 
+// segmentsAsDatagrams reports whether m stands for several segments, all of which can now leave over UD.
+func (q *sendQueue) segmentsAsDatagrams(now time.Time, m *tx.Message) bool {
+	return q.conn == nil && m.Segments() > 1 && m.Largest() <= q.peer.datagramMTU(now) && q.mustSegment(now, m)
+}
+
+// sendDatagram leaves it to the datagram QP to make m's segments or fragments.
 func (q *sendQueue) sendDatagram(now time.Time, m tx.Message) {
 	p, l := q.peer, q.peer.link
-	send := func(m tx.Message) {
-		if l.datagrams != nil {
-			l.datagrams.unicast(now, p, m)
-		} else {
-			l.forward(0, toDatagram, p.MAC, m)
-		}
-	}
 	mtu := p.datagramMTU(now)
+	m.MTU = uint16(mtu)
 	// While the peer may yet take a connection, the host must not hear "too big".
-	if class, _ := q.state(); m.Size <= mtu || !class.FragmentAt.IsZero() {
-		m.Split(now, mtu, send)
-	} else {
-		l.oversize(now, m, mtu, p.MAC, send)
+	switch class, _ := q.state(); {
+	case m.Largest() > mtu && class.FragmentAt.IsZero() && !m.IP().MayFragment():
+		l.tooBig(now, m, mtu, p.MAC)
+	case l.datagrams != nil:
+		l.datagrams.unicast(now, p, m)
+	default:
+		l.forward(0, toDatagram, p.MAC, m)
 	}
 }
 
 // oversize deals with a unicast packet that is longer than its path allows: it
 // passes its fragments to send, or tells its sender the limit.
 func (l *Link) oversize(now time.Time, m tx.Message, mtu int, from packet.MAC, send func(tx.Message)) {
-	ip := m.IP()
-	if ip.MayFragment() {
+	if m.IP().MayFragment() {
 		m.Split(now, mtu, send)
-		return
+	} else {
+		l.tooBig(now, m, mtu, from)
 	}
+}
+
+func (l *Link) tooBig(now time.Time, m tx.Message, mtu int, from packet.MAC) {
+	ip := m.IP()
 	if scratch, ok := l.account.New(now); ok {
 		if answer := ip.TooBig(scratch.Body(), mtu); answer != nil {
 			l.host.write(packet.Ethernet{Dst: m.From, Src: from, Type: ip.Type()}, arrival{IP: answer})

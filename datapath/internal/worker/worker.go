@@ -161,7 +161,7 @@ func (w *Worker) turn() {
 	mayRead := w.pool.Available(now)
 	for n, l := range w.links {
 		w.fds[1+n] = unix.PollFd{Fd: -1, Events: unix.POLLIN}
-		if mayRead && l.reading() && l.pressure.by == nil {
+		if mayRead && l.reading() && !l.pushingBack() {
 			w.fds[1+n].Fd = int32(l.host.tap.FD())
 		}
 	}

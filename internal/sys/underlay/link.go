@@ -22,6 +22,9 @@ type Link interface {
 
 	// Send queues a packet. It borrows payload until the next Flush.
 	Send(dst netip.Addr, h *roce.Header, payload []byte)
+	// Congested reports whether enough datagrams wait in the host's own queues, where more would
+	// be dropped. Wait returns when that has passed.
+	Congested() bool
 	// Flush transmits what is queued.
 	Flush(now time.Time)
 	// Receive fills p with the next packet that has come, if there is one. Its

@@ -68,16 +68,26 @@ func (s *socket) bindQueue(index int) error {
 	return err
 }
 
-// steer has the group choose a packet's socket by [roce.QueueOf]. The first gets
-// what is too short, or is for a queue beyond the count.
+// bindShared makes s the second socket of the group, which only sends.
+func (s *socket) bindShared() error {
+	if err := s.set(option{unix.SOL_SOCKET, unix.SO_REUSEPORT, 1}); err != nil {
+		return err
+	}
+	return s.bindRoCE()
+}
+
+// steer has the group choose a packet's socket by [roce.QueueOf], passing over the second.
+// The first gets what is too short, or is for a queue beyond the count.
 func (s *socket) steer(queues int) error {
 	return s.attach(unix.SO_ATTACH_REUSEPORT_CBPF, []unix.SockFilter{
 		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, K: 4}, // the BTH's word that ends in the destination QPN
 		{Code: unix.BPF_ALU | unix.BPF_AND, K: 1<<24 - 1},
-		{Code: unix.BPF_JMP | unix.BPF_JGE, K: roce.FirstRCQPN, Jf: 4},
-		{Code: unix.BPF_JMP | unix.BPF_JEQ, K: uint32(verbs.MulticastQPN), Jt: 3},
+		{Code: unix.BPF_JMP | unix.BPF_JGE, K: roce.FirstRCQPN, Jf: 6},
+		{Code: unix.BPF_JMP | unix.BPF_JEQ, K: uint32(verbs.MulticastQPN), Jt: 5},
 		{Code: unix.BPF_ALU | unix.BPF_AND, K: verbs.MaxQueues - 1},
-		{Code: unix.BPF_JMP | unix.BPF_JGE, K: uint32(queues), Jt: 1},
+		{Code: unix.BPF_JMP | unix.BPF_JGE, K: uint32(queues), Jt: 3},
+		{Code: unix.BPF_JMP | unix.BPF_JEQ, K: 0, Jt: 2},
+		{Code: unix.BPF_ALU | unix.BPF_ADD, K: 1},
 		{Code: unix.BPF_RET | unix.BPF_A},
 		{Code: unix.BPF_RET, K: 0},
 	})

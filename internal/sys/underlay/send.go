@@ -86,6 +86,9 @@ func (u *UDP) queue(dst netip.Addr, h *roce.Header, payload []byte, alone bool) 
 	pad := roce.Pad(len(payload))
 	size := len(headers) + len(payload) + pad + roce.ICRCLen
 	source := u.sources[roce.QueueOf(h.DestQPN)]
+	if h.Opcode.IsDatagram() {
+		source = u.congestion.socket
+	}
 
 	if alone || o.count == 0 || !o.runs[o.count-1].takes(source, dst, size) {
 		o.runs[o.count] = run{source: source, dst: dst, size: size, payload: len(payload), firstVector: o.used, alone: alone}
@@ -107,6 +110,21 @@ func (u *UDP) queue(dst netip.Addr, h *roce.Header, payload []byte, alone bool) 
 	}
 	trailer = append(trailer, "\x00\x00\x00"[:pad]...)
 	o.commit(binary.LittleEndian.AppendUint32(trailer, icrc))
+
+	if source == u.congestion.socket {
+		u.noteDatagram(r, size)
+	}
+}
+
+// noteDatagram transmits the outbox when a check for congestion is due. The last run may first grow to its full size.
+func (u *UDP) noteDatagram(r *run, size int) {
+	u.unchecked += size
+	if r.packets == 1 {
+		u.unchecked += runOverhead
+	}
+	if u.unchecked >= checkEvery && (!r.takes(r.source, r.dst, size) || u.unchecked-r.bytes >= checkEvery) {
+		u.transmit()
+	}
 }
 
 // free returns the arena's free room, to append to and then commit.
@@ -159,8 +177,15 @@ func (u *UDP) transmit() {
 			sent += n
 			continue
 		}
+		if errno == unix.EAGAIN && source == u.congestion.socket {
+			o.runs[sent].source = u.sockets[0] // which has the same port, and a large buffer
+			continue
+		}
 		u.refused(&o.runs[sent], &o.messages[sent], errno)
 		sent++
 	}
 	o.count, o.used, o.filled = 0, 0, 0
+	if u.unchecked >= checkEvery {
+		u.check(time.Now())
+	}
 }

@@ -16,9 +16,8 @@ import (
 )
 
 const (
-	// The buffers asked for; the kernel grants twice as much, for its own overhead.
-	unicastBuffer   = 8 << 20
-	multicastBuffer = 1 << 20
+	// unicastBuffer is what a socket asks for; the kernel grants twice as much, for its own overhead.
+	unicastBuffer = 8 << 20
 
 	// bufferPerPayload is socket memory over the payload that it holds. A lone
 	// packet is charged a little over twice its size, and the kernel credits what
@@ -46,6 +45,7 @@ type UDP struct {
 	out          outbox
 	in           inbox
 	refusals
+	congestion
 }
 
 // Listen opens the RoCEv2 port on e, in the calling thread's namespace. With
@@ -66,13 +66,21 @@ func listen(e Endpoint, offload bool, index int) (*UDP, error) {
 		u.sources[i] = s
 	}
 	u.out.segment = offload && s.set(option{unix.IPPROTO_UDP, unix.UDP_SEGMENT, 0}) == nil
-	if offload {
-		_ = s.set(option{unix.IPPROTO_UDP, unix.UDP_GRO, 1}) // without it packets come one by one
+	u.mergeArrivals(s)
+	err = u.in.init()
+	if err == nil && index == 0 {
+		u.congestion.socket, err = openSocket(e, e.Addr, datagramQueue, (*socket).bindShared)
 	}
-	if err := u.in.init(); err != nil {
+	if err != nil {
 		return nil, errors.Join(err, u.Close())
 	}
 	return u, nil
+}
+
+func (u *UDP) mergeArrivals(s *socket) {
+	if u.wantsOffload {
+		_ = s.set(option{unix.IPPROTO_UDP, unix.UDP_GRO, 1}) // without it packets come one by one
+	}
 }
 
 // Endpoint implements [Link].
@@ -93,7 +101,9 @@ func (u *UDP) Wait(fds []unix.PollFd, deadline time.Time) error {
 	for _, s := range u.sockets {
 		u.fds = append(u.fds, unix.PollFd{Fd: int32(s.fd), Events: unix.POLLIN})
 	}
+	u.fds, deadline = u.watch(u.fds, deadline)
 	err := u.poller.Wait(u.fds, deadline)
+	u.woken(u.fds)
 	copy(fds, u.fds)
 	for i, s := range u.sockets {
 		s.ready = u.fds[len(fds)+i].Revents != 0
@@ -107,8 +117,9 @@ func (u *UDP) Join(group netip.Addr) error {
 		return fmt.Errorf("%v is not a group that %v can join", group, u.endpoint.Addr)
 	}
 	return u.home.Do(func() error {
-		s, err := openSocket(u.endpoint, group, multicastBuffer, (*socket).bindRoCE)
+		s, err := openSocket(u.endpoint, group, unicastBuffer, (*socket).bindRoCE)
 		if err == nil {
+			u.mergeArrivals(s)
 			u.sockets = append(u.sockets, s)
 		}
 		return err
@@ -146,8 +157,11 @@ func (u *UDP) Close() (err error) {
 	for _, s := range u.sockets {
 		err = errors.Join(err, s.close())
 	}
+	if s := u.congestion.socket; s != nil {
+		err = errors.Join(err, s.close())
+	}
 	_ = unix.Munmap(u.in.buffers) // it fails only if there are none
-	u.sockets, u.in = nil, inbox{}
+	u.sockets, u.in, u.congestion = nil, inbox{}, congestion{}
 	clear(u.sources[:])
 	u.home.Close()
 	return err

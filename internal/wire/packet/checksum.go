@@ -14,12 +14,16 @@ func Checksum(b []byte) uint16 { return ^fold(sum(0, b)) }
 // TransportChecksum is Checksum over the pseudo-header and the message of the
 // given protocol that starts at offset.
 func (p IP) TransportChecksum(protocol Protocol, offset int) uint16 {
+	return ^fold(sum(uint64(p.PseudoHeaderSum(protocol, offset)), p[offset:]))
+}
+
+// PseudoHeaderSum returns what the checksum field of such a message holds while its checksum is left to be made.
+func (p IP) PseudoHeaderSum(protocol Protocol, offset int) uint16 {
 	addresses := p[12:20]
 	if !p.Is4() {
 		addresses = p[8:40]
 	}
-	message := p[offset:]
-	return ^fold(sum(sum(uint64(protocol)+uint64(len(message)), addresses), message))
+	return fold(sum(uint64(protocol)+uint64(len(p)-offset), addresses))
 }
 
 // SetICMPv6Checksum completes the ICMPv6 message that starts at offset.

@@ -1,0 +1,127 @@
+package tx
+
+import (
+	"time"
+
+	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
+)
+
+// pieceAlign starts each piece on a cache line, which a card reads fastest.
+const pieceAlign = 64
+
+// Cutter makes the segments or the fragments of one packet, as they are asked for. They lie side by side
+// in shared slots, so a piece's Body has no room to grow. The zero value has none to make.
+type Cutter struct {
+	account *Account
+	state   State // of each piece
+	kind    packet.EtherType
+	largest int // of the pieces
+
+	segments    packet.Offloaded
+	next, count int // of the segments
+	fragments   packet.Fragments
+
+	// room is what is left of the last piece's slot. The cutter has a share of that slot while it has room.
+	room Message
+}
+
+// Whole reports whether m can be a datagram as it is.
+func (m *Message) Whole() bool { return m.segments == 0 && (m.MTU == 0 || m.Size <= int(m.MTU)) }
+
+// Cutter returns that of a message that is not Whole: for its segments if it stands for several, and otherwise for
+// its fragments. It fails on a packet that cannot be fragmented. m must outlast it.
+func (m *Message) Cutter() (c Cutter, ok bool) {
+	if m.segments == 0 {
+		c, ok = m.account.fragmenter(m.IP(), int(m.MTU))
+	} else {
+		c = Cutter{account: m.account, kind: m.Type(), largest: m.Largest(), next: int(m.cut), count: m.Segments()}
+		c.segments, ok = m.IP().Offloaded(m.work)
+	}
+	c.state = State{Born: m.Born, From: m.From, Hash: m.Hash, Resent: m.Resent}
+	return c, ok
+}
+
+// fragmenter splits ip whatever it says of that.
+func (a *Account) fragmenter(ip packet.IP, mtu int) (Cutter, bool) {
+	a.pool.fragmentID++
+	fragments, err := ip.ForceFragment(mtu, a.pool.fragmentID)
+	return Cutter{account: a, kind: ip.Type(), largest: mtu, fragments: fragments}, err == nil
+}
+
+// More reports whether there is a piece left to make.
+func (c *Cutter) More() bool { return c.next < c.count || c.fragments.More() }
+
+// Next makes a piece, unless that needs a slot and the pool has none now.
+func (c *Cutter) Next(now time.Time) (piece Message, ok bool) {
+	if c.room.account == nil {
+		c.room, ok = c.account.New(now)
+		if !ok {
+			return piece, false
+		}
+	}
+	piece = c.room
+	piece.State = c.state
+	if c.next < c.count {
+		piece.Seal(c.kind, len(c.segments.Segment(piece.Body(), c.next)))
+		c.next++
+	} else {
+		piece.Seal(c.kind, c.fragments.Next(piece.Body()))
+	}
+	end := (HeaderLen + piece.Size + pieceAlign - 1) &^ (pieceAlign - 1)
+	if !c.More() || end+HeaderLen+c.largest > len(piece.buffer.Data) {
+		c.room = Message{} // its share goes to the piece
+		return piece, true
+	}
+	c.account.pool.sharers[piece.slot]++
+	piece.buffer.Data, c.room.buffer.Data = piece.buffer.Data[:end:end], piece.buffer.Data[end:]
+	return piece, true
+}
+
+// Close gives up the pieces that have not been made.
+func (c *Cutter) Close() {
+	if c.room.account != nil {
+		c.room.Free()
+	}
+	*c = Cutter{}
+}
+
+// each passes all the pieces to send, and reports whether there were slots for them.
+func (c *Cutter) each(now time.Time, send func(Message)) bool {
+	for c.More() {
+		piece, ok := c.Next(now)
+		if !ok {
+			return false
+		}
+		send(piece)
+	}
+	return true
+}
+
+// Fragment passes the fragments of ip to send, whatever the packet says of that, and reports why if it could not make them all.
+func (a *Account) Fragment(now time.Time, ip packet.IP, mtu int, send func(Message)) (why drop.Reason, ok bool) {
+	return a.fragment(now, ip, mtu, State{Born: now}, send)
+}
+
+func (a *Account) fragment(now time.Time, ip packet.IP, mtu int, state State, send func(Message)) (why drop.Reason, ok bool) {
+	c, ok := a.fragmenter(ip, mtu)
+	if !ok {
+		return drop.TooBig, false
+	}
+	c.state = state
+	return drop.QueueFull, c.each(now, send)
+}
+
+// Split passes m to send, in fragments if it is longer than mtu.
+func (m Message) Split(now time.Time, mtu int, send func(Message)) {
+	if m.Size <= mtu {
+		send(m)
+		return
+	}
+	why, ok := m.account.fragment(now, m.IP(), mtu, State{Born: m.Born, From: m.From, Hash: m.Hash}, send)
+	if ok {
+		m.Free()
+	} else {
+		m.Drop(why)
+	}
+}
