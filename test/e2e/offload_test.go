@@ -6,6 +6,7 @@ import (
 
 	"github.com/docker/go-units"
 
+	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/test/lab"
 	"github.com/ipoibd/ipoibd/test/need"
 )
@@ -15,6 +16,15 @@ func (n *node) meanFrame() uint64 {
 	link, err := n.Netlink().LinkByName("ibcm0")
 	lab.Check(n.t, err)
 	return link.Attrs().Statistics.RxBytes / link.Attrs().Statistics.RxPackets
+}
+
+// meanMessage returns the mean size of what the daemon has received, by either transport.
+func (n *node) meanMessage() uint64 {
+	var all datapath.Traffic
+	for _, carried := range n.status().Traffic {
+		all.Add(carried)
+	}
+	return all.Received.Bytes / all.Received.Packets
 }
 
 // checksumsWereRight requires that Linux has refused none of the TCP segments that it checked.
@@ -42,8 +52,8 @@ func TestOffloadsNeedBothEnds(t *testing.T) {
 			a, b := jumbo.pair(t, "--mtu 1500 "+c.sender, "--mtu 1500 "+c.receiver)
 			transfer(a, b, b.v4, 4*units.MiB)
 			transfer(a, b, b.v6, 4*units.MiB)
-			if mean := b.meanFrame(); mean > 1514 != c.large {
-				t.Errorf("frames arrived with %d bytes on average", mean)
+			if mean := b.meanMessage(); mean > 1500 != c.large {
+				t.Errorf("packets crossed with %d bytes on average", mean)
 			}
 			a.checksumsWereRight()
 			b.checksumsWereRight()
