@@ -83,7 +83,7 @@ type Config struct {
 
 	// SRQ is the sizing of all the workers' receive queues together. Its ID, LoopbackKey and Setup are set here.
 	SRQ srq.Config
-	// NoOffload has every TCP packet cross the fabric as IP requires it, whatever peers offer.
+	// NoOffload has every packet cross the fabric as IP requires it, whatever peers offer.
 	NoOffload bool
 }
 

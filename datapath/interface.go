@@ -117,6 +117,8 @@ type Attachment struct {
 	Link   tuntap.Link
 	// Backpressure says that the TAP slows its senders when it is not read, and does not drop.
 	Backpressure bool
+	// Offloads is the work that may be left on the frames that are written to it. Peers are offered that.
+	Offloads packet.Offloads
 	// Hosts and Relay are as for [Interface.SetHosts], which is left out if the first is nil.
 	Hosts *Hosts
 	Relay relay.Socket

@@ -75,9 +75,12 @@ func newLink(c *control, i *Interface, a Attachment, record *neigh.Record) *link
 			l.notes.explain("record", "neighbours cannot be recorded, so kernel peers will take half a minute to find a restarted daemon: let it write there: "+err.Error())
 		},
 	})
+	if l.config.NoOffload {
+		a.Offloads = 0
+	}
 	l.conns = c.conns.Add(conn.ServiceConfig{
 		QPN: i.address.QPN, Team: l.team, Peers: l.peers, Member: l.member, Solicit: l.resolver.Solicit, Log: l.log, Drops: &l.drops,
-		Connected: l.config.Mode != Datagram, Grants: cmp.Or(l.config.SRQ.Policy, srq.Credits) == srq.Credits, Offload: !l.config.NoOffload,
+		Connected: l.config.Mode != Datagram, Grants: cmp.Or(l.config.SRQ.Policy, srq.Credits) == srq.Credits, Offloads: a.Offloads,
 	})
 	l.publish(c.Now())
 	return l

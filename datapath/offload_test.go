@@ -27,7 +27,10 @@ func (n *node) offload(leaves tuntap.Virtio) *offloading {
 	return o
 }
 
-const tcpHeadersLen = 40
+const (
+	tcpHeadersLen = 40
+	allOffloads   = packet.OffloadTCP | packet.OffloadUDP | packet.OffloadTunnel
+)
 
 var cutInto1000 = tuntap.Virtio{
 	Flags: unix.VIRTIO_NET_HDR_F_NEEDS_CSUM, GSOType: unix.VIRTIO_NET_HDR_GSO_TCPV4, GSOSize: 1000,
@@ -143,7 +146,7 @@ func FuzzOffload(f *testing.F) {
 		a.offload(tuntap.Virtio{Flags: flags, GSOType: kind, GSOSize: size, ChecksumStart: start, ChecksumOffset: at})
 		a.sendIP(b.mac, ip)
 		c := newCrowd(r, b)
-		c.terms.Offload = true
+		c.terms.Offloads = allOffloads
 		c.admit(1)
 		c.visitors[0].send(ip[:min(len(ip), MaxMTU)])
 		c.run(ms)

@@ -76,6 +76,7 @@ type node struct {
 
 type settings struct {
 	Config
+	lacks     packet.Offloads // what its kernel is too old for
 	cm        CMTransport
 	mtu       int
 	slow      bool // set-up calls end in a later turn, as a card's do
@@ -140,7 +141,7 @@ func (n *node) serve(name string) (err error) {
 	n.mac = n.ifc.Address().MAC()
 	var queues []Queue
 	n.tap, queues = n.rig.newTAP(&n.stack, n.UsableWorkers())
-	return n.ifc.Serve(Attachment{TAP: n.tap, Queues: queues, Link: tuntap.Link{Name: name, MAC: n.mac, MTU: n.mtu, Up: n.Record != "", Carrier: true}})
+	return n.ifc.Serve(Attachment{TAP: n.tap, Queues: queues, Offloads: allOffloads &^ n.lacks, Link: tuntap.Link{Name: name, MAC: n.mac, MTU: n.mtu, Up: n.Record != "", Carrier: true}})
 }
 
 // kill ends the daemon without a word to its peers.

@@ -51,17 +51,6 @@ func (d *Device) SetMTU(mtu int) error {
 	})
 }
 
-// SetOffload says whether the host may leave checksums, and the cutting of TCP
-// into segments, to the reader. A frame's [Virtio] then tells what is left to do.
-// Frames that are written may have such work left on them either way.
-func (d *Device) SetOffload(on bool) error {
-	features := 0
-	if on {
-		features = unix.TUN_F_CSUM | unix.TUN_F_TSO4 | unix.TUN_F_TSO6 | unix.TUN_F_TSO_ECN
-	}
-	return os.NewSyscallError("TUNSETOFFLOAD", unix.IoctlSetInt(d.fd, unix.TUNSETOFFLOAD, features))
-}
-
 // Change gives the device the MTU and the addresses in which to differs from from.
 // The rest stays as an operator may have set it meanwhile. If Change fails, or if
 // undo is called, the device is as it was.

@@ -16,8 +16,8 @@ var (
 	ErrGone  = errors.New("device is gone")
 )
 
-// Virtio is the kernel's struct virtio_net_hdr, which describes work on a frame
-// that is left to its receiver. It is zero while the device offers no offloads.
+// Virtio is the kernel's struct virtio_net_hdr_v1_hash_tunnel, which describes work on a frame that is left
+// to its receiver. It is zero while the device offers no offloads. Linux before 6.17 skips all after ChecksumOffset.
 type Virtio struct {
 	Flags          uint8
 	GSOType        uint8
@@ -25,7 +25,18 @@ type Virtio struct {
 	GSOSize        uint16
 	ChecksumStart  uint16
 	ChecksumOffset uint16
+	_              [5]uint16 // a count of buffers and a hash, which a TAP does not use
+	// These are offsets in the frame, if GSOType names a tunnel.
+	OuterTransport uint16
+	InnerNetwork   uint16
 }
+
+// The bits of a Virtio that tell of a UDP tunnel, which package unix lacks.
+const (
+	FlagTunnelChecksum = 0x08 // VIRTIO_NET_HDR_F_UDP_TUNNEL_CSUM
+	GSOTunnelIPv4      = 0x20 // VIRTIO_NET_HDR_GSO_UDP_TUNNEL_IPV4
+	GSOTunnelIPv6      = 0x40
+)
 
 // Header is all that comes before a frame's payload.
 type Header struct {

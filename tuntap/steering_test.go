@@ -174,8 +174,10 @@ func TestSteeringOfLargeFrames(t *testing.T) {
 	near.MTU, far.MTU, far.MAC = 1500, 1500, peerMAC
 	far.Addrs = []netip.Prefix{netip.PrefixFrom(peer4, 24), netip.PrefixFrom(peer6, 64)}
 	da, db := open(t, a, near), open(t, b, far)
-	must(t, da.SetOffload(true))
-	must(t, db.SetOffload(true))
+	for _, d := range []*Device{da, db} {
+		_, err := d.SetOffload(true)
+		must(t, err)
+	}
 	const n = 4
 	queues := append(setQueues(t, da, n), setQueues(t, db, n)...)
 	var l net.Listener

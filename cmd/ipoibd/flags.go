@@ -24,7 +24,7 @@ type tuning struct {
 	PathMTU verbs.MTU     `placeholder:"N" help:"Largest packet on a connection, 256 to 4096 (what the device carries)."`
 	Queues  queueCount    `placeholder:"N" help:"Workers, each with a queue of the TAP: 1, 2, 4, 8 or 16 (one for each CPU, up to 8)."`
 
-	NoTCPOffload bool `name:"no-tcp-offload" help:"Have the hosts make and check every TCP checksum, and send one segment a message."`
+	NoTCPOffload bool `name:"no-tcp-offload" help:"Turn off the offloads of TCP, UDP and tunnels: the hosts cut every segment, and make and check its checksums."`
 
 	SRQPolicy srq.Policy  `group:"Receive buffers" default:"credits" placeholder:"POLICY" predictor:"srq-policy" help:"credits (the default) grants ipoibd senders the buffers that they may fill, and follows the open TCP windows of others; windows follows those of all; clamp shrinks them to fit --srq-memory; fixed keeps --srq-size."`
 	SRQSize   bufferCount `group:"Receive buffers" placeholder:"N" help:"The fixed count, or each worker's floor, in buffers of 64KiB (256)."`

@@ -329,14 +329,14 @@ func FuzzPrivateData(f *testing.F) {
 		var area [92]byte
 		copy(area[:], b)
 		peer, burst := parsePrivate(area[:])
-		if peer.QPN > qpnMask || peer.ReceiveMTU < 0 || burst < 0 || !peer.Marked && (burst != 0 || peer.Credits || peer.Offload) {
+		if peer.QPN > qpnMask || peer.ReceiveMTU < 0 || burst < 0 || !peer.Marked && (burst != 0 || peer.Credits || peer.Offloads != 0) {
 			t.Fatalf("read %+v, burst %d", peer, burst)
 		}
 		if w := peer.Workers; w&(w-1) != 0 || w > verbs.MaxQueues || w == 0 && peer.Class != 0 || !peer.Marked && w != 0 {
 			t.Fatalf("read %+v", peer)
 		}
 		again, burstAgain := parsePrivate(privateData(Interface{
-			QPN: peer.QPN, ReceiveMTU: peer.ReceiveMTU, Credits: peer.Credits, Offload: peer.Offload,
+			QPN: peer.QPN, ReceiveMTU: peer.ReceiveMTU, Credits: peer.Credits, Offloads: peer.Offloads,
 			Workers: peer.Workers, Class: peer.Class,
 		}, burst))
 		peer.Marked = true

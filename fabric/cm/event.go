@@ -2,6 +2,7 @@ package cm
 
 import (
 	"github.com/ipoibd/ipoibd/fabric/internal/ibcm"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -50,8 +51,9 @@ type Peer struct {
 	// Marked says that it is an ipoibd.
 	Marked bool
 	GUID   verbs.GUID
-	// Credits and Offload are those of its [Interface]. Only an ipoibd has them.
-	Credits, Offload bool
+	// Credits and Offloads are those of its [Interface]. Only an ipoibd has them.
+	Credits  bool
+	Offloads packet.Offloads
 	// Workers is a power of two, or 0 if it takes only one connection. Class is then 0 too.
 	Workers, Class int
 }

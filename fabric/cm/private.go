@@ -6,6 +6,7 @@ import (
 	"math/bits"
 
 	"github.com/ipoibd/ipoibd/fabric/internal/ibcm"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -40,10 +41,16 @@ const (
 	version = 1
 
 	// In byte 15. An earlier ipoibd may set 0x01, which concerns that bound.
-	featureClasses = 0x02
-	featureCredits = 0x04
-	featureOffload = 0x80
+	featureClasses       = 0x02
+	featureCredits       = 0x04
+	featureTunnelOffload = 0x20
+	featureUDPOffload    = 0x40
+	featureTCPOffload    = 0x80
 )
+
+var offloadFeatures = map[packet.Offloads]byte{
+	packet.OffloadTCP: featureTCPOffload, packet.OffloadUDP: featureUDPOffload, packet.OffloadTunnel: featureTunnelOffload,
+}
 
 // encapLen is the size of the IPoIB header, which a receive MTU counts.
 const encapLen = 4
@@ -56,8 +63,10 @@ func privateData(ifc Interface, burst int) []byte {
 	if ifc.Credits {
 		features |= featureCredits
 	}
-	if ifc.Offload {
-		features |= featureOffload
+	for kind, bit := range offloadFeatures {
+		if ifc.Offloads.Has(kind) {
+			features |= bit
+		}
 	}
 	if ifc.Workers > 0 {
 		features |= featureClasses
@@ -78,7 +87,11 @@ func parsePrivate(b []byte) (p Peer, burst int) {
 	if p.Marked {
 		burst = size(16)
 		p.Credits = b[15]&featureCredits != 0
-		p.Offload = b[15]&featureOffload != 0
+		for kind, bit := range offloadFeatures {
+			if b[15]&bit != 0 {
+				p.Offloads |= kind
+			}
+		}
 	}
 	if p.Marked && b[15]&featureClasses != 0 {
 		// A later version may have more workers. Its classes beyond ours are then refused.

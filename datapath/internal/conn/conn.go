@@ -64,7 +64,7 @@ func (c *conn) prepare(terms *worker.Terms, done func(time.Time, verbs.QPN, erro
 func (c *conn) agree(e cm.Event) {
 	s := c.peer.service
 	c.guid = e.Peer.GUID
-	c.terms.Params, c.terms.MTU, c.terms.Offload = e.Params, min(e.Peer.ReceiveMTU-tx.HeaderLen, tx.MaxMTU), e.Peer.Offload && s.config.Offload
+	c.terms.Params, c.terms.MTU, c.terms.Offloads = e.Params, min(e.Peer.ReceiveMTU-tx.HeaderLen, tx.MaxMTU), e.Peer.Offloads&s.config.Offloads
 	c.terms.Params.RNRTimer, c.terms.Params.RNRRetry = s.tuning.RNRTimer, min(e.Params.RNRRetry, s.tuning.RNRRetry)
 	c.terms.Credits = e.Peer.Credits && (c.dialled() || s.config.Grants)
 	if !e.Peer.Marked {

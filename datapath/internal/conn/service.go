@@ -14,6 +14,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/worker"
 	"github.com/ipoibd/ipoibd/fabric/cm"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -45,8 +46,8 @@ type ServiceConfig struct {
 	Connected bool
 	// Grants says that it gives credits to the peers that take them.
 	Grants bool
-	// Offload is that of its [cm.Interface].
-	Offload bool
+	// Offloads are those of its [cm.Interface].
+	Offloads packet.Offloads
 }
 
 // Service is the connections of one interface.
@@ -102,7 +103,7 @@ func (s *Service) Set(now time.Time, tuning Tuning, keys ud.Keys, mtu int) {
 func (s *Service) terms() cm.Interface {
 	return cm.Interface{
 		QPN: s.config.QPN, PKey: s.keys.PKey, ReceiveMTU: min(s.mtu, tx.MaxMTU) + tx.HeaderLen, PathMTU: s.tuning.PathMTU,
-		Credits: s.config.Grants, Offload: s.config.Offload, Workers: len(s.config.Team.Links()),
+		Credits: s.config.Grants, Offloads: s.config.Offloads, Workers: len(s.config.Team.Links()),
 	}
 }
 

@@ -7,20 +7,36 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/wire/dhcp4"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
-// The host may leave TCP's checksum and segmentation to us. On a connection whose
+// The host may leave checksums and segmentation to us. On a connection whose
 // ends have agreed to it, that work is passed on to the other host, and is never
 // done unless the packet is forwarded. For any other way out it is done here, as
 // late as can be, since the way can change.
 
-// trailerLen is the size of the [packet.Offload] that follows a packet with work left on it.
+// A [packet.Offload] follows a packet with work left on it: its size, and behind UDP its inner offset too.
 // In the IPoIB header's reserved field it would keep Wireshark from decoding the packet.
-const trailerLen = 2
+const tcpTrailerLen, udpTrailerLen = 2, 4
+
+func trailerLen(kinds packet.Offloads) int {
+	if kinds == packet.OffloadTCP {
+		return tcpTrailerLen
+	}
+	return udpTrailerLen
+}
+
+// maxDatagrams is the most that one packet may stand for when it is written to a TAP. Later kernels take 128.
+const maxDatagrams = 64
+
+// crosses reports whether a connection that has agreed on some offloads carries such work.
+func crosses(agreed, kinds packet.Offloads, segments int) bool {
+	return agreed.Has(kinds) && (kinds == packet.OffloadTCP || segments > 1) && (!kinds.Has(packet.OffloadUDP) || segments <= maxDatagrams)
+}
 
 // A message that lacks up to maxPadding bytes of a whole slot is filled up with zeros. It is
 // too long for one of the embedded engine's segmented sends, and a short packet ends such a
@@ -30,6 +46,7 @@ const maxPadding = 256
 // offload is the work that is left on a message. The zero value is none.
 type offload struct {
 	work     packet.Offload
+	kinds    packet.Offloads
 	largest  uint16 // the size of the largest packet that it stands for
 	segments uint16 // how many those are
 	cut      uint16 // and how many of them have been made
@@ -46,8 +63,10 @@ func (m *Message) Largest() int {
 	return int(m.largest)
 }
 
-// CanOffload reports whether m can go on a connection with its work left undone.
-func (m *Message) CanOffload() bool { return m.cut == 0 && HeaderLen+m.Size+trailerLen <= srq.SlotSize }
+// CanOffload reports whether m can go with its work left undone, on a connection that has agreed on some offloads.
+func (m *Message) CanOffload(agreed packet.Offloads) bool {
+	return m.cut == 0 && crosses(agreed, m.kinds, m.Segments()) && HeaderLen+m.Size+trailerLen(m.kinds) <= srq.SlotSize
+}
 
 // WithTrailer returns what a connection carries for m.
 func (m *Message) WithTrailer() verbs.Buffer {
@@ -55,7 +74,10 @@ func (m *Message) WithTrailer() verbs.Buffer {
 	if m.work == packet.NoOffload {
 		return b
 	}
-	b.Data = binary.BigEndian.AppendUint16(b.Data, uint16(m.work))
+	b.Data = binary.BigEndian.AppendUint16(b.Data, m.work.Size())
+	if trailerLen(m.kinds) == udpTrailerLen {
+		b.Data = binary.BigEndian.AppendUint16(b.Data, m.work.Inner())
+	}
 	if n := len(b.Data); srq.SlotSize-n <= maxPadding {
 		b.Data = b.Data[:srq.SlotSize]
 		clear(b.Data[n:])
@@ -64,23 +86,24 @@ func (m *Message) WithTrailer() verbs.Buffer {
 }
 
 // FromVirtio takes over the work that the host has left on a frame, and reports
-// whether that makes sense. All but unicast TCP's is done at once.
+// whether that makes sense. A lone checksum is made at once, unless it is unicast TCP's.
 func (m *Message) FromVirtio(h *tuntap.Header) bool {
-	v, body := h.Virtio, m.Body()[:m.Size]
+	v, body := &h.Virtio, m.Body()[:m.Size]
 	segmented := v.GSOType != unix.VIRTIO_NET_HDR_GSO_NONE
 	if v.Flags&unix.VIRTIO_NET_HDR_F_NEEDS_CSUM == 0 {
 		return !segmented
 	}
-	start, at, work := int(v.ChecksumStart)-packet.EthernetLen, int(v.ChecksumOffset), packet.ChecksumPartial
-	if segmented {
-		work = packet.Offload(v.GSOSize)
-	}
-	if ip, err := packet.ParseIP(h.Type, body); err == nil && at == packet.TCPChecksumAt && !h.Dst.IsMulticast() {
-		if u, ok := ip.Offloaded(work); ok && u.Header == start {
-			m.offload = offload{work: u.Offload, largest: uint16(u.Largest()), segments: uint16(u.Segments())}
+	if segmented || v.ChecksumOffset == packet.TCPChecksumAt {
+		switch u, ok := offloadedBy(v, h.Type, body); {
+		case ok && u.Segments() == 1 && (u.Kinds != packet.OffloadTCP || h.Dst.IsMulticast()):
+			u.Finish()
+			return true
+		case ok:
+			m.offload = offload{work: u.Offload, kinds: u.Kinds, largest: uint16(u.Largest()), segments: uint16(u.Segments())}
 			return true
 		}
 	}
+	start, at := int(v.ChecksumStart)-packet.EthernetLen, int(v.ChecksumOffset)
 	if segmented || start < 0 || start+at+2 > len(body) {
 		return false
 	}
@@ -91,7 +114,7 @@ func (m *Message) FromVirtio(h *tuntap.Header) bool {
 // Finish makes an ordinary packet of a message that stands for one segment.
 func (m *Message) Finish() {
 	u, _ := m.IP().Offloaded(m.work) // as FromVirtio has checked
-	packet.FinishChecksum(u.IP[u.Header:], packet.TCPChecksumAt)
+	u.Finish()
 	m.offload = offload{}
 }
 
@@ -113,28 +136,34 @@ func (m *Message) Cut(now time.Time) (segment Message, ok bool) {
 // Spent reports whether Cut has made all of m's segments.
 func (m *Message) Spent() bool { return m.cut == m.segments }
 
-// ToVirtio returns how to tell the host of the work that a peer has left on ip.
-func ToVirtio(ip packet.IP, trailer []byte) (v tuntap.Virtio, ok bool) {
-	if len(trailer) < trailerLen || len(trailer) > trailerLen+maxPadding {
-		return v, len(trailer) == 0
+// Segment passes all of the segments that m stands for to send, at once, and frees it.
+func (m Message) Segment(now time.Time, send func(Message)) {
+	for !m.Spent() {
+		segment, ok := m.Cut(now)
+		if !ok {
+			break
+		}
+		send(segment)
 	}
-	u, ok := ip.Offloaded(packet.Offload(binary.BigEndian.Uint16(trailer)))
-	if !ok {
-		return v, false
-	}
-	v = tuntap.Virtio{
-		Flags: unix.VIRTIO_NET_HDR_F_NEEDS_CSUM, HeaderLen: uint16(packet.EthernetLen + u.Data),
-		ChecksumStart: uint16(packet.EthernetLen + u.Header), ChecksumOffset: packet.TCPChecksumAt,
-	}
-	if u.Offload == packet.ChecksumPartial {
+	m.Free()
+}
+
+// ToVirtio returns how to tell the host of the work that a peer has left on ip, on a connection that has agreed on some offloads.
+func ToVirtio(ip packet.IP, trailer []byte, agreed packet.Offloads) (v tuntap.Virtio, ok bool) {
+	if len(trailer) == 0 || agreed == 0 {
 		return v, true
 	}
-	v.GSOType, v.GSOSize = unix.VIRTIO_NET_HDR_GSO_TCPV6, uint16(u.Offload)
-	if ip.Is4() {
-		v.GSOType = unix.VIRTIO_NET_HDR_GSO_TCPV4
+	t, _ := ip.Transport() // Offloaded refuses what has none
+	var work packet.Offload
+	switch {
+	case t.Protocol == packet.TCP && len(trailer) >= tcpTrailerLen:
+		work = packet.GSO(binary.BigEndian.Uint16(trailer), 0)
+	case len(trailer) >= udpTrailerLen && !dhcp4.IsMessage(ip): // which is translated datagram by datagram
+		work = packet.GSO(binary.BigEndian.Uint16(trailer), binary.BigEndian.Uint16(trailer[2:]))
 	}
-	if u.ReducesWindow() {
-		v.GSOType |= unix.VIRTIO_NET_HDR_GSO_ECN
+	u, ok := ip.Offloaded(work)
+	if !ok || !crosses(agreed, u.Kinds, u.Segments()) || len(trailer) > trailerLen(u.Kinds)+maxPadding {
+		return v, false
 	}
-	return v, true
+	return Virtio(&u), true
 }

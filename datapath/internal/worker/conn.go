@@ -25,10 +25,10 @@ const (
 
 // Terms are what the two ends of a connection have agreed on.
 type Terms struct {
-	Params  verbs.RCParams
-	MTU     int  // the largest IP packet that the peer takes
-	Credits bool // the receiver grants them, and messages may be packed
-	Offload bool // messages may have work left on them
+	Params   verbs.RCParams
+	MTU      int             // the largest IP packet that the peer takes
+	Credits  bool            // the receiver grants them, and messages may be packed
+	Offloads packet.Offloads // the work that may be left on messages
 }
 
 // Ending is why a worker has ended a connection. The zero value is that it was asked to, or needed the SRQ empty.

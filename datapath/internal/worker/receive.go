@@ -2,7 +2,6 @@ package worker
 
 import (
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"time"
 
@@ -57,9 +56,8 @@ func (h *host) flush() {
 func (h *host) writeCoalesced(eth packet.Ethernet, ip packet.IP, work packet.Offload) {
 	a := arrival{IP: ip}
 	if work != packet.NoOffload {
-		var trailer [2]byte
-		binary.BigEndian.PutUint16(trailer[:], uint16(work))
-		a.work, _ = tx.ToVirtio(ip, trailer[:]) // it is whole TCP
+		u, _ := ip.Offloaded(work) // it is whole TCP
+		a.work = tx.Virtio(&u)
 	}
 	h.writeFrame(eth, a)
 }
@@ -95,9 +93,7 @@ func (l *Link) receiveMessage(now time.Time, c *Conn, wire []byte) {
 		return
 	}
 	a := arrival{IP: ip}
-	if c.terms.Offload {
-		a.work, ok = tx.ToVirtio(ip, wire[tx.HeaderLen+len(ip):])
-	}
+	a.work, ok = tx.ToVirtio(ip, wire[tx.HeaderLen+len(ip):], c.terms.Offloads)
 	switch {
 	case !ok:
 		l.account.Drops[drop.BadMessage]++

@@ -107,7 +107,7 @@ func (q *sendQueue) send(now time.Time, m tx.Message) {
 func (q *sendQueue) noteWindow(now time.Time, m *tx.Message) {
 	p := q.peer
 	segments := m.Segments() // as which it will probably arrive
-	if q.conn != nil && q.conn.terms.Offload {
+	if q.conn != nil && m.CanOffload(q.conn.terms.Offloads) {
 		segments = min(segments, 1)
 	}
 	ready, window := p.link.srq.OutboundOffloaded(now, p.id, m.IP(), segments)

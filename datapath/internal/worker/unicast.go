@@ -22,7 +22,7 @@ func (q *sendQueue) goesAsDatagram(now time.Time, m *tx.Message) bool {
 // mustSegment reports whether a message with work left on it can leave now, but not as it is.
 func (q *sendQueue) mustSegment(now time.Time, m *tx.Message) bool {
 	if c := q.conn; c != nil {
-		return !c.terms.Offload || !m.CanOffload() || m.Largest() > c.terms.MTU
+		return !m.CanOffload(c.terms.Offloads) || m.Largest() > c.terms.MTU
 	}
 	// Datagrams have no window, and a backlog cut into them would overrun every queue
 	// on its way. So what is more than one datagram's worth waits for the next connection,

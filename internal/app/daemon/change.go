@@ -186,7 +186,7 @@ func (c *change) add(w *want, old *attachment) (err error) {
 		err = a.filterARP(p.info)
 	}
 	if err == nil {
-		err = a.tap.SetOffload(!w.Interface.NoOffload)
+		a.offloads, err = a.tap.SetOffload(!w.Interface.NoOffload)
 	}
 	if err != nil {
 		return err

@@ -9,6 +9,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/sys/arpfilter"
 	"github.com/ipoibd/ipoibd/internal/sys/namespace"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/tuntap"
 )
 
@@ -37,10 +38,11 @@ type attachment struct {
 	underlay *tuntap.Watcher // nil if the port has no network interface
 	census   chan struct{}
 
-	want    *want         // as it was last applied
-	made    tuntap.Config // what the TAP was last given
-	helpers sync.WaitGroup
-	stop    context.CancelFunc // nil before start
+	want     *want           // as it was last applied
+	made     tuntap.Config   // what the TAP was last given
+	offloads packet.Offloads // that the TAP has
+	helpers  sync.WaitGroup
+	stop     context.CancelFunc // nil before start
 }
 
 // setLink passes on news of the TAP. It is for any goroutine.
@@ -70,7 +72,7 @@ func (a *attachment) serve(queues []datapath.Queue) error {
 	defer a.port.mu.Unlock()
 	a.port.hosts[a.ifc] = a.want.hosts
 	return a.ifc.Serve(datapath.Attachment{
-		TAP: a.tap, Queues: queues, Link: a.link, Backpressure: a.tap.Backpressure(),
+		TAP: a.tap, Queues: queues, Link: a.link, Backpressure: a.tap.Backpressure(), Offloads: a.offloads,
 		Hosts: new(a.port.withSubnets(a.want.hosts)), Relay: a.port.relay.Load(),
 	})
 }
