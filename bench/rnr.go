@@ -42,7 +42,8 @@ Examples:
 	ipoibd bench rnr --senders 4,32 --stall 20ms,200ms --profile kernel,credits,smallest
 	ipoibd bench rnr --srq-policy fixed --srq-size 64 --rnr-timer 1ms,20ms --rnr-retry 0,6,forever
 	ipoibd bench rnr -d mlx5_0                      # on the receiver, node2
-	ipoibd bench rnr -d mlx5_0 node2 -r 256,4096    # on the sender`
+	ipoibd bench rnr -d mlx5_0 node2                # on the sender: credits beside fixed queues
+	ipoibd bench rnr -d mlx5_0 node2 -r 256,4096    # or fixed queues of these sizes`
 }
 
 // hosts is where a sweep runs: the rig, or a pair of real hosts.
@@ -94,29 +95,25 @@ func (c *rnrCommand) Run(ctx context.Context, parsed *kong.Context) error {
 	if err != nil {
 		return err
 	}
-	estimate, err := plan.Fit(cases, c.level(), room)
-	if err != nil {
+	if err := plan.Fit(cases, c.level(), room); err != nil {
 		return err
 	}
 	result := record.Result{
 		Version: record.Version, Level: c.level(), Started: time.Now().UTC().Truncate(time.Second),
-		Program: parsed.Model.Vars()["version"], Args: parsed.Args, Planned: len(cases),
+		Program: parsed.Model.Vars()["version"], Args: parsed.Args,
 	}
 	return c.withHosts(ctx, func(h hosts) error {
-		for _, each := range cases {
-			if ctx.Err() != nil {
-				return errors.New("interrupted before the first case")
-			}
-			if err := h.Check(each); err != nil {
-				return err
-			}
+		cases, err := c.possible(ctx, h, cases)
+		if err != nil {
+			return err
 		}
 		if err := c.Output.check(c.Pcap); err != nil {
 			return err
 		}
 		result.Sender, result.Receiver = h.Machines()
-		err := c.withCapture(h.Run, func(run sweep.Runner) (err error) {
-			bar := newProgress("Cases", len(cases), estimate)
+		result.Planned = len(cases)
+		err = c.withCapture(h.Run, func(run sweep.Runner) (err error) {
+			bar := newProgress("Cases", len(cases), plan.Time(cases).Duration())
 			defer bar.close()
 			result.Rows, err = sweep.Run(ctx, cases, bar.around(run, cases))
 			return err
@@ -129,6 +126,26 @@ func (c *rnrCommand) Run(ctx context.Context, parsed *kong.Context) error {
 		}
 		return errors.Join(err, save(&c.Output, report.Sweep, result))
 	})
+}
+
+// possible refuses cases that the hosts cannot run. It leaves out those of credits that nobody asked for, if the receiver has none.
+func (c *rnrCommand) possible(ctx context.Context, h hosts, cases []record.Case) ([]record.Case, error) {
+	var kept []record.Case
+	for _, each := range cases {
+		if ctx.Err() != nil {
+			return nil, errors.New("interrupted before the first case")
+		}
+		switch err := h.Check(each); {
+		case err == nil:
+			kept = append(kept, each)
+		case !errors.Is(err, pair.ErrNoCredits) || c.Sweep.NamesPolicy():
+			return nil, err
+		}
+	}
+	if len(kept) < len(cases) {
+		fmt.Fprintf(os.Stderr, "The profile credits is left out, since %v.\n", pair.ErrNoCredits)
+	}
+	return kept, nil
 }
 
 func (c *rnrCommand) withHosts(ctx context.Context, f func(hosts) error) error {

@@ -17,6 +17,9 @@ import (
 // probeTimeout, 268 ms, lets a probe be sent several times before it is given up.
 const probeTimeout verbs.Timeout = 16
 
+// ErrNoCredits is why a case of that policy cannot be run.
+var ErrNoCredits = errors.New("the receiver's ipoibd is older than credits, and measures only fixed queues")
+
 // Client is the sending end. It is for one goroutine.
 type Client struct {
 	config Config
@@ -28,7 +31,11 @@ type Client struct {
 }
 
 // shape is the part of a case that takes resources.
-type shape struct{ buffers, message, flows, depth int }
+type shape struct {
+	buffers, message, flows, depth int
+	policy                         srq.Policy
+	memory                         int64
+}
 
 // Dial connects to the server on host, and proves that RDMA packets reach it.
 func Dial(ctx context.Context, c Config, host string) (*Client, error) {
@@ -115,6 +122,9 @@ func (c *Client) Machines() (sender, receiver record.Machine) {
 }
 
 func (c *Client) negotiate(cs record.Case) (params, error) {
+	if cs.Policy == srq.Credits && !c.link.peer.Credits {
+		return params{}, fmt.Errorf("%w: run this version on %s too, or give -r or --profile kernel,infinite", ErrNoCredits, c.link.name)
+	}
 	t, err := negotiate(cs, c.self.Port, c.link.peer.Port)
 	if err == nil && t.mtu > c.pathMTU {
 		err = fmt.Errorf("the network to %s drops packets of path MTU %v, though both ports carry them: use -m %v, or raise the MTU of the switches and routers between",
@@ -127,7 +137,7 @@ func (c *Client) negotiate(cs record.Case) (params, error) {
 // and QPs to find out, once for all the cases that need the same.
 func (c *Client) Check(cs record.Case) error {
 	t, err := c.negotiate(cs)
-	needs := shape{cs.SRQSize, cs.Message, cs.Flows, cs.SendDepth}
+	needs := shape{cs.SRQSize, cs.Message, cs.Flows, cs.SendDepth, cs.Policy, cs.SRQMemory}
 	if err != nil || c.checked[needs] {
 		return err
 	}

@@ -10,6 +10,8 @@ import (
 
 	"github.com/ipoibd/ipoibd/internal/app/provider"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/srq"
+	"github.com/ipoibd/ipoibd/srq/credit"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -27,11 +29,13 @@ const (
 // keeps the others from being refilled for as long as that takes.
 type end struct {
 	params
-	link   *link
-	device verbs.Device
-	srq    verbs.SRQ
-	path   verbs.Path
-	region verbs.Buffer
+	link    *link
+	device  verbs.Device
+	path    verbs.Path
+	buffers buffers
+	// queue is the buffers again if there are credits, and grants are the messages that carry those, either way.
+	queue  *srq.Queue
+	grants credit.Messages
 	// flowOf has each QP until it is Closed.
 	flowOf map[verbs.QPN]int
 
@@ -39,8 +43,12 @@ type end struct {
 	out [batch]verbs.Completion
 }
 
-// openEnd opens the device, with an SRQ of the given depth and that much memory.
-func openEnd(c Config, l *link, t params, depth, memory int) (*end, error) {
+// openEnd opens the device, and makes an SRQ like that of the given case. It leaves room to allocate extra bytes.
+func openEnd(c Config, l *link, t, receiving params, extra int) (*end, error) {
+	memory := int(receiving.memory()) + extra
+	if t.credits() {
+		memory += credit.MessagesMemory
+	}
 	device, err := provider.Open(provider.Config{Device: c.Device, GIDIndex: c.GIDIndex, Memory: memory})
 	if err != nil {
 		return nil, err
@@ -53,10 +61,10 @@ func openEnd(c Config, l *link, t params, depth, memory int) (*end, error) {
 			MTU: t.mtu, Global: c.GIDIndex != nil || l.peer.Global, HopLimit: hopLimit,
 		},
 	}
-	region, err := device.Alloc(memory)
-	if err == nil {
-		e.region = region.Buffer()
-		e.srq, err = device.CreateSRQ(depth, 0)
+	if t.credits() {
+		err = e.openQueue(receiving)
+	} else {
+		e.buffers, err = newFixed(device, receiving)
 	}
 	if err != nil {
 		e.close()
@@ -69,7 +77,7 @@ func (e *end) close() { _ = e.device.Close() } // the next Open says if anything
 
 // create makes a QP for a flow.
 func (e *end) create(flow, depth int) (verbs.RC, endpoint, error) {
-	qp, err := e.device.CreateRC(verbs.RCConfig{SRQ: e.srq, PKey: verbs.DefaultPKey, SendDepth: depth})
+	qp, err := e.device.CreateRC(verbs.RCConfig{SRQ: e.buffers.SRQ(), PKey: verbs.DefaultPKey, SendDepth: depth})
 	if err != nil {
 		return nil, endpoint{}, fmt.Errorf("QP %d of %d: %w: lower -q or -t", flow+1, e.Flows, err)
 	}

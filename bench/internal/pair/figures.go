@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/srq/credit"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -16,11 +17,15 @@ func summarize(t params, sent sendStats, got *report) record.Trial {
 		record.RNRErrors:        float64(sent.rnrErrors),
 		record.RetryErrors:      float64(sent.retryErrors),
 		record.Drops:            float64(sent.failed),
-		record.MeanMemory:       float64(t.memory()),
-		record.PeakMemory:       float64(t.memory()),
-		record.PeakTarget:       float64(t.SRQSize),
 		record.PeakBacklog:      float64(got.PeakBacklog),
 		record.PeakBacklogBytes: float64(got.PeakBacklog) * float64(t.Message),
+	}
+	memory := got.Memory
+	if !t.credits() {
+		memory = &memoryUse{t.memory(), t.memory(), t.SRQSize}
+	}
+	if memory != nil {
+		f[record.MeanMemory], f[record.PeakMemory], f[record.PeakTarget] = float64(memory.MeanBytes), float64(memory.PeakBytes), float64(memory.PeakTarget)
 	}
 	if ended := sent.acked + sent.failed; ended > 0 {
 		f[record.ProbesLost] = float64(sent.failed) / float64(ended)
@@ -41,6 +46,9 @@ func summarize(t params, sent sendStats, got *report) record.Trial {
 		}
 	}
 	add(record.RNRNaks, cmp.Or(got.Counts.RNRNaksSent, sent.counts.RNRNaksReceived))
+	if _, counted := f[record.RNRNaks]; counted && t.credits() {
+		add(record.RNRNaks, cmp.Or(sent.counts.RNRNaksSent, got.Counts.RNRNaksReceived)) // of grants
+	}
 	add(record.Retransmits, sent.counts.Retransmits)
 	add(record.SocketDrops, sent.counts.SocketDrops)
 	add(record.SocketDrops, got.Counts.SocketDrops)
@@ -73,6 +81,9 @@ func note(sent sendStats, got *report) string {
 	var notes []string
 	if sent.otherError != verbs.Success {
 		notes = append(notes, fmt.Sprintf("a QP was lost to %v", sent.otherError))
+	}
+	if sent.starved > 0 {
+		notes = append(notes, fmt.Sprintf("QPs that got no grant for %v were replaced, as the daemon's are", credit.Patience))
 	}
 	if got.Counts.PortWide && got.Counts.RNRNaksSent != nil {
 		notes = append(notes, "RNR NAKs are those of the receiver's whole port")

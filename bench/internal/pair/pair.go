@@ -2,7 +2,7 @@
 //
 // The client sends and the server receives, on RC QPs that share one SRQ. A TCP
 // connection carries the settings, the QPs' numbers and the receiver's figures.
-// An SRQ lasts as long as its device, so each trial opens the device afresh.
+// The SRQ is fixed, or is the daemon's own with its credits. An SRQ lasts as long as its device, so each trial opens the device afresh.
 //
 // All that opens a socket happens on the caller's goroutine, and so in its
 // thread's network namespace.
@@ -49,5 +49,6 @@ func (c Config) describe() (hello, error) {
 		Machine: record.ThisMachine(port.Provider, port.Name, provider.Emulated(port)),
 		Port:    port,
 		Global:  c.GIDIndex != nil,
+		Credits: true,
 	}, device.Close()
 }

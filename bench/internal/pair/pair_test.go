@@ -23,6 +23,8 @@ import (
 const (
 	serverIP = "192.0.2.2"
 	timeout  = time.Minute
+	// An Acknowledge is opcode 17, and the syndrome of an RNR NAK begins with the bits 001.
+	countRNRNaks = "table inet t { chain c { type filter hook input priority 0; udp dport 4791 @th,64,8 17 @th,160,8 & 0xe0 == 0x20 counter; }; }"
 )
 
 // rig is a client's host, A, and a server's, B.
@@ -208,8 +210,7 @@ func TestEveryMessageArrives(t *testing.T) {
 func TestStallDrawsAsManyRNRNaksAsTheKernelSees(t *testing.T) {
 	r := newRig(t)
 	need.Tools(t, "nft", "ethtool")
-	// An Acknowledge is opcode 17, and the syndrome of an RNR NAK begins with the bits 001.
-	_, err := r.A.Run("nft", "table inet t { chain c { type filter hook input priority 0; udp dport 4791 @th,64,8 17 @th,160,8 & 0xe0 == 0x20 counter; }; }")
+	_, err := r.A.Run("nft", countRNRNaks)
 	lab.Check(t, err)
 	lab.Run(t, r.B, "ethtool -K eth0 tx-udp-segmentation off")
 	cs := plain()

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/bench/internal/record"
+	"github.com/ipoibd/ipoibd/internal/app/arg"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -61,8 +62,13 @@ func negotiate(c record.Case, sender, receiver verbs.Port) (params, error) {
 	} else if err := within("the gap between stalls, in seconds,", c.StallGap, minTime, maxDuration); err != nil {
 		return t, err
 	}
-	if c.Policy != srq.Fixed || c.Senders > 1 || c.Bursts > 1 || c.Pause != 0 || c.Rate != 0 {
-		return t, errors.New("between two hosts there is one sender and a fixed SRQ, with no pause or rate limit: for those, leave out -d")
+	if c.Policy != srq.Fixed && !t.credits() || c.Senders > 1 || c.Bursts > 1 || c.Pause != 0 || c.Rate != 0 {
+		return t, errors.New("between two hosts there is one sender, and credits or a fixed SRQ, with no pause or rate limit: for the rest, leave out -d")
+	}
+	if t.credits() {
+		if err := within("--srq-memory, in bytes,", c.SRQMemory, int64(c.SRQSize)*srq.SlotSize, arg.MaxSRQMemory); err != nil {
+			return t, err
+		}
 	}
 	if c.PathMTU != 0 {
 		asked, err := verbs.ParseMTU(fmt.Sprint(c.PathMTU))
@@ -85,10 +91,18 @@ func within[N cmp.Ordered](what string, n, low, high N) error {
 	return fmt.Errorf("%s is %v: use %v to %v", what, n, low, high)
 }
 
-// slot is the room that one receive buffer takes.
+func (t params) credits() bool { return t.Policy == srq.Credits }
+
+// slot is the room that one buffer of a fixed SRQ takes.
 func (t params) slot() int { return (t.Message + cacheLine - 1) &^ (cacheLine - 1) }
 
-func (t params) memory() int64 { return int64(t.SRQSize) * int64(t.slot()) }
+// memory is the most that the receiver's SRQ takes.
+func (t params) memory() int64 {
+	if t.credits() {
+		return t.SRQMemory
+	}
+	return int64(t.SRQSize) * int64(t.slot())
+}
 
 func (t params) rnrTimer() verbs.RNRTimer { return verbs.RNRTimerFromCode(t.RNRTimer) }
 

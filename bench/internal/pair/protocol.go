@@ -57,6 +57,8 @@ type hello struct {
 	Port    verbs.Port
 	// Global asks for a GRH on InfiniBand, as naming a GID does in perftest.
 	Global bool
+	// Credits says that it can run that policy. The first release cannot, and ignores the field.
+	Credits bool
 }
 
 type begin struct {
@@ -80,6 +82,14 @@ type report struct {
 	PeakBacklog int
 	Counts      counts
 	Timeline    []record.Sample
+	// Memory is there under credits. A fixed SRQ's follows from its case.
+	Memory *memoryUse `json:",omitempty"`
+}
+
+// memoryUse is what an SRQ took in a trial.
+type memoryUse struct {
+	MeanBytes, PeakBytes int64
+	PeakTarget           int
 }
 
 // share is what one flow delivered, and in how long.

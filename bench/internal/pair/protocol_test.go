@@ -26,6 +26,7 @@ func FuzzProtocol(f *testing.F) {
 		{},
 		{Hello: &hello{Machine: record.Machine{Provider: verbs.IBV, CPU: "\x1b[2J"}, Port: roomyPort}},
 		{Begin: &begin{Case: plain()}},
+		{Begin: &begin{Case: withCredits()}, Report: &report{Memory: &memoryUse{1, 2, 3}}},
 		{QP: &endpoint{Flow: 1, QPN: 17, PSN: 0xffffff}},
 		{Report: &report{Shares: []share{{1, 2}, {3, 0}}, Counts: counts{RNRNaksSent: new(uint64(5))}, Timeline: make([]record.Sample, 1)}},
 		{Refusal: "a\nb"},
@@ -99,6 +100,7 @@ func TestEveryNumberHasLimits(t *testing.T) {
 		"gap between stalls":   func(c *record.Case) { c.Stall = 1 },
 		"(-D)":                 func(c *record.Case) { c.Iterations = 0 },
 		"not a path MTU":       func(c *record.Case) { c.PathMTU = 1500 },
+		"--srq-memory":         func(c *record.Case) { c.Policy = srq.Credits },
 		"a fixed SRQ":          func(c *record.Case) { c.Policy = srq.Windows },
 	} {
 		c := plain()

@@ -1,6 +1,7 @@
 package pair
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -10,6 +11,7 @@ import (
 	"github.com/ipoibd/ipoibd/bench/internal/record"
 	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
+	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -19,6 +21,7 @@ type recvFlow struct {
 	next uint64 // sequence number
 	// successor is the sender's new QP, which waits until ours has Closed.
 	successor *endpoint
+	granting
 }
 
 // receiver is the server's half of one trial. Its clock starts with the first message.
@@ -32,49 +35,43 @@ type receiver struct {
 	flows   []recvFlow
 
 	held    []verbs.Completion
-	backlog int // the messages among them
+	backlog int   // the messages among them
+	due     []int // the flows that may be due a grant
 
 	start     time.Time
 	stalled   bool
 	switchAt  time.Time // when the next stall begins, or this one ends
 	finishing bool
 	timeline  timeline
+	meter     meter
 }
 
 func newReceiver(c Config, l *link, t params) (*receiver, error) {
 	if err := checkMemory(t); err != nil {
 		return nil, err
 	}
-	e, err := openEnd(c, l, t, t.SRQSize, int(t.memory()))
+	e, err := openEnd(c, l, t, t, 0)
 	if err != nil {
 		return nil, err
 	}
-	r := &receiver{
+	return &receiver{
 		end: e, report: report{Shares: make([]share, t.Flows)},
 		pattern: newPattern(make([]byte, patternLen)), flows: make([]recvFlow, t.Flows),
-	}
-	for id := range uint64(t.SRQSize) {
-		if err := r.srq.PostRecv(id, r.buffer(id)); err != nil {
-			e.close()
-			return nil, fmt.Errorf("post a receive: %w", err)
-		}
-	}
-	return r, nil
+	}, nil
 }
 
 // checkMemory keeps a client from taking more than half of what this host has to spare.
 func checkMemory(t params) error {
 	spare, err := testbed.AvailableMemory()
-	if err == nil && t.memory() > spare/2 {
-		return fmt.Errorf("%d buffers of %d bytes take %s, more than half of the %s that is available: lower -r or -s",
-			t.SRQSize, t.Message, units.BytesSize(float64(t.memory())), units.BytesSize(float64(spare)))
+	if err != nil || t.memory() <= spare/2 {
+		return err
 	}
-	return err
-}
-
-func (r *receiver) buffer(id uint64) verbs.Buffer {
-	from := int(id) * r.slot()
-	return r.region.Slice(from, from+r.Message)
+	cure := "-r or -s"
+	if t.credits() {
+		cure = "--srq-memory"
+	}
+	return fmt.Errorf("the buffers may take %s, more than half of the %s that is available: lower %s",
+		units.BytesSize(float64(t.memory())), units.BytesSize(float64(spare)), cure)
 }
 
 // run receives until the sender has finished and every QP has Closed.
@@ -99,13 +96,16 @@ func (r *receiver) run(ctx context.Context) (*report, error) {
 		r.sample(time.Now())
 	}
 	r.Timeline = r.timeline.samples
+	if r.credits() {
+		r.Memory = &r.meter.memoryUse
+	}
 	return &r.report, nil
 }
 
 func (r *receiver) hold(completions []verbs.Completion, now time.Time) {
 	r.held = append(r.held, completions...)
 	for _, c := range completions {
-		if c.Kind == verbs.Received && c.Status == verbs.Success {
+		if _, ours := r.flowOf[c.QPN]; ours && c.Kind == verbs.Received && c.Status == verbs.Success {
 			r.backlog++
 		}
 	}
@@ -136,15 +136,16 @@ func (r *receiver) keepTime(now time.Time) {
 }
 
 func (r *receiver) sample(now time.Time) {
+	stats := r.buffers.Stats()
 	r.timeline.add(now, record.Sample{
-		Seconds: now.Sub(r.start).Seconds(), Posted: r.SRQSize - r.backlog,
-		MemoryBytes: r.memory(), RNRNaks: r.counters().RNRNaksSent,
+		Seconds: now.Sub(r.start).Seconds(), Posted: stats.Posted - r.backlog,
+		MemoryBytes: stats.MemoryBytes, RNRNaks: r.counters().RNRNaksSent,
 	})
 }
 
 func (r *receiver) catchUp(now time.Time) error {
 	for _, c := range r.held {
-		if err := r.complete(c, now.Sub(r.start)); err != nil {
+		if err := r.complete(c, now); err != nil {
 			return err
 		}
 	}
@@ -154,29 +155,56 @@ func (r *receiver) catchUp(now time.Time) error {
 			return err
 		}
 	}
-	return nil
+	err := cmp.Or(r.grant(now), r.tend(now))
+	if !r.start.IsZero() {
+		r.meter.add(now.Sub(r.start), r.buffers.Stats())
+	}
+	return err
 }
 
-func (r *receiver) complete(c verbs.Completion, elapsed time.Duration) error {
+func (r *receiver) complete(c verbs.Completion, now time.Time) error {
+	handled := r.buffers.Handle(now, c)
 	i, ours := r.flowOf[c.QPN]
 	switch {
+	case handled:
 	case c.Kind == verbs.Received:
-		b := r.buffer(c.ID)
+		slot, message := r.buffers.Take(c)
+		defer r.buffers.Release(now, slot)
 		if c.Status == verbs.Success {
-			if !ours || !r.pattern.matches(b.Data[:c.Len], r.flows[i].next, r.Message) {
-				return fmt.Errorf("QP %v delivered a message that is damaged or out of order: suspect the link, a card or its driver", c.QPN)
-			}
-			r.deliver(i, elapsed)
+			return r.receive(c.QPN, message, now)
 		}
-		return r.srq.PostRecv(c.ID, b)
+	case c.Kind == verbs.Sent && ours:
+		r.granted(now, i, c.Status)
 	case c.Kind == verbs.Closed && ours:
 		delete(r.flowOf, c.QPN)
+		if g := r.flows[i].grantor; g != nil {
+			g.Close()
+		}
 		theirs := r.flows[i].successor
 		if r.flows[i] = (recvFlow{}); theirs != nil && !r.finishing {
 			return r.accept(*theirs)
 		}
 	}
 	return nil // the sender learns of a failed QP by itself
+}
+
+func (r *receiver) receive(qpn verbs.QPN, message []byte, now time.Time) error {
+	i, ours := r.flowOf[qpn]
+	if ours && r.credits() {
+		data, err := r.flows[i].grantor.Received(now, message)
+		if err != nil {
+			return r.link.violation(err.Error())
+		}
+		r.considerGrant(i)
+		if !data {
+			return nil
+		}
+	}
+	if !ours || !r.pattern.matches(message, r.flows[i].next, r.Message) {
+		return fmt.Errorf("QP %v delivered a message that is damaged or out of order: suspect the link, a card or its driver", qpn)
+	}
+	r.deliver(i, now.Sub(r.start))
+	return nil
 }
 
 func (r *receiver) deliver(flow int, elapsed time.Duration) {
@@ -212,7 +240,7 @@ func (r *receiver) handle(m message) error {
 }
 
 func (r *receiver) accept(theirs endpoint) error {
-	qp, ours, err := r.create(theirs.Flow, 1)
+	qp, ours, err := r.create(theirs.Flow, grantDepth)
 	if err != nil {
 		return err
 	}
@@ -220,6 +248,9 @@ func (r *receiver) accept(theirs endpoint) error {
 		return err
 	}
 	r.flows[theirs.Flow] = recvFlow{qp: qp, next: uint64(theirs.PSN)}
+	if r.credits() {
+		r.flows[theirs.Flow].grantor = r.queue.Grant(time.Now(), srq.Peer(theirs.Flow))
+	}
 	r.link.send(message{QP: &ours})
 	return nil
 }

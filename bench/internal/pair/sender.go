@@ -1,12 +1,14 @@
 package pair
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math/rand/v2"
 	"time"
 
 	"github.com/ipoibd/ipoibd/internal/base/ring"
+	"github.com/ipoibd/ipoibd/srq/credit"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -41,9 +43,12 @@ type sendFlow struct {
 	state  qpState
 	lostAt time.Time // of the QP before
 
-	next     uint64 // sequence number
-	posted   int
-	postedAt ring.Ring[time.Time] // of the sends that have not completed
+	next  uint64 // sequence number
+	begun int
+	// readyAt has the messages that wait or are in flight, so that a wait for a credit counts as latency.
+	readyAt  ring.Ring[time.Time]
+	inFlight int // the first of them
+	spending
 }
 
 // sendStats is the sender's account of a trial.
@@ -51,6 +56,7 @@ type sendStats struct {
 	posted, acked, failed  int64
 	rnrErrors, retryErrors int
 	otherError             verbs.Status
+	starved                int // QPs given up for want of a grant
 	reconnects             int
 	reconnecting           time.Duration
 	took                   time.Duration // from the first post to the last acknowledgement
@@ -65,20 +71,27 @@ type sender struct {
 	*end
 	sendStats
 	pattern pattern
+	key     uint32 // of its memory
 	flows   []sendFlow
 	phase   phase
 
-	offers  int // that wait for an answer
-	pending int // sends that wait for their completion
-	ackedAt time.Time
+	offers   int // that wait for an answer
+	pending  int // sends that wait for their completion
+	ackedAt  time.Time
+	reviewAt time.Time // of the credits
 }
 
 func newSender(c Config, l *link, t params) (*sender, error) {
-	e, err := openEnd(c, l, t, 1, patternLen) // it receives nothing, but a QP needs an SRQ
+	e, err := openEnd(c, l, t, t.forGrants(), patternLen)
 	if err != nil {
 		return nil, err
 	}
-	s := &sender{end: e, pattern: newPattern(e.region.Data), flows: make([]sendFlow, t.Flows)}
+	region, err := e.device.Alloc(patternLen)
+	if err != nil {
+		e.close()
+		return nil, err
+	}
+	s := &sender{end: e, pattern: newPattern(region.Buffer().Data), key: region.Buffer().Key, flows: make([]sendFlow, t.Flows)}
 	for i := range s.flows {
 		if s.flows[i].qp, s.flows[i].ours, err = s.create(i, t.SendDepth); err != nil {
 			e.close()
@@ -162,6 +175,9 @@ func (s *sender) until(ctx context.Context, deadline time.Time, done func(now ti
 				return err
 			}
 		}
+		if err := cmp.Or(s.review(now), s.tend(now)); err != nil {
+			return err
+		}
 	}
 	return nil
 }
@@ -184,6 +200,9 @@ func (s *sender) answered(m message) error {
 		return err
 	}
 	now := time.Now()
+	if s.credits() {
+		f.spending = spending{promise: s.queue.ExpectGrants(now), credits: credit.NewSender()}
+	}
 	if f.state = connected; !f.lostAt.IsZero() {
 		s.reconnects++
 		s.reconnecting += now.Sub(f.lostAt)
@@ -192,36 +211,70 @@ func (s *sender) answered(m message) error {
 }
 
 func (s *sender) fill(f *sendFlow, now time.Time) error {
-	for s.phase == loading && f.state == connected && f.postedAt.Len() < s.SendDepth && (s.Iterations == 0 || f.posted < s.Iterations) {
-		if err := f.qp.PostSend(f.next, verbs.Buffer{Data: s.pattern.message(f.next, s.Message), Key: s.region.Key}); err != nil {
+	if s.phase != loading || f.state != connected {
+		return nil
+	}
+	for ; f.readyAt.Len() < s.SendDepth && (s.Iterations == 0 || f.begun < s.Iterations); f.begun++ {
+		f.readyAt.Push(now)
+	}
+	for f.inFlight < min(f.readyAt.Len(), s.SendDepth-f.returns) {
+		allowed := s.spend(f, now)
+		if !allowed {
+			break
+		}
+		if err := f.qp.PostSend(f.next, verbs.Buffer{Data: s.pattern.message(f.next, s.Message), Key: s.key}); err != nil {
 			return fmt.Errorf("post a send: %w", err)
 		}
-		f.postedAt.Push(now)
 		f.next++
-		f.posted++
+		f.inFlight++
 		s.posted++
 		s.pending++
 	}
 	return nil
 }
 
+func (s *sender) sent(f *sendFlow, c verbs.Completion, now time.Time) error {
+	if c.ID == returnID {
+		f.returns--
+	} else {
+		f.inFlight--
+		s.pending--
+		readyAt := f.readyAt.Pop()
+		if c.Status == verbs.Success {
+			s.acknowledged(now.Sub(readyAt), now)
+		} else if s.phase != closing {
+			s.failed++
+		}
+	}
+	if c.Status != verbs.Success {
+		s.countError(c.Status)
+		f.lose(now)
+	}
+	return s.fill(f, now)
+}
+
 func (s *sender) complete(c verbs.Completion, now time.Time) (err error) {
+	handled := s.buffers.Handle(now, c)
 	i, ok := s.flowOf[c.QPN]
-	if !ok {
+	if handled || !ok {
 		return nil
 	}
 	switch f := &s.flows[i]; c.Kind {
 	case verbs.Sent:
-		s.pending--
-		if postedAt := f.postedAt.Pop(); c.Status == verbs.Success {
-			s.acknowledged(now.Sub(postedAt), now)
-			return s.fill(f, now)
+		return s.sent(f, c, now)
+	case verbs.Received:
+		slot, message := s.buffers.Take(c)
+		if c.Status == verbs.Success && s.credits() {
+			err = s.takeGrant(f, now, message)
 		}
-		s.sendFailed(c.Status)
-		f.lose(now)
+		s.buffers.Release(now, slot)
 	case verbs.Failed:
 		f.lose(now)
 	case verbs.Closed:
+		if f.promise != nil {
+			f.promise.Close()
+			f.promise = nil
+		}
 		if delete(s.flowOf, c.QPN); s.phase > loading {
 			return nil
 		}
@@ -252,11 +305,10 @@ func (s *sender) acknowledged(latency time.Duration, now time.Time) {
 	}
 }
 
-func (s *sender) sendFailed(status verbs.Status) {
+func (s *sender) countError(status verbs.Status) {
 	if s.phase == closing {
 		return // our own doing
 	}
-	s.failed++
 	switch status {
 	case verbs.Flushed:
 	case verbs.RNRRetryExceeded:

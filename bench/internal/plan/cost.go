@@ -54,27 +54,33 @@ func memory(c record.Case) int64 {
 	return int64(c.Senders+2)*hostMemory + 2*flows*flowMemory + queue
 }
 
-// Fit returns how long a sweep should take, or why it has no room.
-func Fit(cases []record.Case, level record.Level, room Room) (time.Duration, error) {
-	var seconds float64
+// Time estimates how long a sweep takes.
+func Time(cases []record.Case) (sum record.Seconds) {
 	for _, c := range cases {
-		seconds += float64(RunTime(c)) * float64(runs(c))
+		sum += RunTime(c) * record.Seconds(runs(c))
+	}
+	return sum
+}
+
+// Fit says why a sweep has no room, if it has none.
+func Fit(cases []record.Case, level record.Level, room Room) error {
+	for _, c := range cases {
 		files := uint64((c.Senders+3)*hostFiles + 2*connections(c))
 		switch {
 		case level != record.IP:
 		case memory(c) > room.Memory:
-			return 0, fmt.Errorf("%d senders of %d flows need about %s of memory, and %s is available: lower --senders, --flows or --srq-memory",
+			return fmt.Errorf("%d senders of %d flows need about %s of memory, and %s is available: lower --senders, --flows or --srq-memory",
 				c.Senders, c.Flows, units.BytesSize(float64(memory(c))), units.BytesSize(float64(room.Memory)))
 		case files > room.Files:
-			return 0, fmt.Errorf("%d senders of %d flows need about %d open files, and the limit is %d: raise `ulimit -Hn`, or lower --senders or --flows",
+			return fmt.Errorf("%d senders of %d flows need about %d open files, and the limit is %d: raise `ulimit -Hn`, or lower --senders or --flows",
 				c.Senders, c.Flows, files, room.Files)
 		}
 	}
-	if seconds > room.Time.Seconds() {
-		return 0, fmt.Errorf("%d cases would take about %s, above the limit of %v: shorten the lists, or raise --time-limit",
+	if seconds := float64(Time(cases)); seconds > room.Time.Seconds() {
+		return fmt.Errorf("%d cases would take about %s, above the limit of %v: shorten the lists, or raise --time-limit",
 			len(cases), span(seconds), room.Time)
 	}
-	return record.Seconds(seconds).Duration(), nil
+	return nil
 }
 
 func span(seconds float64) string {

@@ -13,7 +13,7 @@ func defaultSet(level record.Level) []group {
 		SRQSize: of("64"), RNRTimer: of("0.64ms", "10.24ms", "40.96ms", "0"), RNRRetry: of("0", "6", "forever"), Duration: of("1.4s"),
 	}, 1}
 	if level == record.Verbs {
-		return []group{{"The usual settings", Flags{Profile: of("kernel", "infinite"), Stall: of("0", "50ms")}, 3}, timers}
+		return []group{{"The usual settings", Flags{Profile: of("kernel", "infinite", "credits"), Stall: of("0", "50ms")}, 3}, timers}
 	}
 	under := func(name, traffic, senders string) group {
 		return group{name, Flags{

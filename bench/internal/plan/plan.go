@@ -49,6 +49,9 @@ func (f *Flags) hasAxes() bool { return f.Profile != nil || len(f.axes()) > 0 }
 // Given reports whether any flag was.
 func (f *Flags) Given() bool { return f.hasAxes() || f.Repeats != nil }
 
+// NamesPolicy reports whether the receiver's policies were asked for, and are not the default ones.
+func (f *Flags) NamesPolicy() bool { return f.Profile != nil || f.SRQPolicy != nil }
+
 // group is one product of axes.
 type group struct {
 	name    string
@@ -126,7 +129,7 @@ func (f *Flags) defaultProfiles(level record.Level) (steps []func(*record.Case))
 	case f.SRQPolicy != nil || f.SRQSize != nil || f.RNRTimer != nil || f.RNRRetry != nil:
 		profiles = []record.Profile{record.Custom}
 	case level == record.Verbs:
-		profiles = profiles[:2]
+		profiles = []record.Profile{record.Kernel, record.Infinite, record.Credits}
 	}
 	for _, p := range profiles {
 		steps = append(steps, func(c *record.Case) { c.Profile = p })
@@ -179,18 +182,21 @@ func (f *Flags) complete(c *record.Case, level record.Level) error {
 	if c.Traffic == record.UDP {
 		c.Congestion, c.MSS = "", 0
 	}
-	if level == record.Verbs {
-		c.SRQMemory = 0 // each buffer is the size of a message, and the receiver has its own limit
+	switch {
+	case c.Profile == record.Smallest:
+		c.SRQSize = int(c.SRQMemory / srq.SlotSize) // the most that it tries
+	case level == record.Verbs && c.Policy == srq.Fixed:
+		needed, c.SRQMemory = 0, 0 // each buffer is the size of a message, and the receiver has its own limit
 	}
 	if c.Iterations > 0 {
 		c.Duration = 0
 	}
 	switch {
-	case level == record.Verbs && (c.Policy != srq.Fixed || c.Profile == record.Smallest):
-		return fmt.Errorf("the profile %s needs TCP windows, and there are none between two hosts: use kernel, infinite or --srq-size", c.Profile)
+	case level == record.Verbs && c.Policy != srq.Fixed && c.Policy != srq.Credits:
+		return fmt.Errorf("the policy %s needs TCP windows, and there are none between two hosts: use credits, or a fixed queue", c.Policy)
 	case c.Profile == record.Smallest && f.SRQSize != nil:
 		return errors.New("the profile smallest finds its own size: leave out --srq-size")
-	case level == record.IP && needed > c.SRQMemory:
+	case needed > c.SRQMemory:
 		return fmt.Errorf("--srq-size %d takes %s, above --srq-memory %s: lower the one or raise the other",
 			c.SRQSize, units.BytesSize(float64(needed)), units.BytesSize(float64(c.SRQMemory)))
 	case f.Pause == nil && (f.Between != nil || f.Bursts != nil):

@@ -78,6 +78,20 @@ func TestCreditsIsTheDefaultAndFlightItsOtherName(t *testing.T) {
 	}
 }
 
+func TestTwoHostsMeasureCreditsButASizeAloneIsFixed(t *testing.T) {
+	for line, want := range map[string]record.Case{
+		"--stall 0": {Policy: srq.Credits, SRQSize: 256, SRQMemory: 256 << 20},
+		"--srq-policy credits --srq-memory 8MiB -r 32": {Policy: srq.Credits, SRQSize: 32, SRQMemory: 8 << 20},
+		"--profile smallest --srq-memory 64MiB":        {Policy: srq.Fixed, SRQSize: 1024, SRQMemory: 64 << 20},
+		"-r 8192":                                      {Policy: srq.Fixed, SRQSize: 8192},
+	} {
+		cases := mustPlan(t, record.Verbs, line)
+		if c := cases[len(cases)-1]; c.Policy != want.Policy || c.SRQSize != want.SRQSize || c.SRQMemory != want.SRQMemory {
+			t.Errorf("%s gives %+v", line, c)
+		}
+	}
+}
+
 func TestDefaultSetHasCreditsAndItsRivalsUnderEachLoad(t *testing.T) {
 	profiles := map[record.Case][]record.Profile{}
 	for _, c := range mustPlan(t, record.IP, "") {
@@ -139,7 +153,7 @@ func TestRefusals(t *testing.T) {
 	} {
 		cases, err := plan(c.level, c.line)
 		if err == nil {
-			_, err = Fit(cases, c.level, ample)
+			err = Fit(cases, c.level, ample)
 		}
 		if err == nil || !strings.Contains(err.Error(), c.says) {
 			t.Errorf("%s: %v, want %q", c.line, err, c.says)
@@ -149,8 +163,8 @@ func TestRefusals(t *testing.T) {
 
 func TestDefaultSetsAreShort(t *testing.T) {
 	for _, level := range []record.Level{record.IP, record.Verbs} {
-		if took, err := Fit(mustPlan(t, level, ""), level, Room{Time: 80 * time.Second, Memory: 2 << 30, Files: 1024}); err != nil {
-			t.Errorf("%s: %v, %v", level, took, err)
+		if err := Fit(mustPlan(t, level, ""), level, Room{Time: 80 * time.Second, Memory: 2 << 30, Files: 1024}); err != nil {
+			t.Errorf("%s: %v", level, err)
 		}
 	}
 }

@@ -11,7 +11,7 @@ import (
 
 // legend goes with the tables.
 const legend = `Figures are means over the repeats, and counts are for one run on all hosts. "-" is unknown, or did not happen. ` +
-	`Latencies are round trips of probes sent beside the load; between two hosts the messages are the probes, from post to completion. ` +
+	`Latencies are round trips of probes sent beside the load; between two hosts the messages are the probes, from when they are ready until they complete. ` +
 	`SRQ size is the fixed count of buffers, or the policy's floor.`
 
 const adviceLead = "The least memory, and then the lowest timers, that drew no RNR NAK in any run, as flags for ipoibd run. " +
