@@ -109,12 +109,16 @@ func TestLoadsThatNoWindowBounds(t *testing.T) {
 	}
 }
 
-func TestMixedLoadCarriesEveryKind(t *testing.T) {
-	row := sweep(t, "--profile credits --senders 2 -D 1 --traffic mixed")[0]
-	all := row.Figures[record.Goodput].Mean
-	expect(t, row, record.SmallGoodput, 1, all)
-	expect(t, row, record.UDPGoodput, 1, all-row.Figures[record.SmallGoodput].Mean-1)
-	expect(t, row, record.P50, 1e-6, many)
+func TestCreditsDrawNoNAKUnderAnyLoad(t *testing.T) {
+	rows := sweep(t, "--profile credits --senders 2 -D 1 --traffic mixed,udp,small --srq-size 32")
+	for _, row := range rows {
+		expect(t, row, record.RNRNaks, 0, 0)
+	}
+	mixed := rows[0]
+	all := mixed.Figures[record.Goodput].Mean
+	expect(t, mixed, record.SmallGoodput, 1, all)
+	expect(t, mixed, record.UDPGoodput, 1, all-mixed.Figures[record.SmallGoodput].Mean-1)
+	expect(t, mixed, record.P50, 1e-6, many)
 }
 
 func TestSlowLinkIsNotBeaten(t *testing.T) {

@@ -30,6 +30,7 @@ type sweepResult struct {
 func TestHarnessCountsRNRNaksAsLinuxDoes(t *testing.T) {
 	const (
 		sweep   = "-q 2 -t 8 -s 8192 -D 1 -r 16 --stall 300ms --stall-gap 10ms --rnr-timer 20 --rnr-retry forever,0 --repeats 1 --json -"
+		credits = "-q 2 -t 8 -s 8192 -D 1 --profile credits --srq-memory 1MiB --stall 300ms --stall-gap 10ms --repeats 1 --json -"
 		rnrWait = 0.01024 // code 20
 	)
 	type end struct {
@@ -46,16 +47,25 @@ func TestHarnessCountsRNRNaksAsLinuxDoes(t *testing.T) {
 			read := func(name string) float64 {
 				return number(t, `(\d+)`, guest.Run(t, "cat /sys/class/infiniband/rxe0/ports/1/hw_counters/%s", name))
 			}
-			naksBefore, lostBefore := read(counter), read("retry_rnr_exceeded_err")
-			server := receiver.Start(t, "exec %s bench rnr -d %s", lab.Binary, receiver.device)
-			server.Await(t, rig.Patience, "Waiting for a client")
-			out := sender.Run(t, "%s bench rnr -d %s %v %s", lab.Binary, sender.device, receiver.IPv4, sweep)
-			t.Log(rig.Finish(t, server))
-
-			var result sweepResult
-			if err := json.NewDecoder(strings.NewReader(out[max(0, strings.Index(out, "{")):])).Decode(&result); err != nil || len(result.Rows) != 2 {
-				t.Fatalf("not two rows (%v): %s", err, out)
+			run := func(flags string, rows int) (result sweepResult) {
+				server := receiver.Start(t, "exec %s bench rnr -d %s", lab.Binary, receiver.device)
+				server.Await(t, rig.Patience, "Waiting for a client")
+				out := sender.Run(t, "%s bench rnr -d %s %v %s", lab.Binary, sender.device, receiver.IPv4, flags)
+				t.Log(rig.Finish(t, server))
+				if err := json.NewDecoder(strings.NewReader(out[max(0, strings.Index(out, "{")):])).Decode(&result); err != nil || len(result.Rows) != rows {
+					t.Fatalf("not %d rows (%v): %s", rows, err, out)
+				}
+				return result
 			}
+
+			eitherWay := read("send_rnr_err") + read("rcvd_rnr_err")
+			granted := run(credits, 1).Rows[0].Figures
+			if kernel := read("send_rnr_err") + read("rcvd_rnr_err") - eitherWay; kernel != 0 || granted["rnr_naks"].Mean != 0 || granted["goodput_bits_per_second"].Mean == 0 {
+				t.Errorf("under credits rxe counted %v RNR NAKs, and the harness %v at %v b/s", kernel, granted["rnr_naks"].Mean, granted["goodput_bits_per_second"].Mean)
+			}
+
+			naksBefore, lostBefore := read(counter), read("retry_rnr_exceeded_err")
+			result := run(sweep, 2)
 			if s, r := result.Sender, result.Receiver; s.Provider != sender.provider || r.Provider != receiver.provider || !s.Emulated || !r.Emulated {
 				t.Errorf("the sender is %+v and the receiver %+v", s, r)
 			}
