@@ -11,7 +11,9 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/ipoibd/ipoibd/datapath/internal/conn"
+	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
+	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/test/netsim"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -31,7 +33,7 @@ func anyHistoryHeals(t *testing.T, newRig func(seed uint64) *rig) {
 		count := rapid.SampledFrom([]func(*settings){workers(1), workers(2), workers(4), classless})
 		for range 3 {
 			r.add(append(rapid.SliceOfN(rapid.SampledFrom([]func(*settings){
-				asIs, inBand, slowSetup, fixedSRQ(2), func(s *settings) { s.PathMTU = verbs.MTU1024 }, func(s *settings) { s.RNRRetry, s.Retry = 0, 0 },
+				asIs, inBand, slowSetup, fixedSRQ(2), wholeWindows, pushingBack, func(s *settings) { s.PathMTU = verbs.MTU1024 }, func(s *settings) { s.RNRRetry, s.Retry = 0, 0 },
 			}), 0, 2).Draw(t, "settings"), count.Draw(t, "workers"))...)
 		}
 		r.run(10 * ms)
@@ -85,6 +87,9 @@ func anyHistoryHeals(t *testing.T, newRig func(seed uint64) *rig) {
 						}
 					}
 					n.inbox = nil
+					if s := n.status(); s.Drops[drop.BadCredit.String()] > 0 || s.SRQ.Policy == srq.Credits && *s.Counters.RNRNaksSent > 0 {
+						t.Fatalf("credits have failed %v: %+v, %v", n.ip, s.Counters, s.Drops)
+					}
 				}
 			},
 		})

@@ -82,6 +82,7 @@ type settings struct {
 	slow      bool // set-up calls end in a later turn, as a card's do
 	classless bool // it has one worker, and takes one connection, as Linux does
 
+	backpressure   bool          // its TAP has that
 	portAckTimeout verbs.Timeout // in place of the card's own
 }
 
@@ -141,7 +142,10 @@ func (n *node) serve(name string) (err error) {
 	n.mac = n.ifc.Address().MAC()
 	var queues []Queue
 	n.tap, queues = n.rig.newTAP(&n.stack, n.UsableWorkers())
-	return n.ifc.Serve(Attachment{TAP: n.tap, Queues: queues, Offloads: allOffloads &^ n.lacks, Link: tuntap.Link{Name: name, MAC: n.mac, MTU: n.mtu, Up: n.Record != "", Carrier: true}})
+	return n.ifc.Serve(Attachment{
+		TAP: n.tap, Queues: queues, Offloads: allOffloads &^ n.lacks, Backpressure: n.backpressure,
+		Link: tuntap.Link{Name: name, MAC: n.mac, MTU: n.mtu, Up: n.Record != "", Carrier: true},
+	})
 }
 
 // kill ends the daemon without a word to its peers.

@@ -158,15 +158,19 @@ func (g *Grantor) Acknowledged(took time.Duration) { g.use.Trip(took) }
 // Next returns how many credits are to be granted now, which it takes as done. The taken buffers should have been released.
 func (g *Grantor) Next(now time.Time) int {
 	q, credits := g.queue, g.balance.Credits()
-	capacity := int(q.budget().capacity)
-	windows := min(q.windowSlots(), capacity/2)
-	share := (capacity - windows) / max(q.promises.granting, 1)
-	wanted := max(min(credit.Initial+int(math.Round(g.use.At(now))), share, credit.Max), credit.Initial)
+	// The budget's reserve is left for the first credits of connections that come or wake.
+	b := q.budget()
+	windows := min(q.windowSlots(), int(b.capacity/2))
+	room := int(b.capacity-b.reserve) - windows
+	wanted := credit.Initial
+	if g.awake {
+		wanted = max(wanted, min(wanted+int(math.Round(g.use.At(now))), room/q.promises.granting, credit.Max))
+	}
 	g.set(credits, wanted, g.awake)
 	q.fill(now)
 
 	// The first credits are granted whatever is posted. With too little memory for those, RNR is better than a sender that waits for ever.
-	spare := max(q.posted-q.loop.arrivals-q.promised()-windows, 0)
+	spare := max(min(q.posted-q.loop.arrivals-windows-q.promised(), room-q.promises.owed), 0)
 	total := min(wanted, max(credits, credit.Initial)+spare)
 	if !g.started || credits > total/2 || !g.balance.MayGrant() {
 		return 0

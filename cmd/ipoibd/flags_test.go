@@ -150,7 +150,7 @@ func TestRefusalsNameFlagAndCure(t *testing.T) {
 		run + "--rnr-retry 7":                             "forever",
 		run + "--retry 8":                                 "0 to 6",
 		run + "--retry -1":                                "0 to 6",
-		run + "--srq-policy auto":                         "use windows",
+		run + "--srq-policy auto":                         "use credits",
 		run + "--srq-size 0":                              "1 to 262144",
 		run + "--srq-size 4097":                           "above --srq-memory 256MiB",
 		run + "--srq-memory 256":                          "like 256MiB",

@@ -379,7 +379,7 @@ func TestTwoHostsOnOneEthernetMakeNoStorm(t *testing.T) {
 func TestGuestsWindowsCountTowardTheSRQ(t *testing.T) {
 	t.Parallel()
 	need.Tools(t, "ss")
-	nodes := bridging(t, 2, 1, "--srq-memory 512MiB")
+	nodes := bridging(t, 2, 1, "--srq-policy windows --srq-memory 512MiB")
 	a, b := nodes[0], nodes[1]
 	g, _ := a.lodger("veth", 11)
 	b.reach(g)

@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"encoding/json"
-	"fmt"
 	"os/exec"
 	"regexp"
 	"strings"
@@ -111,7 +110,7 @@ func TestStatusJSON(t *testing.T) {
 		"address": `"80(:[0-9a-f]{2}){3}(:00){10}:ff:ff:c0:00:02:01"`, "gid": `"::ffff:192.0.2.1"`,
 		"qpn": number, "pkey": "65535", "mode": `"connected"`, "mtu": "65520", "carrier": "true",
 
-		"srq.policy": `"windows"`, "srq.posted": number, "srq.target": fmt.Sprint(256 * len(a.status().Workers)), "srq.open_window_bytes": "0",
+		"srq.policy": `"credits"`, "srq.posted": number, "srq.target": number, "srq.granted": number, "srq.open_window_bytes": "0",
 		"srq.uncovered_bytes": "0", "srq.memory_bytes": number, "srq.memory_limit_bytes": "268435456",
 
 		"counters.rnr_naks_sent": "0", "counters.rnr_naks_received": "0", "counters.rnr_retry_exceeded": "0",
@@ -120,6 +119,7 @@ func TestStatusJSON(t *testing.T) {
 
 		"peers.mac": `"` + b.mac() + `"`, "peers.gid": `"::ffff:192.0.2.2"`, "peers.qpn": number,
 		"peers.transport": `"rc"`, "peers.state": `"connected"`, "peers.path_mtu": "4096", "peers.mtu": "65520",
+		"peers.outbound.credits": "true",
 	} {
 		if got := lookUp(t, text, "interfaces."+path); !regexp.MustCompile("^" + pattern + "$").Match(got) {
 			t.Errorf("%s is %q, want %s", path, got, pattern)

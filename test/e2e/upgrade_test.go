@@ -10,6 +10,7 @@ import (
 	"github.com/docker/go-units"
 
 	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
 )
 
 var release = flag.String("release", "", "the binary of the last release, which `make test-upgrade` builds")
@@ -62,5 +63,19 @@ func TestUpgradeAHostAtATime(t *testing.T) {
 	}
 	if f.pause(); a.mac()+b.mac() != macs {
 		t.Error("a MAC has changed")
+	}
+}
+
+func TestUpgradeGivesTheReleaseWholeWindows(t *testing.T) {
+	t.Parallel()
+	need.Tools(t, "ss")
+	nodes := jumbo.hosts(t, 2)
+	old, b := nodes[0], nodes[1].start("--srq-memory 512MiB")
+	old.startRelease("--srq-policy", "flight")
+	f := startFlows(old, b, senders)
+	defer f.close()
+	burstIsCovered(f, old, b, "the release's flows")
+	if p := b.peer(old); p.Inbound.Credits || p.Outbound.Credits {
+		t.Errorf("credits are in force: %+v, %+v", p.Inbound, p.Outbound)
 	}
 }

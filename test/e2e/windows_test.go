@@ -63,7 +63,7 @@ func TestSRQFollowsTheWindows(t *testing.T) {
 	t.Parallel()
 	need.Tools(t, "ss")
 	// Eight windows of the largest size that Linux gives by default are just above the default limit.
-	const flags = "--keep --queues 4 --srq-memory 512MiB"
+	const flags = "--keep --queues 4 --srq-policy windows --srq-memory 512MiB"
 	for _, restart := range []bool{false, true} {
 		t.Run(map[bool]string{false: "new connections", true: "connections older than the daemon"}[restart], func(t *testing.T) {
 			t.Parallel()

@@ -141,8 +141,12 @@ func (d *daemon) kill() { _ = d.process.Stop(rig.Kill) }
 // reload sends SIGHUP.
 func (d *daemon) reload() {
 	d.t.Helper()
-	var pid int
+	d.run("kill -HUP %d", d.pid())
+}
+
+func (d *daemon) pid() (pid int) {
+	d.t.Helper()
 	_, err := fmt.Sscanf(d.process.Output(), "pid=%d", &pid)
 	lab.Check(d.t, err)
-	d.run("kill -HUP %d", pid)
+	return pid
 }

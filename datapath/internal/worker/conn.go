@@ -340,7 +340,7 @@ func (c *Conn) sent(now time.Time, packets int, status verbs.Status) {
 		}
 		c.returned = nil
 	}
-	if q.len() > 0 || q.backlogged {
+	if q.len() > 0 || q.backlogged || c.link.pressure.by == q {
 		q.schedule()
 	}
 }

@@ -50,11 +50,10 @@ func (p *pressure) consider(now time.Time, q *sendQueue, m *tx.Message) {
 	}
 }
 
-// release follows a packet's leaving a queue.
-func (p *pressure) release(now time.Time, q *sendQueue) {
-	if p.by == q {
-		p.by, q.heldUp = nil, q.heldUp+now.Sub(p.since)
-	}
+// release lets the link read again.
+func (p *pressure) release(now time.Time) {
+	p.by.heldUp += now.Sub(p.since)
+	p.by = nil
 }
 
 func (p *pressure) deadline() time.Time {
@@ -66,6 +65,6 @@ func (p *pressure) deadline() time.Time {
 
 func (p *pressure) turn(now time.Time) {
 	if loop.Due(p.deadline(), now) {
-		p.release(now, p.by)
+		p.release(now)
 	}
 }

@@ -74,23 +74,28 @@ func (q *sendQueue) state() (Class, int) {
 	return Class{}, 0
 }
 
-// send takes a packet from the host.
-func (q *sendQueue) send(now time.Time, m tx.Message) {
-	p, l := q.peer, q.peer.link
-	held, limit := 0, min(maxQueued, l.account.Room())
-	for _, class := range p.queues {
-		held += class.len()
-		if class.conn != nil {
-			held += class.conn.sending.Len()
+// room returns how many more packets the peer may have on this worker.
+func (p *peer) room() int {
+	room := min(maxQueued, p.link.account.Room())
+	if !p.Resolved() && p.Classes != nil {
+		room = min(room, maxUnresolved)
+	}
+	for _, q := range p.queues {
+		room -= q.len()
+		if q.conn != nil {
+			room -= q.conn.sending.Len()
 		}
 	}
-	if !p.Resolved() && p.Classes != nil {
-		limit = min(limit, maxUnresolved)
+	return room
+}
+
+// send takes a packet from the host.
+func (q *sendQueue) send(now time.Time, m tx.Message) {
+	p, room := q.peer, q.peer.room()
+	if room <= 1 {
+		p.link.pressure.consider(now, q, &m)
 	}
-	if held+1 >= limit {
-		l.pressure.consider(now, q, &m)
-	}
-	if held >= limit {
+	if room <= 0 {
 		shed := q.flows.Shed(m.Hash)
 		if !shed {
 			m.Drop(drop.QueueFull)
@@ -146,13 +151,15 @@ func (q *sendQueue) pump(now time.Time) {
 	if q.closed {
 		return
 	}
-	l, wanted := q.peer.link, q.len() > 0
+	l, waiting := q.peer.link, q.len()
 	for q.len() > 0 && q.draining == 0 {
 		moved := q.dispatch(now)
 		if !moved {
 			break
 		}
-		l.pressure.release(now, q)
+	}
+	if l.pressure.by == q && q.len() < max(waiting, 1) && q.peer.room() > 1 {
+		l.pressure.release(now)
 	}
 	switch {
 	case q.len() > 0 && !q.backlogged:
@@ -164,7 +171,7 @@ func (q *sendQueue) pump(now time.Time) {
 		return // its completions and grants drive the queue
 	}
 	var next time.Time
-	if wanted {
+	if waiting > 0 {
 		next = q.askForConnection(now)
 	}
 	if q.len() == 0 {
@@ -187,7 +194,6 @@ func (q *sendQueue) pump(now time.Time) {
 func (q *sendQueue) rest() {
 	l := q.peer.link
 	l.worker.timers.Stop(&q.timer)
-	l.pressure.release(l.worker.Now(), q)
 	if q.backlogged {
 		q.backlogged = false
 		delete(l.peers.backlogged, q)
@@ -288,5 +294,8 @@ func (q *sendQueue) close(why drop.Reason) {
 		q.take().Drop(why)
 	}
 	q.closed = true
+	if l := q.peer.link; l.pressure.by == q {
+		l.pressure.release(l.worker.Now())
+	}
 	q.rest()
 }
