@@ -14,16 +14,22 @@ import (
 	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	wire "github.com/ipoibd/ipoibd/internal/wire/roce"
+	"github.com/ipoibd/ipoibd/test/gso"
 	"github.com/ipoibd/ipoibd/tuntap"
 )
 
-// offloading is what a host has been left to do on each packet.
-type offloading struct{ left []tuntap.Virtio }
+// offloading is the packets that workers have given a host, and what it has been left to do on each.
+type offloading struct {
+	packets []packet.IP
+	left    []tuntap.Virtio
+}
 
 // offload has the host leave the same work on each IP packet.
 func (n *node) offload(leaves tuntap.Virtio) *offloading {
 	o := &offloading{}
-	n.tap.leaves, n.tap.written = leaves, func(_ int, h *tuntap.Header, _ []byte) { o.left = append(o.left, h.Virtio) }
+	n.tap.leaves, n.tap.written = leaves, func(_ int, h *tuntap.Header, payload []byte) {
+		o.packets, o.left = append(o.packets, bytes.Clone(payload)), append(o.left, h.Virtio)
+	}
 	return o
 }
 
@@ -138,12 +144,14 @@ func TestUnfinishedPacketIsCutIfThePeerComesBackWithoutOffloads(t *testing.T) {
 func FuzzOffload(f *testing.F) {
 	host := &node{stack: stack{ip: guestIP(1)}}
 	seed := scripted(host, host).segment(layers.TCP{}, 3000)
-	f.Add(slices.Concat(seed, []byte{3, 232}), uint8(1), uint8(1), uint16(1000), uint16(34), uint16(16), true)
-	f.Add(seed, uint8(1), uint8(0), uint16(0), uint16(34), uint16(6), false)
-	f.Fuzz(func(t *testing.T, ip []byte, flags, kind uint8, size, start, at uint16, agreed bool) {
+	f.Add(slices.Concat(seed, []byte{3, 232}), uint8(1), uint8(1), uint16(1000), uint16(34), uint16(16), uint16(0), true)
+	f.Add(seed, uint8(1), uint8(0), uint16(0), uint16(34), uint16(6), uint16(0), false)
+	tunnel := gso.Shape{Tunnel: gso.IPv4, TunnelChecksum: true}.Build(1000, 3000)
+	f.Add(slices.Concat([]byte(tunnel.IP), []byte{3, 232, 0, 50}), uint8(9), uint8(0x21), uint16(1000), uint16(84), uint16(16), uint16(64), true)
+	f.Fuzz(func(t *testing.T, ip []byte, flags, kind uint8, size, start, at, inner uint16, agreed bool) {
 		r, a, b := pair(t, asIs, func(s *settings) { s.NoOffload = !agreed })
 		r.until(t, a, b)
-		a.offload(tuntap.Virtio{Flags: flags, GSOType: kind, GSOSize: size, ChecksumStart: start, ChecksumOffset: at})
+		a.offload(tuntap.Virtio{Flags: flags, GSOType: kind, GSOSize: size, ChecksumStart: start, ChecksumOffset: at, OuterTransport: 34, InnerNetwork: inner})
 		a.sendIP(b.mac, ip)
 		c := newCrowd(r, b)
 		c.terms.Offloads = allOffloads

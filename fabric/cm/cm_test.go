@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -343,4 +344,13 @@ func FuzzPrivateData(f *testing.F) {
 		equal(t, "peer", again, peer)
 		equal(t, "burst", burstAgain, burst)
 	})
+}
+
+func TestEachOffloadHasItsBit(t *testing.T) {
+	for kind, bit := range map[packet.Offloads]byte{packet.OffloadTCP: 0x80, packet.OffloadUDP: 0x40, packet.OffloadTunnel: 0x20} {
+		b := privateData(Interface{Offloads: kind}, 0)
+		peer, _ := parsePrivate(b)
+		equal(t, "features", b[15], bit)
+		equal(t, "offloads", peer.Offloads, kind)
+	}
 }

@@ -5,17 +5,23 @@ import (
 	"testing"
 
 	"github.com/docker/go-units"
+	"github.com/vishvananda/netlink"
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/test/lab"
 	"github.com/ipoibd/ipoibd/test/need"
 )
 
-// meanFrame returns the mean size of the frames that ibcm0 has received.
-func (n *node) meanFrame() uint64 {
+func (n *node) linkCounters() *netlink.LinkStatistics {
 	link, err := n.Netlink().LinkByName("ibcm0")
 	lab.Check(n.t, err)
-	return link.Attrs().Statistics.RxBytes / link.Attrs().Statistics.RxPackets
+	return link.Attrs().Statistics
+}
+
+// meanFrame returns the mean size of the frames that ibcm0 has received.
+func (n *node) meanFrame() uint64 {
+	counters := n.linkCounters()
+	return counters.RxBytes / counters.RxPackets
 }
 
 // meanMessage returns the mean size of what the daemon has received, by either transport.
@@ -27,11 +33,13 @@ func (n *node) meanMessage() uint64 {
 	return all.Received.Bytes / all.Received.Packets
 }
 
-// checksumsWereRight requires that Linux has refused none of the TCP segments that it checked.
+// checksumsWereRight requires that Linux has refused none of the packets that it checked.
 func (n *node) checksumsWereRight() {
 	n.t.Helper()
-	if bad := numbers(n.t, `TcpInCsumErrors +(\d+)`, n.run("nstat -asz TcpInCsumErrors"))[0]; bad != 0 {
-		n.t.Errorf("%d segments had a wrong checksum", bad)
+	for _, counter := range []string{"TcpInCsumErrors", "UdpInCsumErrors", "Udp6InCsumErrors", "IpInHdrErrors"} {
+		if bad := numbers(n.t, counter+` +(\d+)`, n.run("nstat -asz "+counter))[0]; bad != 0 {
+			n.t.Errorf("%s is %d", counter, bad)
+		}
 	}
 }
 
@@ -61,19 +69,27 @@ func TestOffloadsNeedBothEnds(t *testing.T) {
 	}
 }
 
+const behindRouter = "203.0.113.3"
+
+// behindARouter returns two hosts of the link, and one that the second reaches over an Ethernet without offloads.
+func behindARouter(t *testing.T) (a, router, far *node) {
+	need.Tools(t, "ethtool")
+	nodes := jumbo.hosts(t, 3)
+	a, router, far = nodes[0].start("--mtu 1500"), nodes[1].start("--mtu 1500"), nodes[2]
+	lab.Check(t, router.Sysctl("ipv4/ip_forward", "1"))
+	router.run("ethtool -K eth0 tx off")
+	far.run("ip addr add " + behindRouter + "/32 dev eth0")
+	far.run(fmt.Sprintf("ip route add %s via %s", a.v4, router.outer))
+	router.run("ip route add " + behindRouter + " via " + far.outer)
+	a.run("ip route add " + behindRouter + " via " + router.v4)
+	return a, router, far
+}
+
 // A router whose next link has no offloads must do the work that crossed the fabric undone.
 func TestLinuxFinishesWhatItForwards(t *testing.T) {
 	t.Parallel()
-	need.Tools(t, "ethtool")
-	nodes := jumbo.hosts(t, 3)
-	a, router, far := nodes[0].start("--mtu 1500"), nodes[1].start("--mtu 1500"), nodes[2]
-	lab.Check(t, router.Sysctl("ipv4/ip_forward", "1"))
-	router.run("ethtool -K eth0 tx off")
-	far.run("ip addr add 203.0.113.3/32 dev eth0")
-	far.run(fmt.Sprintf("ip route add %s via %s", a.v4, router.outer))
-	router.run("ip route add 203.0.113.3 via " + far.outer)
-	a.run("ip route add 203.0.113.3 via " + router.v4)
-	transfer(a, far, "203.0.113.3", 8*units.MiB)
+	a, router, far := behindARouter(t)
+	transfer(a, far, behindRouter, 8*units.MiB)
 	if mean := router.meanFrame(); mean <= 1514 {
 		t.Errorf("frames reached the router with %d bytes on average", mean)
 	}

@@ -41,6 +41,20 @@ func TestUpgradeMeetsTheRelease(t *testing.T) {
 	}
 }
 
+// The release takes TCP's offloads alone, and would count any other trailer as a bad message.
+func TestUpgradeSegmentsUDPAndTunnelsForTheRelease(t *testing.T) {
+	t.Parallel()
+	nodes := jumbo.hosts(t, 2)
+	a, b := nodes[0].start(""), nodes[1]
+	b.startRelease()
+	if crossAllTunnels(a, b) != 0 || arrivesWhole(a, b, b.v4) || arrivesWhole(b, a, a.v4) {
+		t.Error("a segmented send came whole")
+	}
+	if bad := b.status().Drops["bad_message"]; bad != 0 {
+		t.Errorf("the release has refused %d messages", bad)
+	}
+}
+
 // One host after the other is upgraded under TCP, and the second is put back.
 func TestUpgradeAHostAtATime(t *testing.T) {
 	t.Parallel()

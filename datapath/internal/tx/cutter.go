@@ -21,6 +21,8 @@ type Cutter struct {
 	segments    packet.Offloaded
 	next, count int // of the segments
 	fragments   packet.Fragments
+	// oversize has the segment that those are of, if segments are longer than a piece may be.
+	oversize Message
 
 	// room is what is left of the last piece's slot. The cutter has a share of that slot while it has room.
 	room Message
@@ -29,14 +31,16 @@ type Cutter struct {
 // Whole reports whether m can be a datagram as it is.
 func (m *Message) Whole() bool { return m.segments == 0 && (m.MTU == 0 || m.Size <= int(m.MTU)) }
 
-// Cutter returns that of a message that is not Whole: for its segments if it stands for several, and otherwise for
-// its fragments. It fails on a packet that cannot be fragmented. m must outlast it.
+// Cutter returns that of a message that is not Whole: for its segments if it stands for several, and for
+// fragments of what is longer than its MTU. It fails on a packet that cannot be fragmented. m must outlast it.
 func (m *Message) Cutter() (c Cutter, ok bool) {
-	if m.segments == 0 {
+	c, ok = Cutter{account: m.account, kind: m.Type(), largest: m.Largest()}, true
+	if m.MTU != 0 && m.Largest() > int(m.MTU) {
 		c, ok = m.account.fragmenter(m.IP(), int(m.MTU))
-	} else {
-		c = Cutter{account: m.account, kind: m.Type(), largest: m.Largest(), next: int(m.cut), count: m.Segments()}
-		c.segments, ok = m.IP().Offloaded(m.work)
+	}
+	if m.segments > 0 {
+		c.segments, _ = m.IP().Offloaded(m.work) // as FromVirtio has checked
+		c.next, c.count, c.fragments = int(m.cut), m.Segments(), packet.Fragments{}
 	}
 	c.state = State{Born: m.Born, From: m.From, Hash: m.Hash, Resent: m.Resent}
 	return c, ok
@@ -61,13 +65,12 @@ func (c *Cutter) Next(now time.Time) (piece Message, ok bool) {
 		}
 	}
 	piece = c.room
-	piece.State = c.state
-	if c.next < c.count {
-		piece.Seal(c.kind, len(c.segments.Segment(piece.Body(), c.next)))
-		c.next++
-	} else {
-		piece.Seal(c.kind, c.fragments.Next(piece.Body()))
+	size, ok := c.write(now, piece.Body())
+	if !ok {
+		return Message{}, false
 	}
+	piece.State = c.state
+	piece.Seal(c.kind, size)
 	end := (HeaderLen + piece.Size + pieceAlign - 1) &^ (pieceAlign - 1)
 	if !c.More() || end+HeaderLen+c.largest > len(piece.buffer.Data) {
 		c.room = Message{} // its share goes to the piece
@@ -78,16 +81,42 @@ func (c *Cutter) Next(now time.Time) (piece Message, ok bool) {
 	return piece, true
 }
 
-// Close gives up the pieces that have not been made.
+// write puts the next piece in buf, and returns its size.
+func (c *Cutter) write(now time.Time, buf []byte) (size int, ok bool) {
+	if c.fragments.More() {
+		return c.fragments.Next(buf), true
+	}
+	if c.segments.Largest() <= c.largest {
+		c.next++
+		return len(c.segments.Segment(buf, c.next-1)), true
+	}
+	if c.oversize.account == nil {
+		c.oversize, ok = c.account.New(now)
+		if !ok {
+			return 0, false
+		}
+	}
+	segment := c.segments.Segment(c.oversize.Body(), c.next)
+	c.next++
+	inner, _ := c.account.fragmenter(segment, c.largest) // its headers are those of the whole, which passed
+	c.fragments = inner.fragments
+	return c.fragments.Next(buf), true
+}
+
+// Close gives up the slots that it holds, and the pieces that have not been made.
 func (c *Cutter) Close() {
 	if c.room.account != nil {
 		c.room.Free()
+	}
+	if c.oversize.account != nil {
+		c.oversize.Free()
 	}
 	*c = Cutter{}
 }
 
 // each passes all the pieces to send, and reports whether there were slots for them.
 func (c *Cutter) each(now time.Time, send func(Message)) bool {
+	defer c.Close()
 	for c.More() {
 		piece, ok := c.Next(now)
 		if !ok {
@@ -100,28 +129,29 @@ func (c *Cutter) each(now time.Time, send func(Message)) bool {
 
 // Fragment passes the fragments of ip to send, whatever the packet says of that, and reports why if it could not make them all.
 func (a *Account) Fragment(now time.Time, ip packet.IP, mtu int, send func(Message)) (why drop.Reason, ok bool) {
-	return a.fragment(now, ip, mtu, State{Born: now}, send)
-}
-
-func (a *Account) fragment(now time.Time, ip packet.IP, mtu int, state State, send func(Message)) (why drop.Reason, ok bool) {
 	c, ok := a.fragmenter(ip, mtu)
 	if !ok {
 		return drop.TooBig, false
 	}
-	c.state = state
+	c.state = State{Born: now}
 	return drop.QueueFull, c.each(now, send)
 }
 
-// Split passes m to send, in fragments if it is longer than mtu.
+// Split passes m to send, in segments if it stands for several, and in fragments of what is longer than mtu.
 func (m Message) Split(now time.Time, mtu int, send func(Message)) {
-	if m.Size <= mtu {
+	if m.segments == 0 && m.Size <= mtu {
 		send(m)
 		return
 	}
-	why, ok := m.account.fragment(now, m.IP(), mtu, State{Born: m.Born, From: m.From, Hash: m.Hash}, send)
-	if ok {
-		m.Free()
-	} else {
-		m.Drop(why)
+	m.MTU = uint16(mtu)
+	c, ok := m.Cutter()
+	if !ok {
+		m.Drop(drop.TooBig)
+		return
 	}
+	sent := c.each(now, send)
+	if !sent {
+		m.account.Drops[drop.QueueFull]++
+	}
+	m.Free()
 }

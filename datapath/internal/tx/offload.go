@@ -136,8 +136,8 @@ func (m *Message) Cut(now time.Time) (segment Message, ok bool) {
 // Spent reports whether Cut has made all of m's segments.
 func (m *Message) Spent() bool { return m.cut == m.segments }
 
-// Segment passes all of the segments that m stands for to send, at once, and frees it.
-func (m Message) Segment(now time.Time, send func(Message)) {
+// CutAll passes all of m's segments to send at once, each with a slot of its own to grow in, and frees m.
+func (m Message) CutAll(now time.Time, send func(Message)) {
 	for !m.Spent() {
 		segment, ok := m.Cut(now)
 		if !ok {
@@ -158,7 +158,7 @@ func ToVirtio(ip packet.IP, trailer []byte, agreed packet.Offloads) (v tuntap.Vi
 	switch {
 	case t.Protocol == packet.TCP && len(trailer) >= tcpTrailerLen:
 		work = packet.GSO(binary.BigEndian.Uint16(trailer), 0)
-	case len(trailer) >= udpTrailerLen && !dhcp4.IsMessage(ip): // which is translated datagram by datagram
+	case len(trailer) >= udpTrailerLen && !dhcp4.IsMessage(ip): // DHCP has to be translated, and so never crosses whole
 		work = packet.GSO(binary.BigEndian.Uint16(trailer), binary.BigEndian.Uint16(trailer[2:]))
 	}
 	u, ok := ip.Offloaded(work)

@@ -135,8 +135,8 @@ func (l *Link) peerFor(now time.Time, h *tuntap.Header, ip packet.IP) (p *peer, 
 
 // enqueue gives a packet to its peer's queue or its group, on the worker that it belongs to.
 func (l *Link) enqueue(now time.Time, dst packet.MAC, m tx.Message) {
-	if m.Segments() > 1 && (dst.IsMulticast() || dhcp4.IsMessage(m.IP())) {
-		m.Segment(now, func(segment tx.Message) { l.enqueue(now, dst, segment) })
+	if m.Segments() > 1 && dhcp4.IsMessage(m.IP()) { // which is translated datagram by datagram
+		m.CutAll(now, func(segment tx.Message) { l.enqueue(now, dst, segment) })
 		return
 	}
 	if l.datagrams != nil && !m.Control && dhcp4.IsMessage(m.IP()) && !l.datagrams.dhcpToFabric(&dst, &m) {

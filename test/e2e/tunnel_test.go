@@ -1,0 +1,164 @@
+package e2e
+
+import (
+	"bytes"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/docker/go-units"
+	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
+)
+
+const udpOffload, tunnelOffload = "tx-udp-segmentation", "tx-udp_tnl-segmentation"
+
+// offers reports whether ibcm0 has an offload, which an old kernel may not allow.
+func (n *node) offers(feature string) bool {
+	need.Tools(n.t, "ethtool")
+	return strings.Contains(n.run("ethtool -k ibcm0"), feature+": on")
+}
+
+// vxlan joins two addresses by the tunnel of that number, and returns to's addresses in it. That end is
+// made first, since Linux counts a datagram without a checksum as wrong until there is a tunnel to take it.
+func vxlan(id int, from, to *node, fromAddr, toAddr, options string) (v4, v6 string) {
+	end := func(n *node, host int, remote string) (v4, v6 string) {
+		v4, v6 = fmt.Sprintf("198.18.%d.%d", id, host), fmt.Sprintf("2001:db8:f:%d::%d", id, host)
+		n.run(fmt.Sprintf("ip link add vx%d up mtu 1400 type vxlan id %[1]d dstport %d nolearning remote %s %s", id, 5000+id, remote, options))
+		n.run(fmt.Sprintf("ip addr add %s/24 dev vx%d", v4, id))
+		n.run(fmt.Sprintf("ip addr add %s/64 dev vx%d nodad", v6, id))
+		return v4, v6
+	}
+	v4, v6 = end(to, 2, fromAddr)
+	end(from, 1, toAddr)
+	return v4, v6
+}
+
+// sendSegmented makes one send of length bytes, and requires that the receiver gets them in datagrams of that size.
+func sendSegmented(t *testing.T, sender, receiver *net.UDPConn, dst netip.AddrPort, size, length int) {
+	t.Helper()
+	raw, err := sender.SyscallConn()
+	lab.Check(t, err)
+	lab.Check(t, raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_UDP, unix.UDP_SEGMENT, size) }))
+	lab.Check(t, err)
+	data, got := make([]byte, length), make([]byte, 1<<16)
+	_, _ = noise(1).Read(data)
+	_, err = sender.WriteToUDPAddrPort(data, dst)
+	lab.Check(t, err)
+	lab.Check(t, receiver.SetDeadline(time.Now().Add(patience)))
+	for want := range slices.Chunk(data, size) {
+		n, err := receiver.Read(got)
+		if err != nil || !bytes.Equal(got[:n], want) {
+			t.Fatalf("%d bytes to %v in datagrams of %d: one has %d other bytes (%v)", length, dst, size, n, err)
+		}
+	}
+}
+
+// transferSegmented is sendSegmented to addr, which is to's.
+func transferSegmented(from, to *node, addr string, size, length int) {
+	from.t.Helper()
+	sender := open(from, func() (*net.UDPConn, error) { return net.ListenUDP("udp", nil) })
+	receiver := open(to, func() (*net.UDPConn, error) { return net.ListenUDP("udp", &net.UDPAddr{IP: net.ParseIP(addr)}) })
+	sendSegmented(from.t, sender, receiver, netip.MustParseAddrPort(receiver.LocalAddr().String()), size, length)
+}
+
+// crossAllTunnels sends TCP and segmented UDP of both families through VXLAN of both, with its checksums and without.
+// It returns how many of those eight UDP sends came to b's TAP in fewer frames than they had datagrams.
+func crossAllTunnels(a, b *node) (whole int) {
+	for id, c := range []struct{ from, to, options string }{
+		{a.v4, b.v4, "udpcsum"}, {a.v4, b.v4, "noudpcsum"}, {a.v6, b.v6, ""}, {a.v6, b.v6, "udp6zerocsumtx udp6zerocsumrx"},
+	} {
+		v4, v6 := vxlan(id+1, a, b, c.from, c.to, c.options)
+		for _, addr := range []string{v4, v6} {
+			transfer(a, b, addr, units.MiB)
+			if arrivesWhole(a, b, addr) {
+				whole++
+			}
+		}
+	}
+	b.checksumsWereRight()
+	return whole
+}
+
+func arrivesWhole(a, b *node, addr string) bool {
+	const size, count = 1000, 50
+	before := b.linkCounters().RxPackets
+	transferSegmented(a, b, addr, size, count*size-1)
+	return b.linkCounters().RxPackets-before < count
+}
+
+func TestUDPAndTunnelOffloadsNeedBothEnds(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		name, sender, receiver string
+		agreed                 bool
+	}{
+		{"agreed", "", "", true},
+		{"refused by the receiver", "", "--no-tcp-offload", false},
+		{"off at the sender", "--no-tcp-offload", "", false},
+		{"to a host in datagram mode", "", "--mode datagram", false},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			t.Parallel()
+			a, b := jumbo.pair(t, "--queues 1 "+c.sender, "--queues 1 "+c.receiver)
+			if c.sender != "" && (a.offers(udpOffload) || a.offers(tunnelOffload)) {
+				t.Error("offloads are still on")
+			}
+			for _, addr := range []string{b.v4, b.v6} {
+				transfer(a, b, addr, units.MiB) // so that there is a connection
+				if whole := arrivesWhole(a, b, addr); whole != (c.agreed && a.offers(udpOffload)) {
+					t.Errorf("UDP to %s came whole: %v", addr, whole)
+				}
+			}
+			transferSegmented(a, b, b.v4, 1, 64)
+			transferSegmented(a, b, b.v4, 4000, 65000)
+			want := 0
+			if c.agreed && a.offers(tunnelOffload) {
+				want = 8
+			}
+			if whole := crossAllTunnels(a, b); whole != want {
+				t.Errorf("%d sends in tunnels came whole, not %d", whole, want)
+			}
+		})
+	}
+}
+
+func TestSegmentedSendsToAGroup(t *testing.T) {
+	t.Parallel()
+	for name, start := range map[string]func([]*node){
+		"by multicast": func(nodes []*node) { nodes[0].start(""); nodes[1].start("") },
+		"by copies":    startWithPeers,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			nodes := plain.hosts(t, 2)
+			start(nodes)
+			for _, group := range []netip.AddrPort{netip.MustParseAddrPort("239.1.2.3:5002"), netip.MustParseAddrPort("[ff15::123]:5003")} {
+				sender, receiver := nodes[0].member(group), nodes[1].member(group)
+				for _, size := range []int{900, 1200, 9000} { // a datagram holds 1020
+					sendSegmented(t, sender, receiver, group, size, 40000)
+				}
+			}
+		})
+	}
+}
+
+// The router is no end of the tunnel, and its next link has no offloads.
+func TestLinuxSegmentsTheTunnelThatItForwards(t *testing.T) {
+	t.Parallel()
+	a, router, far := behindARouter(t)
+	v4, v6 := vxlan(1, a, far, a.v4, behindRouter, "udpcsum")
+	transfer(a, far, v4, 4*units.MiB)
+	transferSegmented(a, far, v6, 1000, 50000)
+	if mean := router.meanFrame(); mean > 1514 != a.offers(tunnelOffload) {
+		t.Errorf("frames reached the router with %d bytes on average", mean)
+	}
+	transferSegmented(a, far, behindRouter, 1000, 50000)
+	far.checksumsWereRight()
+}
