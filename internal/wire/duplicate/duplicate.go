@@ -14,7 +14,10 @@ const window = time.Second
 
 // Filter remembers recent datagrams. It knows them by their contents, since a card
 // shows no PSNs and cannot give its copies the same ones. The zero value is ready.
-type Filter struct{ recent [1024]record }
+type Filter struct{ recent [64]bucket }
+
+// bucket has room for several records, since a whole burst may come one way before any of it comes the other.
+type bucket [16]record
 
 type key struct {
 	gid verbs.GID
@@ -34,7 +37,7 @@ type record struct {
 func (f *Filter) Repeats(now time.Time, from verbs.Source, payload []byte, unicast bool) bool {
 	k := key{from.GID, from.QPN, crc32.ChecksumIEEE(payload)}
 	host := uint32(k.gid[14])<<8 | uint32(k.gid[15])
-	r := &f.recent[(k.sum+host+uint32(k.qpn))%uint32(len(f.recent))]
+	r := f.recent[(k.sum+host+uint32(k.qpn))%uint32(len(f.recent))].find(k)
 	switch {
 	case r.key != k || r.count == 0 || now.Sub(r.at) >= window:
 		*r = record{k, unicast, 1, now}
@@ -45,4 +48,18 @@ func (f *Filter) Repeats(now time.Time, from verbs.Source, payload []byte, unica
 		return true
 	}
 	return false
+}
+
+// find returns the record of k, or else the one to replace: a free one, or the oldest.
+func (b *bucket) find(k key) *record {
+	spare := &b[0]
+	for i := range b {
+		switch r := &b[i]; {
+		case r.key == k:
+			return r
+		case spare.count > 0 && (r.count == 0 || r.at.Before(spare.at)):
+			spare = r
+		}
+	}
+	return spare
 }

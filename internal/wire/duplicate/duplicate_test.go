@@ -1,6 +1,7 @@
 package duplicate
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"testing"
 	"time"
@@ -39,6 +40,20 @@ func TestOthersPass(t *testing.T) {
 		var f Filter
 		if f.Repeats(now, from, payload, false) || repeats(&f) {
 			t.Errorf("%s: taken for a repeat", name)
+		}
+	}
+}
+
+// The segments of one send come like this.
+func TestABurstThatComesOneWayFirst(t *testing.T) {
+	var f Filter
+	for burst := range 100 {
+		for _, unicast := range []bool{true, false} {
+			for n := range 128 {
+				if f.Repeats(time.Unix(int64(burst), 0), verbs.Source{}, fmt.Append(nil, burst, n), unicast) == unicast {
+					t.Fatalf("datagram %d of burst %d is misjudged", n, burst)
+				}
+			}
 		}
 	}
 }
