@@ -47,6 +47,7 @@ func sendSegmented(t *testing.T, sender, receiver *net.UDPConn, dst netip.AddrPo
 	lab.Check(t, err)
 	lab.Check(t, raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_UDP, unix.UDP_SEGMENT, size) }))
 	lab.Check(t, err)
+	lab.Check(t, receiver.SetReadBuffer(units.MiB))
 	data, got := make([]byte, length), make([]byte, 1<<16)
 	_, _ = noise(1).Read(data)
 	_, err = sender.WriteToUDPAddrPort(data, dst)
@@ -117,7 +118,7 @@ func TestUDPAndTunnelOffloadsNeedBothEnds(t *testing.T) {
 				}
 			}
 			transferSegmented(a, b, b.v4, 1, 64)
-			transferSegmented(a, b, b.v4, 4000, 65000)
+			transferSegmented(a, b, b.v4, 4000, 65507) // the most that UDP holds
 			want := 0
 			if c.agreed && a.offers(tunnelOffload) {
 				want = 8
