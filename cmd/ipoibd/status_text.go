@@ -138,7 +138,11 @@ func describeState(s datapath.Status) string {
 }
 
 func describeSRQ(q srq.Stats) string {
-	return fmt.Sprintf("%s: %d posted, target %d, floor %d; %s of %s", q.Policy, q.Posted, q.Target, q.Floor, size(q.MemoryBytes), size(q.MemoryLimitBytes))
+	granted := ""
+	if q.Policy == srq.Credits {
+		granted = fmt.Sprintf(" %d granted,", q.Granted)
+	}
+	return fmt.Sprintf("%s: %d posted,%s target %d, floor %d; %s of %s", q.Policy, q.Posted, granted, q.Target, q.Floor, size(q.MemoryBytes), size(q.MemoryLimitBytes))
 }
 
 func describeWindows(q srq.Stats) string {

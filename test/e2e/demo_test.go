@@ -17,7 +17,7 @@ func TestDemoWithDeliveryHeld(t *testing.T) {
 		naks        bool
 	}{
 		{"fixed at 16 sends RNR NAKs", "--srq-policy fixed --srq-size 16", true},
-		{"windows sends none", "--srq-policy windows", false},
+		{"the default sends none", "--srq-size 16", false},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			t.Parallel()

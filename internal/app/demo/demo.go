@@ -19,6 +19,7 @@ import (
 	"github.com/ipoibd/ipoibd/internal/app/host"
 	"github.com/ipoibd/ipoibd/internal/app/station"
 	"github.com/ipoibd/ipoibd/internal/app/traffic"
+	"github.com/ipoibd/ipoibd/srq"
 )
 
 const (
@@ -26,7 +27,8 @@ const (
 	interval    = 500 * time.Millisecond
 	// settling bounds the wait for the SRQ to fall back once the connections have closed.
 	settling = 15 * time.Second
-	barWidth = 24
+	// The bar has a mark for each barUnit buffers that are posted.
+	barUnit, barWidth = 8, 24
 )
 
 // Config describes a demo.
@@ -145,7 +147,7 @@ func (d *demo) watch(ctx context.Context) error {
 		now, bytes, open := time.Now(), d.received(), d.open.Load()
 		d.printRow(now.Sub(start), open, float64(bytes-lastBytes)*8/float64(now.Sub(lastAt)), s)
 		lastAt, lastBytes = now, bytes
-		if open == 0 && (s.SRQ.Posted <= idle.SRQ.Posted && s.SRQ.MemoryBytes <= 2*idle.SRQ.MemoryBytes || now.Sub(end) > settling) {
+		if open == 0 && (atRest(s.SRQ, idle.SRQ) || now.Sub(end) > settling) {
 			return nil
 		}
 		for ; flows < d.Flows && now.Sub(start) >= d.Duration/3; flows++ {
@@ -159,10 +161,14 @@ func (d *demo) watch(ctx context.Context) error {
 	}
 }
 
+func atRest(q, idle srq.Stats) bool {
+	return q.Granted == 0 && q.Posted-q.Floor <= idle.Posted-idle.Floor && q.MemoryBytes <= 2*idle.MemoryBytes
+}
+
 func (d *demo) printRow(at time.Duration, flows int32, gbps float64, s datapath.Status) {
 	const mib = float64(units.MiB)
 	q := s.SRQ
-	bar := strings.Repeat("#", int((barWidth*int64(q.Posted)<<16+q.MemoryLimitBytes-1)/max(1, q.MemoryLimitBytes)))
+	bar := strings.Repeat("#", min((q.Posted+barUnit-1)/barUnit, barWidth))
 	d.print(fmt.Sprintf("%5.1fs %6d %6.2f %6.1fMiB %9d %6.0fMiB %7d %7d %s\n",
 		at.Seconds(), flows, gbps, float64(q.OpenWindowBytes)/mib, *s.Counters.RNRNaksSent, float64(q.MemoryBytes)/mib, q.Target, q.Posted, bar))
 }

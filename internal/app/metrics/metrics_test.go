@@ -38,7 +38,7 @@ func sample(name string) datapath.Status {
 		Name: name, Provider: verbs.Soft, Device: "eth0", GID: gid("192.0.2.1"), MAC: packet.MAC{2, 0, 0, 0, 0, 1}, PKey: 0x8001,
 		Mode: datapath.Connected, CM: datapath.QP1, MTU: 65520, DatagramMTU: 4092, Carrier: true, SendBuffers: 39,
 		SRQ: srq.Stats{
-			Policy: srq.Clamp, Posted: 11, Target: 12, Floor: 13, MemoryBytes: 14, MemoryLimitBytes: 15,
+			Policy: srq.Clamp, Posted: 11, Granted: 9, Target: 12, Floor: 13, MemoryBytes: 14, MemoryLimitBytes: 15,
 			OpenWindowBytes: 16, UncoveredBytes: 17, ExcessBytes: 18, Flows: 19, ClampedFlows: 20, FlowsRefused: 21,
 		},
 		Counters: datapath.Counters{
@@ -141,6 +141,7 @@ srq_flows{I} 19
 srq_memory_bytes{I} 14
 srq_memory_limit_bytes{I} 15
 srq_open_window_bytes{I} 16
+srq_granted_buffers{I} 9
 srq_posted_buffers{I} 11
 srq_refused_flows_total{I} 21
 srq_target_buffers{I} 12
