@@ -249,7 +249,9 @@ func (r *receiver) accept(theirs endpoint) error {
 	}
 	r.flows[theirs.Flow] = recvFlow{qp: qp, next: uint64(theirs.PSN)}
 	if r.credits() {
-		r.flows[theirs.Flow].grantor = r.queue.Grant(time.Now(), srq.Peer(theirs.Flow))
+		now := time.Now()
+		r.flows[theirs.Flow].grantor = r.queue.Grant(now, srq.Peer(theirs.Flow))
+		r.device.Flush(now) // a card has the first credits' buffers only then
 	}
 	r.link.send(message{QP: &ours})
 	return nil
