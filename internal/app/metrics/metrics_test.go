@@ -138,10 +138,10 @@ srq_error{I} 0
 srq_excess_bytes{I} 18
 srq_floor_buffers{I} 13
 srq_flows{I} 19
+srq_granted_buffers{I} 9
 srq_memory_bytes{I} 14
 srq_memory_limit_bytes{I} 15
 srq_open_window_bytes{I} 16
-srq_granted_buffers{I} 9
 srq_posted_buffers{I} 11
 srq_refused_flows_total{I} 21
 srq_target_buffers{I} 12
