@@ -136,9 +136,7 @@ func (w *Worker) turn() {
 	now := w.Now()
 	w.Deliver(w.fds[0].Revents != 0)
 	w.takeHandoffs(now)
-	for n := range w.config.Queue.Poll(now, w.completions[:]) {
-		w.complete(now, &w.completions[n])
-	}
+	w.poll(now)
 	for n, l := range w.links {
 		l.turn(now, w.fds[1+n].Revents != 0)
 	}
@@ -183,6 +181,21 @@ func (w *Worker) deadline() time.Time {
 		next = timer.Earliest(next, l.deadline())
 	}
 	return next
+}
+
+// poll takes a batch of completions. A datagram is a fraction of a message's work, and
+// those of one turn are coalesced, so up to maxPolls batches are taken while they end in one.
+func (w *Worker) poll(now time.Time) {
+	const maxPolls = 4
+	for range maxPolls {
+		count := w.config.Queue.Poll(now, w.completions[:])
+		for n := range count {
+			w.complete(now, &w.completions[n])
+		}
+		if count < len(w.completions) || w.conns[w.completions[count-1].QPN] != nil {
+			return
+		}
+	}
 }
 
 // complete hands a completion to its owner.

@@ -50,10 +50,10 @@ func sum(s uint64, b []byte) uint64 {
 	return s + carry // the tail ends in a zero byte, so this cannot carry again
 }
 
-// sumBlocks returns the ones' complement sum of b's whole blocks of 64 bytes, and what
+// sumBlocksPlainly returns the ones' complement sum of b's whole blocks of 64 bytes, and what
 // is left of b. The sum's byte order follows that of the words (RFC 1071 §2), so they
 // are added as most machines hold them.
-func sumBlocks(b []byte) (uint64, []byte) {
+func sumBlocksPlainly(b []byte) (uint64, []byte) {
 	var s uint64
 	for ; len(b) >= 64; b = b[64:] {
 		var carry uint64

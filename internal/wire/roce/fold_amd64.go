@@ -27,11 +27,13 @@ func power(n int) uint32 {
 	return p
 }
 
-// sum returns the CRC of the head and data.
-func (c *ICRC) sum(data []byte) uint32 {
+// sum returns the CRC of the head, the headers that follow the BTH, and data.
+func (c *ICRC) sum(extended, data []byte) uint32 {
 	if !canFold {
-		return c.sumPlainly(data)
+		return c.sumPlainly(extended, data)
 	}
-	fold(&c.head, data, &distances, &c.rest)
+	// Those headers take the place of as many of the head's leading zeros.
+	copy(c.head[headLen:], extended)
+	fold((*[headLen]byte)(c.head[len(extended):]), data, &distances, &c.rest)
 	return update(cleared, c.rest[:16+copy(c.rest[16:], data[len(data)&^15:])])
 }

@@ -14,7 +14,8 @@ func TestFoldingAgreesWithTheLibrary(t *testing.T) {
 		c.SetFlow(netip.MustParseAddrPort(host), netip.MustParseAddrPort(host))
 		for n := range data {
 			c.setHead(uint16(n), data[n%64:], n)
-			if got, want := c.sum(data[n:]), c.sumPlainly(data[n:]); got != want {
+			extended := data[:n%4*4]
+			if got, want := c.sum(extended, data[n:]), c.sumPlainly(extended, data[n:]); got != want {
 				t.Fatalf("%d bytes sum to %#x, not %#x", len(data)-n, got, want)
 			}
 		}

@@ -32,7 +32,7 @@ const (
 // keeps a model of those headers. The IPv4 one has DF set and no options.
 type ICRC struct {
 	src, dst netip.AddrPort
-	head     [headLen]byte
+	head     [headLen + MaxHeaderLen - BTHLen]byte
 	ip       int      // offset in the head
 	nextID   uint16   // a guess
 	rest     [32]byte // scratch, which would escape to the heap
@@ -44,7 +44,7 @@ func (c *ICRC) SetFlow(src, dst netip.AddrPort) {
 	if src == c.src && dst == c.dst {
 		return
 	}
-	c.src, c.dst, c.ip, c.head = src, dst, udpAt-ipv6Len, [headLen]byte{}
+	c.src, c.dst, c.ip, c.head = src, dst, udpAt-ipv6Len, [len(c.head)]byte{}
 	if src.Addr().Is4() {
 		c.ip = udpAt - ipv4Len
 	}
@@ -72,11 +72,7 @@ func (c *ICRC) SetFlow(src, dst netip.AddrPort) {
 func (c *ICRC) Sum(id uint16, headers, payload []byte) (crc uint32) {
 	pad := Pad(len(payload))
 	c.setHead(id, headers, len(headers)+len(payload)+pad+ICRCLen)
-	if len(headers) > BTHLen {
-		crc = update(c.sum(headers[BTHLen:]), payload)
-	} else {
-		crc = c.sum(payload)
-	}
+	crc = c.sum(headers[BTHLen:], payload)
 	if pad > 0 {
 		crc = update(crc, zeros[:pad])
 	}
@@ -97,7 +93,7 @@ func (c *ICRC) Check(packet []byte) (id uint16, ok bool) {
 	// IDs count up within a run of packets, and a right guess saves the division.
 	guess := c.nextID
 	c.setHead(guess, packet, len(packet))
-	diff := c.sum(packet[BTHLen:end]) ^ binary.LittleEndian.Uint32(packet[end:])
+	diff := c.sum(nil, packet[BTHLen:end]) ^ binary.LittleEndian.Uint32(packet[end:])
 	if !c.src.Addr().Is4() {
 		return 0, diff == 0
 	}
@@ -120,14 +116,15 @@ func (c *ICRC) setHead(id uint16, bth []byte, packetLen int) {
 		be.PutUint16(c.head[c.ip+4:], length)
 	}
 	be.PutUint16(c.head[udpAt+4:], length)
-	copy(c.head[bthAt:], bth)
+	copy(c.head[bthAt:headLen], bth)
 	c.head[bthAt+4] = 0xff // FECN and BECN
 }
 
 func update(crc uint32, data []byte) uint32 { return crc32.Update(crc, crc32.IEEETable, data) }
 
-func (c *ICRC) sumPlainly(data []byte) uint32 {
-	return update(update(cleared, c.head[c.ip-onesLen:]), data)
+func (c *ICRC) sumPlainly(extended, data []byte) uint32 {
+	end := headLen + copy(c.head[headLen:], extended)
+	return update(update(cleared, c.head[c.ip-onesLen:end]), data)
 }
 
 // Polynomials modulo the CRC's are held as its register holds them: x^0 in the top bit.
