@@ -20,7 +20,7 @@ import (
 
 // capture is what has crossed the cable, either way, since a moment. Each packet is cut to about 500 bytes.
 type capture struct {
-	t    *testing.T
+	t    testing.TB
 	path string
 	skip int // frames that came before
 }

@@ -35,7 +35,7 @@ func scaled(full, quick int) int {
 func bulk() int { return scaled(100e6, 2e6) }
 
 // await calls f until it returns nil.
-func await(t *testing.T, f func() error) {
+func await(t testing.TB, f func() error) {
 	t.Helper()
 	lab.Eventually(t, rig.Patience, f)
 }

@@ -22,7 +22,7 @@ const (
 
 // subnet is the two guests, and the OpenSM that runs on b.
 type subnet struct {
-	t      *testing.T
+	t      testing.TB
 	a, b   *guest
 	frames string
 	sm     *lab.Process
@@ -31,7 +31,7 @@ type subnet struct {
 }
 
 // newCable returns guests whose ports no subnet manager has seen. Neither has ib_cm or ib_ipoib loaded.
-func newCable(t *testing.T) *subnet {
+func newCable(t testing.TB) *subnet {
 	t.Helper()
 	need.Tools(t, "opensm", "saquery", "ping")
 	cable := rig.InfiniBand(t)
@@ -47,7 +47,7 @@ func newCable(t *testing.T) *subnet {
 }
 
 // newSubnet is newCable and startSM.
-func newSubnet(t *testing.T, partitions ...string) *subnet {
+func newSubnet(t testing.TB, partitions ...string) *subnet {
 	t.Helper()
 	s := newCable(t)
 	s.startSM(partitions...)
@@ -90,7 +90,7 @@ func (s *subnet) reset() {
 // guest is a host of the subnet.
 type guest struct {
 	*rig.Machine
-	t      *testing.T
+	t      testing.TB
 	number int
 	guid   string // of its port
 }
