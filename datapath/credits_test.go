@@ -8,12 +8,15 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gopacket/gopacket/layers"
+
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/srq/credit"
+	"github.com/ipoibd/ipoibd/test/netsim"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -57,9 +60,10 @@ func TestAPeerWithoutCreditsGetsTheFloorBeforeItIsAnswered(t *testing.T) {
 
 func sizeOfPosted(n *node) int { return n.ifc.team.Links()[0].Stats().SRQ.Posted }
 
+const sendFirst, sendOnly = 0, 4
+
 // countSends counts the RC messages that n begins.
 func (r *rig) countSends(n *node) *int {
-	const sendFirst, sendOnly = 0, 4
 	count := 0
 	r.Filter = func(p underlay.Packet) bool {
 		if p.Src == n.underlay && (p.Data[0] == sendFirst || p.Data[0] == sendOnly) {
@@ -171,5 +175,89 @@ func TestAPeerThatBreaksTheRulesLosesOnlyItsOwnConnection(t *testing.T) {
 			expect(t, host, series(0, 100))
 			unharmed(t, good, host)
 		})
+	}
+}
+
+func TestALostGrantIsSoonSentAgain(t *testing.T) {
+	for _, port := range []verbs.Timeout{0, 19} { // the second is rxe's, of 2.1 s
+		r, a, b := pair(t, asIs, func(s *settings) { s.portAckTimeout = port })
+		a.send(b, 0, 1, 100) // as a datagram, so the connection has carried nothing
+		r.run(time.Second)
+		lost := false
+		r.Filter = func(p underlay.Packet) bool {
+			first := !lost && p.Src == b.underlay && p.Data[0] == sendOnly
+			lost = lost || first
+			return !first
+		}
+		a.send(b, 1, 100, MaxMTU)
+		r.run(max(20*ms, min(port.Duration(), 200*ms)))
+		expect(t, b, series(0, 101))
+		if !lost {
+			t.Error("no grant was lost")
+		}
+	}
+}
+
+func TestAGrantCrossesALongPath(t *testing.T) {
+	r, a, b := pair(t, asIs, asIs)
+	r.Delay = 150 * ms
+	for n := range 20 {
+		a.send(b, n, 1, 9000)
+		r.run(200 * ms)
+	}
+	r.run(time.Second)
+	expect(t, b, series(0, 20))
+	unharmed(t, a, b)
+	if c := b.status().Counters; c.RetryExceeded > 0 {
+		t.Errorf("the receiver has %+v", c)
+	}
+}
+
+func TestSegmentsThatAreCutHereArePacked(t *testing.T) {
+	r, a, b := pair(t, asIs, noOffload)
+	r.until(t, a, b)
+	b.inbox, a.tap.leaves = nil, cutInto1000
+	messages, sender := r.countSends(a), scripted(a, b)
+	for range 20 {
+		sender.segment(layers.TCP{}, 60000)
+	}
+	r.run(50 * ms)
+	if len(b.inbox) != 1200 || *messages > 1200/8 {
+		t.Errorf("%d segments in %d messages", len(b.inbox), *messages)
+	}
+}
+
+func TestAFloodShutsOutNoOtherClass(t *testing.T) {
+	r, a, b := pair(t, workers(1), workers(4))
+	a.sendFlows(b, 0, 9000)
+	r.run(100 * ms)
+	a.sendFlows(b, 0, 9000)
+	r.run(100 * ms)
+	r.Link(b.underlay).Ingress = netsim.Bottleneck{Rate: 100e6 / 8, Queue: 256 << 10}
+	b.inbox = nil
+	for range 2 * peerQueue {
+		a.sendIP(b.mac, a.flowPacket(b.ip, 0, 0, 1400))
+	}
+	a.sendFlows(b, 0, 100)
+	r.run(time.Second)
+	if small := slices.DeleteFunc(b.inbox, func(p packet.IP) bool { return flowOf(p) == 0 }); len(small) != manyFlows-1 {
+		t.Errorf("%d of the other flows have come through", len(small))
+	}
+}
+
+func TestCreditsComeBackFromAnIdleOrDeadSender(t *testing.T) {
+	for _, dead := range []bool{false, true} {
+		r, a, b := pair(t, asIs, asIs)
+		r.Delay = 2 * ms
+		a.send(b, 0, 700, 40000)
+		r.run(70 * ms)
+		if granted := b.status().SRQ.Granted; granted < 2*credit.KeepBusy {
+			t.Fatalf("only %d were granted", granted)
+		}
+		r.Filter = func(p underlay.Packet) bool { return !dead || p.Src != a.underlay }
+		r.run(10 * time.Second)
+		if q, kept := b.status().SRQ, len(b.connections(a, false)) == 1; q.Granted != 0 || kept == dead {
+			t.Errorf("dead is %t, and kept %t: %+v", dead, kept, q)
+		}
 	}
 }

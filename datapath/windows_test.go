@@ -68,21 +68,6 @@ func (r *rig) handshakeFrom(a, b *node, port layers.TCPPort) (tx, rx *tcpEnd) {
 	return tx, rx
 }
 
-// received requires that the data has come once and in order, up to the sender's last byte.
-func (e *tcpEnd) received(t *testing.T, segments int) {
-	t.Helper()
-	if len(e.inbox) != segments {
-		t.Fatalf("%d segments of %d have come", len(e.inbox), segments)
-	}
-	for n, p := range e.inbox {
-		got := gopacket.NewPacket(p, layers.LayerTypeIPv4, gopacket.NoCopy).TransportLayer().(*layers.TCP).Seq
-		if want := e.other.next - uint32((segments-n)*segmentSize); got != want {
-			t.Fatalf("segment %d begins at %d, want %d", n, got, want)
-		}
-	}
-	e.inbox = nil
-}
-
 // postedWhen records how many buffers n has posted whenever a packet with mark in it leaves n.
 func (r *rig) postedWhen(n *node, mark []byte) *[]int {
 	var posted []int

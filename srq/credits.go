@@ -15,6 +15,9 @@ const (
 	// leastEarned: its sender could have packed more into it, had it been short of credits.
 	fullMessage = SlotSize / 4
 	leastEarned = 0.25
+	// A sender loses its connection if hoardReviews in a row find it with more than twice the credits that it has used since the last.
+	hoardEvery   = 2 * time.Second
+	hoardReviews = 3
 )
 
 // promises are the buffers that a Queue has promised to the connections that have credits.
@@ -107,6 +110,9 @@ type Grantor struct {
 	balance credit.Balance
 	use     credit.Use
 	started bool // a message has come, so the sender's QP can take a grant
+
+	received, hoarded int // messages since the last review, and reviews in a row that found too many credits
+	reviewAt          time.Time
 }
 
 // Grant posts the first buffers of a connection that a peer has dialled. It should not be answered while [Queue.Growing] is true.
@@ -134,6 +140,7 @@ func (g *Grantor) Received(now time.Time, message []byte) (data bool, err error)
 	g.set(g.balance.Credits(), g.wanted, g.awake)
 	if !isReturn {
 		g.started = true
+		g.received++
 		g.Wake(now)
 		g.use.Add(now, min(max(float64(len(message))/fullMessage, leastEarned), 1))
 	}
@@ -177,5 +184,27 @@ func (g *Grantor) Next(now time.Time) int {
 	}
 	_ = g.balance.Grant(total - credits) // which all its checks allow
 	g.set(total, wanted, g.awake)
+	if g.reviewAt.IsZero() && total > credit.KeepBusy {
+		g.received, g.reviewAt = 0, now.Add(hoardEvery)
+	}
 	return total - credits
+}
+
+// Deadline returns when Review is due, or the zero time.
+func (g *Grantor) Deadline() time.Time { return g.reviewAt }
+
+// Review fails for a sender that does not return its credits, as one that has died does not. Only the end of its connection frees their buffers.
+func (g *Grantor) Review(now time.Time) error {
+	g.hoarded++
+	if g.balance.Credits() <= max(credit.KeepBusy, 2*g.received) {
+		g.hoarded = 0
+	}
+	g.received, g.reviewAt = 0, now.Add(hoardEvery)
+	if g.balance.Credits() <= credit.KeepBusy {
+		g.reviewAt = time.Time{}
+	}
+	if g.hoarded >= hoardReviews {
+		return credit.ErrHoarded
+	}
+	return nil
 }

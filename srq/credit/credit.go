@@ -23,6 +23,7 @@ const (
 var (
 	ErrOverdrawn = errors.New("the peer has used credits that it was not granted")
 	ErrBadGrant  = errors.New("the peer has granted credits that it may not")
+	ErrHoarded   = errors.New("the peer keeps credits that it does not use")
 	ErrMalformed = errors.New("the peer has sent something other than a count of credits")
 )
 

@@ -42,7 +42,7 @@ func TestASenderReturnsWhatItDoesNotUse(t *testing.T) {
 	for _, step := range []struct {
 		sends, returns, left int
 		room                 bool
-	}{{0, -1, 100, false}, {30, 9, 60, true}, {1, 42, keepBusy, true}, {0, 11, Initial, true}} {
+	}{{0, -1, 100, false}, {30, 9, 60, true}, {1, 42, KeepBusy, true}, {0, 11, Initial, true}} {
 		for range step.sends {
 			s.Spend()
 		}

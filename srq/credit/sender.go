@@ -7,9 +7,10 @@ const (
 	// up. A QP that sends nothing would never find out that its peer has gone.
 	Patience = time.Second
 
-	// Every returnEvery, a sender returns the credits that it has no use for. One that is sending at all keeps keepBusy.
+	// Every returnEvery, a sender returns the credits that it has no use for.
 	returnEvery = time.Second
-	keepBusy    = 16
+	// KeepBusy is how many it may keep however little it sends.
+	KeepBusy = 16
 )
 
 // Sender is the side of a connection that uses credits.
@@ -56,7 +57,7 @@ func (s *Sender) Review(now time.Time, room bool) (n int, send bool) {
 	}
 	keep := Initial
 	if s.spent > 0 {
-		keep = max(keepBusy, 2*s.spent)
+		keep = max(KeepBusy, 2*s.spent)
 	}
 	if !room {
 		keep = Max

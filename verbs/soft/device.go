@@ -83,7 +83,6 @@ type Device struct {
 	yield   bool
 	sending ring.Ring[*rc] // QPs that can transmit, in turn
 	acking  []*rc          // QPs that owe an ACK
-	untimed []*rc          // QPs just connected, that were not told how long their handshake took
 	timers  timer.Heap[*rc]
 	paced   timer.Heap[*rc] // QPs that wait for their next packet's time
 	trimAt  time.Time
@@ -273,10 +272,6 @@ func (d *Device) Flush(now time.Time) {
 	for _, q := range d.uds {
 		q.transmit()
 	}
-	for _, q := range d.untimed {
-		q.connectedAt = now
-	}
-	d.untimed = nil
 	var last netip.Addr
 	for sent, bound := 0, flushBytes; sent < bound && d.sending.Len() > 0; {
 		q := d.sending.Pop()

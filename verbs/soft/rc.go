@@ -32,8 +32,6 @@ type rc struct {
 	params verbs.RCParams
 	peer   netip.Addr
 	mtu    int
-	// connectedAt is when it was first flushed, until a packet has come.
-	connectedAt time.Time
 
 	requester
 	responder
@@ -90,18 +88,14 @@ func (q *rc) Connect(p verbs.RCParams) error {
 	}
 	q.window.init(burst, q.mtu)
 	q.expected = p.RecvPSN.Add(0)
-	if p.Handshake == 0 {
-		q.device.untimed = append(q.device.untimed, q)
-	}
 	return nil
 }
 
-// timeHandshake gives a QP that has answered a request its first idea of the round trip: the time from that to the first packet.
-func (q *rc) timeHandshake(now time.Time) {
-	if !q.connectedAt.IsZero() && q.epoch.IsZero() {
-		q.rtt.init(q.rtt.minTimeout, now.Sub(q.connectedAt))
+// Established implements [advice.Source].
+func (q *rc) Established(handshake time.Duration) {
+	if q.rtt.smoothed == 0 {
+		q.rtt.init(q.rtt.minTimeout, handshake)
 	}
-	q.connectedAt = time.Time{}
 }
 
 // toEngine reports whether the peer is an embedded engine too, as only those state

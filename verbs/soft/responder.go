@@ -66,7 +66,6 @@ func (q *rc) accept(now time.Time, op roce.Opcode, asks bool, payload []byte) {
 			return
 		}
 		q.filled = 0
-		q.timeHandshake(now)
 	}
 	if len(payload) > len(q.buffer.data)-q.filled {
 		q.receiving = false

@@ -45,11 +45,13 @@ func (s *Service) accept(now time.Time, e cm.Event) {
 	c.cm, m.conns[e.Conn], p.in = e.Conn, c, append(p.in, c)
 	c.agree(e)
 	c.peerAckTimeout = e.PeerAckTimeout
+	c.terms.Params.AckTimeout = max(e.PeerAckTimeout, s.AckTimeout()) // for its grants
 	if path := e.Params.Path; !path.Global {
 		s.config.Member.HeardAt(now, known, path.DLID)
 	}
 	c.connect(now, func(now time.Time, qpn verbs.QPN, err error) {
 		if err == nil {
+			c.askedAt = now
 			m.cm.Accept(now, c.cm, qpn, s.tuning.RNRRetry)
 			return
 		}
@@ -64,6 +66,7 @@ func (s *Service) accept(now time.Time, e cm.Event) {
 func (c *conn) established(now time.Time) {
 	p := c.peer
 	p.Confirm()
+	c.qp.Established(now.Sub(c.askedAt))
 	for _, old := range slices.Clone(p.in[:slices.Index(p.in, c)]) {
 		if old.number == c.number || old.number >= len(p.classes) || old.guid != c.guid {
 			old.close(now)

@@ -30,7 +30,7 @@ type conn struct {
 	guid   verbs.GUID
 
 	path           verbs.Path                        // the peer's, when it was dialled
-	askedAt        time.Time                         // when its request first left
+	askedAt        time.Time                         // when its request or its reply first left
 	routed         func(time.Time, verbs.QPN, error) // what waits for its path by a router
 	peerAckTimeout verbs.Timeout                     // of the peer's QP, if the peer dialled
 	blackHole      string                            // what its QP has found, if that is why it fails

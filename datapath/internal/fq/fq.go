@@ -4,6 +4,7 @@
 package fq
 
 import (
+	"cmp"
 	"math"
 	"time"
 
@@ -27,6 +28,7 @@ const (
 // Store is the memory of one worker's queues. An empty queue has none of it, so the send pool bounds it. The zero value is ready.
 type Store struct {
 	nodes  *node
+	flows  *flow
 	tables *table
 }
 
@@ -36,15 +38,17 @@ type node struct {
 }
 
 type table struct {
-	flows        [buckets]flow
+	buckets      [buckets]*flow
 	sparse, bulk list
 	next         *table
 }
 
-// flow is in one of its table's lists for as long as it has packets.
+// flow is in its table, and in one of its lists, for as long as it has packets.
 type flow struct {
 	head, tail *node
-	next       *flow
+	next       *flow // in its list
+	collides   *flow // the next in its bucket
+	hash       uint32
 	len        int
 	deficit    int
 
@@ -83,8 +87,14 @@ func (s *Store) NewQueue() Queue { return Queue{store: s} }
 // Len returns the number of packets.
 func (q *Queue) Len() int { return q.len }
 
-// flowOf leaves out the bits of a hash that have picked its class.
-func (t *table) flowOf(hash uint32) *flow { return &t.flows[hash/verbs.MaxQueues%buckets] }
+// find returns the pointer to a flow, which is nil if there is none. It leaves out the bits of the hash that have picked the class.
+func (t *table) find(hash uint32) **flow {
+	at := &t.buckets[hash/verbs.MaxQueues%buckets]
+	for *at != nil && (*at).hash != hash {
+		at = &(*at).collides
+	}
+	return at
+}
 
 // Push adds m behind the packets of its flow, and returns how many that then has, and how long its first has waited.
 func (q *Queue) Push(m tx.Message) (length int, waited time.Duration) {
@@ -98,11 +108,16 @@ func (q *Queue) Push(m tx.Message) (length int, waited time.Duration) {
 	if s.nodes == nil {
 		s.nodes = new(node)
 	}
-	n, f := s.nodes, q.table.flowOf(m.Hash)
+	n, at := s.nodes, q.table.find(m.Hash)
 	s.nodes = n.next
 	*n = node{Message: m}
-	if f.len == 0 {
-		*f = flow{head: n, deficit: quantum}
+	f := *at
+	if f == nil {
+		if s.flows == nil {
+			s.flows = new(flow)
+		}
+		f, s.flows = s.flows, s.flows.next
+		*f, *at = flow{hash: m.Hash, head: n, deficit: quantum}, f
 		q.table.sparse.push(f)
 	} else {
 		f.tail.next = n
@@ -143,6 +158,7 @@ func (q *Queue) Pop(now time.Time) tx.Message {
 	}
 	if f.len == 0 {
 		from.pop()
+		*q.table.find(f.hash), f.next, q.store.flows = f.collides, q.store.flows, f
 	}
 	if q.len == 0 {
 		q.table.next, q.store.tables, q.table = q.store.tables, q.table, nil
@@ -159,22 +175,31 @@ func (q *Queue) take(f *flow) tx.Message {
 	return m
 }
 
-// Shed makes room for a packet of a flow by dropping the oldest of a flow that has more waiting, and reports whether there was one.
-func (q *Queue) Shed(hash uint32) bool {
+// Waiting returns how many packets a flow has.
+func (q *Queue) Waiting(hash uint32) int {
 	if q.len == 0 {
+		return 0
+	}
+	if f := *q.table.find(hash); f != nil {
+		return f.len
+	}
+	return 0
+}
+
+// Shed drops the oldest packet of the longest flow, if that leaves it longer than so many, and reports whether it did.
+func (q *Queue) Shed(than int) bool {
+	if q.len <= than+1 {
 		return false
 	}
-	own := q.table.flowOf(hash)
-	if 2*own.len >= q.len {
-		return false
-	}
-	longest := own
-	for n := range q.table.flows {
-		if f := &q.table.flows[n]; f.len > longest.len {
-			longest = f
+	longest := cmp.Or(q.table.bulk.head, q.table.sparse.head)
+	for _, f := range [...]*flow{q.table.bulk.head, q.table.sparse.head} {
+		for ; f != nil; f = f.next {
+			if f.len > longest.len {
+				longest = f
+			}
 		}
 	}
-	if longest.len <= own.len+1 {
+	if longest.len <= than+1 {
 		return false
 	}
 	q.take(longest).Drop(drop.QueueFull)

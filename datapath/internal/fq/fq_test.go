@@ -10,12 +10,15 @@ import (
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
+// stride puts every second flow in one bucket.
+const stride = verbs.MaxQueues * buckets / 2
+
 // message has its serial number as its time of birth.
 func message(flow, size, serial int) tx.Message {
-	return tx.Message{State: tx.State{Hash: uint32(flow * verbs.MaxQueues), Size: size, Born: time.Unix(int64(serial), 0)}}
+	return tx.Message{State: tx.State{Hash: uint32(flow * stride), Size: size, Born: time.Unix(int64(serial), 0)}}
 }
 
-func flowOf(m *tx.Message) int { return int(m.Hash / verbs.MaxQueues) }
+func flowOf(m *tx.Message) int { return int(m.Hash / stride) }
 
 // Two queues on one store give back all that they were given, each flow in order, and a lone small packet before any large one.
 func TestFlowsStayInOrder(t *testing.T) {

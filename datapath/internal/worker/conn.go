@@ -111,6 +111,15 @@ func (c *Conn) Start() {
 	})
 }
 
+// Established tells an accepted connection how long its reply took to be confirmed.
+func (c *Conn) Established(handshake time.Duration) {
+	c.order(func(time.Time) {
+		if c.adviser != nil {
+			c.adviser.Established(handshake)
+		}
+	})
+}
+
 // Retire ends the connection once what it has sent has completed, so that nothing is lost.
 func (c *Conn) Retire() { c.order(func(now time.Time) { c.retire(now, Ending{}) }) }
 
@@ -144,7 +153,8 @@ func (c *Conn) prepare(terms *Terms, done func(time.Time, verbs.QPN, error)) {
 			c.release()
 			return
 		}
-		answer := func() { w.tell(func(now time.Time) { done(now, qpn, err) }) }
+		// A card has the buffers only once this turn has flushed them.
+		answer := func() { w.Post(func() { w.tell(func(now time.Time) { done(now, qpn, err) }) }) }
 		if err != nil || terms == nil || c.accept(*terms) {
 			answer()
 		} else {
@@ -172,7 +182,7 @@ func (c *Conn) accept(terms Terms) bool {
 
 func (c *Conn) close(now time.Time) {
 	c.closed = true
-	c.link.worker.senders.Stop(&c.timer)
+	c.link.worker.reviews.Stop(&c.timer)
 	if q := c.queue; q == nil {
 		c.peer.in = slices.DeleteFunc(c.peer.in, func(other *Conn) bool { return other == c })
 	} else if q.conn == c {

@@ -15,16 +15,14 @@ import (
 // grantDepth is how many grants may wait for their completions, which can come later than their use.
 const grantDepth = 2 * credit.MaxGrants
 
-var errNoGrant = fmt.Errorf("the peer has granted no credits for %v", credit.Patience)
-
 // credits is a connection's part in flow control, if its terms have that.
 type credits struct {
 	promise *srq.Promise
+	timer   timer.Timer[*Conn]
 
 	// If we dialled.
 	sender    credit.Sender
 	starvedAt time.Time // since when it has needed a grant, with nothing in flight
-	timer     timer.Timer[*Conn]
 
 	// If the peer did.
 	grantor   *srq.Grantor
@@ -34,6 +32,7 @@ type credits struct {
 
 // promiseBuffers posts those that the peer may fill from the start.
 func (c *Conn) promiseBuffers(now time.Time) {
+	c.timer.Owner = c
 	switch r := c.link.srq; {
 	case c.queue == nil && c.terms.Credits:
 		c.grantor = r.Grant(now, c.peer.id)
@@ -41,7 +40,7 @@ func (c *Conn) promiseBuffers(now time.Time) {
 	case c.queue == nil:
 		r.Withhold(now, c.peer.id)
 	case c.terms.Credits:
-		c.promise, c.sender, c.timer.Owner = r.ExpectGrants(now), credit.NewSender(), c
+		c.promise, c.sender = r.ExpectGrants(now), credit.NewSender()
 	}
 }
 
@@ -103,6 +102,7 @@ func (c *Conn) grant(now time.Time) {
 		c.grantedAt = now
 	}
 	c.postSend(now, 0, c.link.worker.counts.Of(n))
+	c.arm()
 }
 
 // countSent takes the completion of a grant or a return.
@@ -129,29 +129,45 @@ func (c *Conn) awaitGrant(now time.Time) {
 	}
 }
 
+// patience leaves a grant that was lost the time to be sent again.
+func (c *Conn) patience() time.Duration {
+	return max(credit.Patience, 4*c.terms.Params.AckTimeout.Duration())
+}
+
 func (c *Conn) starvedUntil() time.Time {
 	if c.starvedAt.IsZero() {
 		return time.Time{}
 	}
-	return c.starvedAt.Add(credit.Patience)
+	return c.starvedAt.Add(c.patience())
 }
 
-// arm leaves a timer that runs as it is, since a new deadline is never before an old one.
+// arm leaves a timer that runs as it is. At worst a return of credits is late by that.
 func (c *Conn) arm() {
-	if at := timer.Earliest(c.sender.Deadline(), c.starvedUntil()); !c.closed && !c.timer.Running() && !at.IsZero() {
-		c.link.worker.senders.Set(&c.timer, at)
+	at := timer.Earliest(c.sender.Deadline(), c.starvedUntil())
+	if c.grantor != nil {
+		at = c.grantor.Deadline()
+	}
+	if !c.closed && !c.timer.Running() && !at.IsZero() {
+		c.link.worker.reviews.Set(&c.timer, at)
 	}
 }
 
-// review gives up a connection that gets no grant, and otherwise returns the credits that it has no use for.
+// review gives up a connection whose peer keeps credits that it does not use, or grants none. Otherwise it returns those that we have no use for.
 func (c *Conn) review(now time.Time) {
+	defer c.arm()
+	if c.grantor != nil {
+		err := c.grantor.Review(now)
+		if err != nil {
+			c.end(now, Ending{Fault: err})
+		}
+		return
+	}
 	if loop.Due(c.starvedUntil(), now) {
-		c.end(now, Ending{Fault: errNoGrant})
+		c.end(now, Ending{Fault: fmt.Errorf("the peer has granted no credits for %v", c.patience().Round(time.Second/10))})
 		return
 	}
 	n, send := c.sender.Review(now, c.posted < c.depth())
 	if send {
 		c.postSend(now, 0, c.link.worker.counts.Of(n))
 	}
-	c.arm()
 }

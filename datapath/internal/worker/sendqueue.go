@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"slices"
 	"time"
 
 	"github.com/ipoibd/ipoibd/datapath/internal/fq"
@@ -96,7 +97,7 @@ func (q *sendQueue) send(now time.Time, m tx.Message) {
 		p.link.pressure.consider(now, q, &m)
 	}
 	if room <= 0 {
-		shed := q.flows.Shed(m.Hash)
+		shed := q.shed(m.Hash)
 		if !shed {
 			m.Drop(drop.QueueFull)
 			return
@@ -106,6 +107,12 @@ func (q *sendQueue) send(now time.Time, m tx.Message) {
 		q.noteWindow(now, &m)
 	}
 	q.push(now, m)
+}
+
+// shed makes room for a packet of a flow, at the cost of one that has more waiting for the peer, and reports whether there was one.
+func (q *sendQueue) shed(hash uint32) bool {
+	longest := slices.MaxFunc(q.peer.queues, func(a, b *sendQueue) int { return a.flows.Len() - b.flows.Len() })
+	return longest.flows.Shed(q.flows.Waiting(hash))
 }
 
 // noteWindow has buffers posted for the TCP window that m advertises, if any.
@@ -235,18 +242,10 @@ func (q *sendQueue) dispatch(now time.Time) bool {
 		return false
 	case connected && c.retiring != nil:
 		return false
-	case m.Segments() == 1 && q.mustSegment(now, m):
-		m.Finish()
 	case q.segmentsAsDatagrams(now, m):
 		q.sendDatagram(now, q.take())
-	case m.Segments() > 1 && q.mustSegment(now, m):
-		segment, ok := m.Cut(now)
-		if !ok || m.Spent() {
-			q.take().Free()
-		}
-		if ok {
-			q.urgent.PushFront(segment)
-		}
+	case m.Segments() > 0 && q.mustSegment(now, m):
+		q.segment(now, m)
 	case connected && m.Largest() > c.terms.MTU:
 		l.oversize(now, q.take(), c.terms.MTU, p.MAC, q.urgent.Push)
 	case connected:
@@ -261,6 +260,21 @@ func (q *sendQueue) dispatch(now time.Time) bool {
 	return true
 }
 
+// segment leaves an ordinary packet next, in place of m, which has work left on it.
+func (q *sendQueue) segment(now time.Time, m *tx.Message) {
+	if m.Segments() == 1 {
+		m.Finish()
+		return
+	}
+	segment, ok := m.Cut(now)
+	if !ok || m.Spent() {
+		q.take().Free()
+	}
+	if ok {
+		q.urgent.PushFront(segment)
+	}
+}
+
 // post hands the next packet to the connection, and with it as many of those behind as can go in the same message.
 func (q *sendQueue) post(now time.Time, sparse bool) bool {
 	c := q.conn
@@ -272,7 +286,17 @@ func (q *sendQueue) post(now time.Time, sparse bool) bool {
 	c.sending.Push(m)
 	for c.terms.Credits && q.len() > 0 {
 		next, nextSparse := q.peek()
-		added := q.goesAsItIs(now, next) && (nextSparse || c.sender.May(false)) && pack.Add(next)
+		if !q.mayFollow(now, next) || !nextSparse && !c.sender.May(false) {
+			break
+		}
+		if next.Segments() > 0 && q.mustSegment(now, next) {
+			if c.sending.Len() >= maxQueued/2 || !q.peer.link.account.Available(now) { // each segment has a slot until it has been sent
+				break
+			}
+			q.segment(now, next)
+			continue
+		}
+		added := pack.Add(next)
 		if !added {
 			break
 		}
@@ -283,9 +307,9 @@ func (q *sendQueue) post(now time.Time, sparse bool) bool {
 	return true
 }
 
-// goesAsItIs reports whether dispatch would do nothing with m but post it.
-func (q *sendQueue) goesAsItIs(now time.Time, m *tx.Message) bool {
-	return !m.Control && !m.Gated && !m.Stale(now) && m.Largest() <= q.conn.terms.MTU && (m.Segments() == 0 || !q.mustSegment(now, m))
+// mayFollow reports whether dispatch would post m, or its segments.
+func (q *sendQueue) mayFollow(now time.Time, m *tx.Message) bool {
+	return !m.Control && (!m.Gated || !q.peer.link.srq.Growing()) && !m.Stale(now) && m.Largest() <= q.conn.terms.MTU
 }
 
 // close drops what waits, and all that a QP gives back later.

@@ -64,8 +64,8 @@ type Worker struct {
 	conns  map[verbs.QPN]*Conn
 	agents []*ud.QP
 	timers timer.Heap[*sendQueue]
-	// senders has the connections that may have to return credits, or have waited too long for some.
-	senders timer.Heap[*Conn]
+	// reviews has the connections whose credits are to be looked at.
+	reviews timer.Heap[*Conn]
 
 	fds         []unix.PollFd // the loop's, then each link's TAP
 	completions [64]verbs.Completion
@@ -143,7 +143,7 @@ func (w *Worker) turn() {
 	for q, ok := w.timers.Expired(now); ok; q, ok = w.timers.Expired(now) {
 		q.pump(now)
 	}
-	for c, ok := w.senders.Expired(now); ok; c, ok = w.senders.Expired(now) {
+	for c, ok := w.reviews.Expired(now); ok; c, ok = w.reviews.Expired(now) {
 		c.review(now)
 	}
 	for _, qp := range w.agents {
@@ -173,7 +173,7 @@ func (w *Worker) deadline() time.Time {
 	if w.Backlog() > 0 || w.behind && w.pool.Available(w.Now()) {
 		return poll.Now
 	}
-	next := timer.Earliest(w.timers.Deadline(), w.senders.Deadline(), w.pool.Deadline())
+	next := timer.Earliest(w.timers.Deadline(), w.reviews.Deadline(), w.pool.Deadline())
 	if w.handles != nil {
 		next = timer.Earliest(next, w.handles.Deadline())
 	}
