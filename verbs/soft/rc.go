@@ -93,8 +93,14 @@ func (q *rc) Connect(p verbs.RCParams) error {
 
 // Established implements [advice.Source].
 func (q *rc) Established(handshake time.Duration) {
-	if q.rtt.smoothed == 0 {
-		q.rtt.init(q.rtt.minTimeout, handshake)
+	if q.rtt.smoothed != 0 {
+		return
+	}
+	was := q.rtt.timeout()
+	q.rtt.init(q.rtt.minTimeout, handshake)
+	if q.timer.Running() && q.rnr == flowing { // it has begun to send already
+		q.timeoutAt = q.timeoutAt.Add(q.rtt.timeout() - was)
+		q.device.timers.Set(&q.timer, q.timeoutAt)
 	}
 }
 
