@@ -261,3 +261,20 @@ func TestCreditsComeBackFromAnIdleOrDeadSender(t *testing.T) {
 		}
 	}
 }
+
+func TestAnOpenWindowIsGrantedItsFirstBurst(t *testing.T) {
+	r, a, b := pair(t, asIs, asIs)
+	r.until(t, a, b)
+	r.until(t, b, a)
+	sender, receiver := r.handshake(a, b)
+	r.run(10 * time.Second)
+	receiver.announce(1 << 20)
+	r.run(ms)
+	b.frozen = true
+	sender.write(20)
+	r.run(10 * ms)
+	const burst = 10 // of which the last is kept for a sparse flow
+	if left := a.peer(b).Queued; left != 20-(burst-1) {
+		t.Errorf("%d segments of 20 wait", left)
+	}
+}

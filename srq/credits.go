@@ -15,6 +15,8 @@ const (
 	// leastEarned: its sender could have packed more into it, had it been short of credits.
 	fullMessage = SlotSize / 4
 	leastEarned = 0.25
+	// burstAfter is the pause, TCP's least timeout, after which a sender starts again with a burst.
+	burstAfter = 200 * time.Millisecond
 	// A sender loses its connection if hoardReviews in a row find it with more than twice the credits that it has used since the last.
 	hoardEvery   = 2 * time.Second
 	hoardReviews = 3
@@ -109,7 +111,8 @@ type Grantor struct {
 	Promise
 	balance credit.Balance
 	use     credit.Use
-	started bool // a message has come, so the sender's QP can take a grant
+	started bool      // a message has come, so the sender's QP can take a grant
+	fullAt  time.Time // when a full one last came
 
 	received, hoarded int // messages since the last review, and reviews in a row that found too many credits
 	reviewAt          time.Time
@@ -141,6 +144,9 @@ func (g *Grantor) Received(now time.Time, message []byte) (data bool, err error)
 	if !isReturn {
 		g.started = true
 		g.received++
+		if len(message) >= fullMessage {
+			g.fullAt = now
+		}
 		g.Wake(now)
 		g.use.Add(now, min(max(float64(len(message))/fullMessage, leastEarned), 1))
 	}
@@ -148,10 +154,10 @@ func (g *Grantor) Received(now time.Time, message []byte) (data bool, err error)
 }
 
 // Opened takes the window that the host has just advertised to one of the connection's flows, in buffers, and reports
-// whether Next may have a grant. That covers TCP's first burst. The rest of a window is earned, since little of it is ever used.
+// whether Next may have a grant. That covers TCP's first burst, unless the connection is under way. The rest of a window is earned, since little of it is ever used.
 func (g *Grantor) Opened(now time.Time, window int) bool {
 	more := float64(min(window, initialBurst)-credit.Initial) - g.use.At(now)
-	if more <= 0 {
+	if more <= 0 || now.Sub(g.fullAt) < burstAfter {
 		return false
 	}
 	g.Wake(now)
