@@ -9,6 +9,7 @@ package worker
 
 import (
 	"fmt"
+	"runtime"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -70,6 +71,7 @@ type Worker struct {
 	fds         []unix.PollFd // the loop's, then each link's TAP
 	completions [64]verbs.Completion
 	busy        time.Duration
+	yieldedAt   time.Time
 }
 
 // New returns a worker that does not run yet. It makes set-up calls.
@@ -128,7 +130,18 @@ func (w *Worker) Run() error { return w.Loop.Run(w.Step) }
 // Step takes a turn, and waits on the queue until there is reason for the next.
 func (w *Worker) Step() error {
 	w.turn()
+	w.yield()
 	return w.config.Queue.Wait(w.fds, w.deadline())
+}
+
+// yield passes through Go's scheduler before that would force it, after 10 ms. The runtime's monitor would then
+// also take the worker's P, move it to another thread, and wake every 20 µs for the next 50 times.
+func (w *Worker) yield() {
+	const every = 4 * time.Millisecond
+	if now := w.Now(); now.Sub(w.yieldedAt) >= every {
+		w.yieldedAt = now
+		runtime.Gosched()
+	}
 }
 
 // turn does a bounded amount of each kind of work.
