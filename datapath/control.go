@@ -4,8 +4,6 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/ipoibd/ipoibd/datapath/internal/conn"
 	"github.com/ipoibd/ipoibd/datapath/internal/loop"
 	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
@@ -66,10 +64,16 @@ func (c *control) start(device verbs.Device, first *worker.Worker) (err error) {
 }
 
 func (c *control) run() error {
-	fds := []unix.PollFd{{Fd: c.FD(), Events: unix.POLLIN}}
-	return c.Run(func() error {
-		c.turn(fds[0].Revents != 0)
-		return poll.Wait(fds, c.deadline())
+	parker, err := poll.NewParker(c.FD())
+	if err != nil {
+		return c.Run(func() error { return err })
+	}
+	defer parker.Close()
+	var woken bool
+	return c.Run(func() (err error) {
+		c.turn(woken)
+		woken, err = parker.Wait(c.deadline())
+		return err
 	})
 }
 
