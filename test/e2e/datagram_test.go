@@ -7,6 +7,7 @@ import (
 	"maps"
 	"net"
 	"net/netip"
+	"strconv"
 	"testing"
 	"time"
 
@@ -84,12 +85,6 @@ func (n *node) drops() map[string]uint64 {
 	return drops
 }
 
-func (n *node) listenUDP() (*net.UDPConn, netip.AddrPort) {
-	n.t.Helper()
-	socket := open(n, func() (*net.UDPConn, error) { return net.ListenUDP("udp4", &net.UDPAddr{IP: net.ParseIP(n.v4)}) })
-	return socket, socket.LocalAddr().(*net.UDPAddr).AddrPort()
-}
-
 // slowDown limits the node's own Ethernet to 100 Mbit/s, behind a queue of 25 ms.
 func (n *node) slowDown() {
 	n.t.Helper()
@@ -122,21 +117,21 @@ func TestBurstOfLargeMulticastArrivesWhole(t *testing.T) {
 	}
 }
 
-// burstOverSlowLink sends datagrams of 1400 bytes from a blocking socket.
-func burstOverSlowLink(t *testing.T, count int) {
-	t.Helper()
-	a, b := jumbo.pair(t, "--mode datagram", "--mode datagram")
-	a.ping(b.v4)
-	a.slowDown()
-	sender, _ := a.listenUDP()
-	receiver, dst := b.listenUDP()
-	burst(a, b, sender, receiver, dst, count, 1400)
-}
-
-// The TAP's own queue has room for these, and the Ethernet's has not.
+// The TAP's own queue has room for 900 datagrams, and the Ethernet's has not. For more, the TAP has to push back.
 func TestDatagramsWaitForASlowLink(t *testing.T) {
 	t.Parallel()
-	burstOverSlowLink(t, 900)
+	for _, count := range []int{900, 8000} {
+		t.Run(strconv.Itoa(count), func(t *testing.T) {
+			a, b := jumbo.pair(t, "--mode datagram", "--mode datagram")
+			if count > 1000 && !a.pushesBack() {
+				t.Skip("a TAP of this kernel cannot push back")
+			}
+			a.ping(b.v4)
+			a.slowDown()
+			receiver := b.sink()
+			burst(a, b, a.sink(), receiver, receiver.LocalAddr().(*net.UDPAddr).AddrPort(), count, 1400)
+		})
+	}
 }
 
 // What waits for ARP on the Ethernet is charged to the engine's socket, as what waits for a slow link is.

@@ -17,8 +17,9 @@ import (
 const (
 	// SendDepth is that of an interface's QP.
 	SendDepth = 1024
-	// RecvDepth is too.
-	RecvDepth = 512
+	// RecvDepth is too. Nothing slows the sender of a datagram, so it is all that a card can take
+	// while the worker has no CPU: 4 MiB at InfiniBand's usual MTU.
+	RecvDepth = 2048
 	// BufferSize takes the largest datagram of any port, whatever ours sends.
 	BufferSize = verbs.GRHLen + 4096
 

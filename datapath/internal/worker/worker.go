@@ -137,7 +137,7 @@ func (w *Worker) Step() error {
 // yield passes through Go's scheduler before that would force it, after 10 ms. The runtime's monitor would then
 // also take the worker's P, move it to another thread, and wake every 20 µs for the next 50 times.
 func (w *Worker) yield() {
-	const every = 4 * time.Millisecond
+	const every = 8 * time.Millisecond
 	if now := w.Now(); now.Sub(w.yieldedAt) >= every {
 		w.yieldedAt = now
 		runtime.Gosched()
