@@ -28,7 +28,7 @@ const (
 // congestion holds datagrams back for a slow link, since they have no window to do that. They leave by
 // a socket of their own, whose memory says how many of them the host has yet to transmit.
 type congestion struct {
-	socket    *socket // nil but on queue 0
+	datagrams *socket // nil but on queue 0
 	unchecked int     // bytes
 	queued    uint32  // at the last check
 
@@ -43,7 +43,7 @@ func (c *congestion) Congested() bool { return !c.checkAt.IsZero() }
 // check reads how much waits, and takes a queue that does not move for stuck.
 func (c *congestion) check(now time.Time) {
 	before := c.queued
-	c.queued, c.unchecked, c.checkAt = c.socket.memory()[unix.SK_MEMINFO_WMEM_ALLOC], 0, time.Time{}
+	c.queued, c.unchecked, c.checkAt = c.datagrams.memory()[unix.SK_MEMINFO_WMEM_ALLOC], 0, time.Time{}
 	c.unmoved++
 	if c.queued != before || c.queued < datagramQueue {
 		c.unmoved = 0
@@ -61,7 +61,7 @@ func (c *congestion) watch(fds []unix.PollFd, deadline time.Time) ([]unix.PollFd
 	if !c.Congested() {
 		return fds, deadline
 	}
-	return append(fds, unix.PollFd{Fd: int32(c.socket.fd), Events: unix.POLLOUT}), timer.Earliest(deadline, c.checkAt)
+	return append(fds, unix.PollFd{Fd: int32(c.datagrams.fd), Events: unix.POLLOUT}), timer.Earliest(deadline, c.checkAt)
 }
 
 // woken takes the outcome of a wait that watch has added to.

@@ -87,7 +87,7 @@ func (u *UDP) queue(dst netip.Addr, h *roce.Header, payload []byte, alone bool) 
 	size := len(headers) + len(payload) + pad + roce.ICRCLen
 	source := u.sources[roce.QueueOf(h.DestQPN)]
 	if h.Opcode.IsDatagram() {
-		source = u.congestion.socket
+		source = u.datagrams
 	}
 
 	if alone || o.count == 0 || !o.runs[o.count-1].takes(source, dst, size) {
@@ -111,7 +111,7 @@ func (u *UDP) queue(dst netip.Addr, h *roce.Header, payload []byte, alone bool) 
 	trailer = append(trailer, "\x00\x00\x00"[:pad]...)
 	o.commit(binary.LittleEndian.AppendUint32(trailer, icrc))
 
-	if source == u.congestion.socket {
+	if source == u.datagrams {
 		u.noteDatagram(r, size)
 	}
 }
@@ -177,7 +177,7 @@ func (u *UDP) transmit() {
 			sent += n
 			continue
 		}
-		if errno == unix.EAGAIN && source == u.congestion.socket {
+		if errno == unix.EAGAIN && source == u.datagrams {
 			o.runs[sent].source = u.sockets[0] // which has the same port, and a large buffer
 			continue
 		}

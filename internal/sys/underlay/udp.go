@@ -69,7 +69,7 @@ func listen(e Endpoint, offload bool, index int) (*UDP, error) {
 	u.mergeArrivals(s)
 	err = u.in.init()
 	if err == nil && index == 0 {
-		u.congestion.socket, err = openSocket(e, e.Addr, datagramQueue, (*socket).bindShared)
+		u.datagrams, err = openSocket(e, e.Addr, datagramQueue, (*socket).bindShared)
 	}
 	if err != nil {
 		return nil, errors.Join(err, u.Close())
@@ -157,7 +157,7 @@ func (u *UDP) Close() (err error) {
 	for _, s := range u.sockets {
 		err = errors.Join(err, s.close())
 	}
-	if s := u.congestion.socket; s != nil {
+	if s := u.datagrams; s != nil {
 		err = errors.Join(err, s.close())
 	}
 	_ = unix.Munmap(u.in.buffers) // it fails only if there are none
