@@ -21,3 +21,16 @@ func TestFoldingAgreesWithTheLibrary(t *testing.T) {
 		}
 	}
 }
+
+func TestSumIsTheSameWhereverHeadersEnd(t *testing.T) {
+	packet := make([]byte, 200)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(packet)
+	var c ICRC
+	c.SetFlow(netip.MustParseAddrPort("[2001:db8::1]:4791"), netip.MustParseAddrPort("[2001:db8::2]:4791"))
+	want := c.Sum(0, packet[:BTHLen], packet[BTHLen:])
+	for end := BTHLen; end <= len(packet); end += 4 {
+		if got := c.Sum(0, packet[:end], packet[end:]); got != want {
+			t.Errorf("with %d bytes of headers the sum is %#x, not %#x", end, got, want)
+		}
+	}
+}

@@ -72,7 +72,11 @@ func (c *ICRC) SetFlow(src, dst netip.AddrPort) {
 func (c *ICRC) Sum(id uint16, headers, payload []byte) (crc uint32) {
 	pad := Pad(len(payload))
 	c.setHead(id, headers, len(headers)+len(payload)+pad+ICRCLen)
-	crc = c.sum(headers[BTHLen:], payload)
+	if len(headers) > MaxHeaderLen { // they have data behind them
+		crc = update(c.sum(nil, headers[BTHLen:]), payload)
+	} else {
+		crc = c.sum(headers[BTHLen:], payload)
+	}
 	if pad > 0 {
 		crc = update(crc, zeros[:pad])
 	}
