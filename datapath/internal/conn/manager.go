@@ -44,8 +44,8 @@ type Manager struct {
 	conns    map[*cm.Conn]*conn
 }
 
-// maxConns bounds the connections in each direction. It has room for eight classes of every peer.
-const maxConns = 8 * neigh.MaxPeers
+// maxConns bounds the connections in each direction. It has room for eight classes of every peer, and all can be ended at once.
+const maxConns = min(8*neigh.MaxPeers, ud.MaxFinals/2)
 
 // NewManager returns a manager that has no interface yet. The first worker must not run yet.
 func NewManager(c Config) (*Manager, error) {

@@ -23,9 +23,11 @@ const (
 	// BufferSize takes the largest datagram of any port, whatever ours sends.
 	BufferSize = verbs.GRHLen + 4096
 
-	// A MAD that ends a connection waits while finalBurst sends are under way. Past maxFinals it is dropped.
+	// A MAD that ends a connection waits while finalBurst sends are under way.
 	finalBurst = 64
-	maxFinals  = 1 << 15
+	// MaxFinals of those may wait, which is one for every connection of a port. Other MADs are dropped from maxMADs on.
+	MaxFinals = 1 << 18
+	maxMADs   = 1 << 15
 )
 
 // Destination is where a datagram goes.
@@ -124,7 +126,7 @@ func (q *QP) SendMAD(now time.Time, wire []byte, to Destination, isFinal bool) {
 		if m, ok := q.Account.Copy(now, wire); ok {
 			q.Send(now, m, to)
 		}
-	case q.finals.Len() == maxFinals:
+	case q.finals.Len() == MaxFinals, !isFinal && q.finals.Len() >= maxMADs:
 		q.Account.Drops[drop.QueueFull]++
 	default:
 		q.finals.Push(final{wire, to})
