@@ -17,6 +17,8 @@ const (
 	leastEarned = 0.25
 	// burstAfter is the pause, TCP's least timeout, after which a sender starts again with a burst.
 	burstAfter = 200 * time.Millisecond
+	// sparseFor is how long one small packet of another flow keeps grants scant.
+	sparseFor = 2 * time.Second
 	// A sender loses its connection if hoardReviews in a row find it with more than twice the credits that it has used since the last.
 	hoardEvery   = 2 * time.Second
 	hoardReviews = 3
@@ -112,7 +114,12 @@ type Grantor struct {
 	balance credit.Balance
 	use     credit.Use
 	started bool      // a message has come, so the sender's QP can take a grant
+	burst   int       // that the next grant is to cover
 	fullAt  time.Time // when a full one last came
+
+	// large has a bit for the flows that have had large packets, in this period of sparseFor and in the last.
+	large                [2]uint64
+	largeSince, sparseAt time.Time
 
 	received, hoarded int // messages since the last review, and reviews in a row that found too many credits
 	reviewAt          time.Time
@@ -156,17 +163,31 @@ func (g *Grantor) Received(now time.Time, message []byte) (data bool, err error)
 // Opened takes the window that the host has just advertised to one of the connection's flows, in buffers, and reports
 // whether Next may have a grant. That covers TCP's first burst, unless the connection is under way. The rest of a window is earned, since little of it is ever used.
 func (g *Grantor) Opened(now time.Time, window int) bool {
-	more := float64(min(window, initialBurst)-credit.Initial) - g.use.At(now)
-	if more <= 0 || now.Sub(g.fullAt) < burstAfter {
+	burst := min(window, initialBurst)
+	if g.balance.Credits() > burst/2 || now.Sub(g.fullAt) < burstAfter {
 		return false
 	}
+	g.burst = burst
 	g.Wake(now)
-	g.use.Add(now, more)
 	return true
 }
 
-// Acknowledged takes the time from the posting of a grant to its completion.
-func (g *Grantor) Acknowledged(took time.Duration) { g.use.Trip(took) }
+// Carried takes the hash and the size of each packet that has come. All that is granted can be ahead of a packet
+// in the receiver's queue. So while a flow of small packets shares the connection with large ones, grants are kept scant.
+func (g *Grantor) Carried(now time.Time, flow uint32, size int) {
+	if now.Sub(g.largeSince) >= sparseFor {
+		g.large, g.largeSince = [2]uint64{1: g.large[0]}, now
+	}
+	bit, large := uint64(1)<<(flow>>(32-6)), g.large[0]|g.large[1]
+	if size >= fullMessage {
+		g.large[0] |= bit
+	} else if large != 0 && large&bit == 0 {
+		g.sparseAt = now
+	}
+}
+
+// Acknowledged takes the completion of a grant.
+func (g *Grantor) Acknowledged(now, posted time.Time) { g.use.Trip(now, max(now.Sub(posted), 1)) }
 
 // Next returns how many credits are to be granted now, which it takes as done. The taken buffers should have been released.
 func (g *Grantor) Next(now time.Time) int {
@@ -177,8 +198,9 @@ func (g *Grantor) Next(now time.Time) int {
 	room := int(b.capacity-b.reserve) - windows
 	wanted := credit.Initial
 	if g.awake {
-		wanted = max(wanted, min(wanted+int(math.Round(g.use.At(now))), room/q.promises.granting, credit.Max))
+		wanted = max(wanted, min(g.need(now), room/q.promises.granting, credit.Max))
 	}
+	g.burst = 0
 	g.set(credits, wanted, g.awake)
 	q.fill(now)
 
@@ -194,6 +216,14 @@ func (g *Grantor) Next(now time.Time) int {
 		g.received, g.reviewAt = 0, now.Add(hoardEvery)
 	}
 	return total - credits
+}
+
+func (g *Grantor) need(now time.Time) int {
+	use := g.use.Ample(now)
+	if now.Sub(g.sparseAt) < sparseFor {
+		use = g.use.Scant(now)
+	}
+	return max(credit.Initial+int(math.Round(use)), g.burst)
 }
 
 // Deadline returns when Review is due, or the zero time.

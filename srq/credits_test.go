@@ -183,7 +183,9 @@ func TestCreditsNeitherOverrunNorDeadlock(t *testing.T) {
 					r.grant(l)
 				}
 			},
-			"time a grant":  func(t *rapid.T) { links[anyLink.Draw(t, "link")].grantor.Acknowledged(pauses.Draw(t, "took")) },
+			"time a grant": func(t *rapid.T) {
+				links[anyLink.Draw(t, "link")].grantor.Acknowledged(r.now, r.now.Add(-pauses.Draw(t, "took")))
+			},
 			"return":        func(t *rapid.T) { r.review(links[anyLink.Draw(t, "link")]) },
 			"wait":          func(t *rapid.T) { r.now = r.now.Add(pauses.Draw(t, "for")) },
 			"finish set-up": func(t *rapid.T) { r.end(anyWay.Draw(t, "way")).dev.finishJobs() },
@@ -240,7 +242,7 @@ func TestGrantsGrowToFillALongPath(t *testing.T) {
 	const trip = 40 * time.Millisecond
 	r := newCreditRig(t, oldestFirst, true, Config{})
 	l, sent := r.connect(), 0
-	l.grantor.Acknowledged(trip)
+	l.grantor.Acknowledged(r.now, r.now.Add(-trip))
 	for range 25 {
 		sent = r.send(l, 100, SlotSize, false)
 		r.trip(trip)
@@ -256,7 +258,7 @@ func TestGrantsShareTheMemoryEqually(t *testing.T) {
 	var links []*creditLink
 	for range senders { // each finds the memory taken by those before it
 		links = append(links, r.connect())
-		links[len(links)-1].grantor.Acknowledged(time.Second)
+		links[len(links)-1].grantor.Acknowledged(r.now, r.now.Add(-time.Second))
 		for range 50 {
 			for _, l := range links {
 				l.delivered = 0
@@ -298,5 +300,27 @@ func TestASenderBeyondItsCreditsIsFoundOut(t *testing.T) {
 				t.Errorf("%s: message %d: %v", name, n, err)
 			}
 		}
+	}
+}
+
+func TestGrantsAreScantBesideASparseFlow(t *testing.T) {
+	const bulk, other, trip = 1 << 26, 2 << 26, 100 * time.Microsecond
+	r := newCreditRig(t, oldestFirst, false, Config{})
+	l := r.connect()
+	// grantWith returns the grant after three seconds of bulk at 10 Gb/s, with small packets of a flow among it.
+	grantWith := func(flow uint32) int {
+		for range 3 * time.Second / trip {
+			l.grantor.Acknowledged(r.now, r.now.Add(-trip))
+			l.grantor.Carried(r.now, bulk, SlotSize)
+			l.grantor.Carried(r.now, flow, 100)
+			if r.send(l, 2, SlotSize, false) != 2 && l.delivered > 1000 {
+				t.Fatal("credits hold the flow back")
+			}
+			r.trip(trip)
+		}
+		return l.grantor.wanted
+	}
+	if alone, beside, again := grantWith(bulk), grantWith(other), grantWith(bulk); beside > 16 || alone < 3*beside || again != alone {
+		t.Errorf("%d credits alone, %d beside another flow, and then %d", alone, beside, again)
 	}
 }

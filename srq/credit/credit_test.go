@@ -59,16 +59,16 @@ func TestASenderReturnsWhatItDoesNotUse(t *testing.T) {
 func TestUseSettlesAtWhatFillsThePath(t *testing.T) {
 	const trip, gap = 10 * time.Millisecond, 100 * time.Microsecond
 	var u Use
-	u.Trip(trip)
-	u.Trip(time.Second) // a stall
-	u.Trip(trip)
+	u.Trip(epoch, trip)
+	u.Trip(epoch, time.Second) // a stall
+	u.Trip(epoch, trip)
 	now := epoch
 	for range 10_000 {
 		now = now.Add(gap)
 		u.Add(now, 1)
 	}
-	if inFlight, got := float64(trip/gap), u.At(now); got < 2*inFlight || got > 4*inFlight || u.At(now.Add(10*time.Second)) > 1 {
-		t.Errorf("%v for a path that holds %v, and %v after a pause", got, inFlight, u.At(now.Add(10*time.Second)))
+	if inFlight, got := float64(trip/gap), u.Ample(now); u.Scant(now) < inFlight || got <= u.Scant(now) || got > 4*inFlight || u.Ample(now.Add(10*time.Second)) > 1 {
+		t.Errorf("%v for a path that holds %v, and %v after a pause", got, inFlight, u.Ample(now.Add(10*time.Second)))
 	}
 }
 

@@ -1,34 +1,56 @@
 package credit
 
-import "time"
-
-// A path is kept full by what it carries in useTrips round trips, and in useSlack more for the two hosts to get a CPU.
-const (
-	useTrips = 3
-	useSlack = 1500 * time.Microsecond
+import (
+	"cmp"
+	"time"
 )
 
-// Use is what a connection has lately carried, in any unit, and so what it needs to have in flight. While that
-// limits the connection, it grows with each round trip. Otherwise it settles at the rate times the memory.
+// The rate is averaged over useTrips round trips, and useTime more so that one turn's batch does not pass for it.
+const (
+	useTrips = 3
+	useTime  = 8 * time.Millisecond
+
+	// ampleSlack is about how long either host may have to wait for a CPU, and scantSlack how long a busy one's turn takes.
+	ampleSlack = 3 * time.Millisecond
+	scantSlack = 300 * time.Microsecond
+
+	// A path that has become longer shows within two of these.
+	tripPeriod = 5 * time.Second
+)
+
+// Use is the rate at which a connection has lately carried anything, in any unit, and so what it needs to have
+// in flight. That is more than a round trip's worth, so while it limits the connection it grows.
 type Use struct {
-	amount float64
+	amount float64 // within the last memory
 	at     time.Time
-	trip   time.Duration // about the shortest of late
+
+	// trip is the shortest round trip of this period and the last, and least that of this one.
+	trip, least time.Duration
+	periodAt    time.Time
 }
 
-// Trip takes a sample of the round trip. Long ones count for little, since most show a queue or a stall and not the path.
-func (u *Use) Trip(took time.Duration) {
-	if u.trip == 0 {
-		u.trip = took
+// Trip takes a sample of the round trip. Most show a queue as well as the path, and a grant that followed those would lengthen the queue.
+func (u *Use) Trip(now time.Time, took time.Duration) {
+	if now.Sub(u.periodAt) >= tripPeriod {
+		u.trip, u.least, u.periodAt = cmp.Or(u.least, took), took, now
 	}
-	u.trip = min(took, u.trip+(took-u.trip)/64)
+	u.trip, u.least = min(u.trip, took), min(u.least, took)
 }
 
 // Add counts something that was carried.
-func (u *Use) Add(now time.Time, amount float64) { u.amount, u.at = u.At(now)+amount, now }
+func (u *Use) Add(now time.Time, amount float64) {
+	u.amount, u.at = u.within(now, u.memory())+amount, now
+}
 
-// At returns the amount.
-func (u *Use) At(now time.Time) float64 {
-	memory := float64(useTrips*u.trip + useSlack)
-	return u.amount * memory / (memory + float64(max(now.Sub(u.at), 0)))
+// Ample returns what keeps the path full whatever the two hosts do meanwhile.
+func (u *Use) Ample(now time.Time) float64 { return u.within(now, useTrips*u.trip+ampleSlack) }
+
+// Scant returns what keeps it nearly full, with next to no queue.
+func (u *Use) Scant(now time.Time) float64 { return u.within(now, (useTrips-1)*u.trip+scantSlack) }
+
+func (u *Use) memory() time.Duration { return useTrips*u.trip + useTime }
+
+// within returns what the rate carries in a time.
+func (u *Use) within(now time.Time, d time.Duration) float64 {
+	return u.amount * float64(d) / float64(u.memory()+max(now.Sub(u.at), 0))
 }

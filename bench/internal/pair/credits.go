@@ -68,7 +68,7 @@ func (r *receiver) granted(now time.Time, flow int, status verbs.Status) {
 	}
 	f.grants--
 	if !f.grantedAt.IsZero() {
-		f.grantor.Acknowledged(max(now.Sub(f.grantedAt), 1))
+		f.grantor.Acknowledged(now, f.grantedAt)
 		f.grantedAt = time.Time{}
 	}
 	r.considerGrant(flow)

@@ -225,7 +225,7 @@ func (c *Conn) hasRoom(now time.Time, sparse bool) bool {
 	case c.adviser != nil:
 		return !c.adviser.Backlogged()
 	}
-	return c.bytes < leastPosted+int(c.carried.At(now))
+	return c.bytes < leastPosted+int(c.carried.Ample(now))
 }
 
 // post hands the QP a message, whose packets are the last in sending.
@@ -332,7 +332,7 @@ func (c *Conn) sent(now time.Time, packets int, status verbs.Status) {
 		var took time.Duration
 		if !c.timedAt.IsZero() {
 			took, c.timedAt = max(now.Sub(c.timedAt), 1), time.Time{}
-			c.carried.Trip(took)
+			c.carried.Trip(now, took)
 		}
 		c.carried.Add(now, float64(bytes))
 		c.awaitGrant(now)

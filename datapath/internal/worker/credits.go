@@ -114,7 +114,7 @@ func (c *Conn) countSent(now time.Time, status verbs.Status) {
 		c.queue.schedule()
 	default:
 		if !c.grantedAt.IsZero() {
-			c.grantor.Acknowledged(max(now.Sub(c.grantedAt), 1))
+			c.grantor.Acknowledged(now, c.grantedAt)
 			c.grantedAt = time.Time{}
 		}
 		c.considerGrant() // one may have waited for room

@@ -92,6 +92,9 @@ func (l *Link) receiveMessage(now time.Time, c *Conn, wire []byte) {
 	if !ok {
 		return
 	}
+	if c.grantor != nil {
+		c.grantor.Carried(now, ip.FlowHash(), len(ip))
+	}
 	a := arrival{IP: ip}
 	a.work, ok = tx.ToVirtio(ip, wire[tx.HeaderLen+len(ip):], c.terms.Offloads)
 	switch {
