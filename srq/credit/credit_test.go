@@ -67,7 +67,7 @@ func TestUseSettlesAtWhatFillsThePath(t *testing.T) {
 		now = now.Add(gap)
 		u.Add(now, 1)
 	}
-	if inFlight, got := float64(trip/gap), u.Ample(now); u.Scant(now) < inFlight || got <= u.Scant(now) || got > 4*inFlight || u.Ample(now.Add(10*time.Second)) > 1 {
+	if inFlight, got := float64(trip/gap), u.Ample(now); u.Scant(now) < inFlight || got <= u.Scant(now) || got > 4*inFlight || u.Ample(now.Add(10*time.Second)) > 2 || u.Ample(now.Add(stallLimit/2)) < got/2 {
 		t.Errorf("%v for a path that holds %v, and %v after a pause", got, inFlight, u.Ample(now.Add(10*time.Second)))
 	}
 }

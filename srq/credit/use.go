@@ -14,6 +14,9 @@ const (
 	ampleSlack = 3 * time.Millisecond
 	scantSlack = 300 * time.Microsecond
 
+	// A gap shorter than stallLimit counts for little. It is most often one host standing still, after which the rate is as before.
+	stallLimit = 200 * time.Millisecond
+
 	// A path that has become longer shows within two of these.
 	tripPeriod = 5 * time.Second
 )
@@ -52,5 +55,9 @@ func (u *Use) memory() time.Duration { return useTrips*u.trip + useTime }
 
 // within returns what the rate carries in a time.
 func (u *Use) within(now time.Time, d time.Duration) float64 {
-	return u.amount * float64(d) / float64(u.memory()+max(now.Sub(u.at), 0))
+	gap := max(now.Sub(u.at), 0)
+	if gap < stallLimit {
+		gap = min(gap, u.memory()/2)
+	}
+	return u.amount * float64(d) / float64(u.memory()+gap)
 }

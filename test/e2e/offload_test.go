@@ -102,7 +102,7 @@ func TestTsharkAcceptsSegmentsForAPlainPeer(t *testing.T) {
 	a, b := nodes[0], nodes[1]
 	c := startCapture(a, b)
 	a.start("--mtu 1500")
-	b.start("--mtu 1500 --no-tcp-offload")
+	b.start("--mtu 1500 --no-tcp-offload --srq-policy windows") // so nothing is packed either
 	transfer(a, b, b.v4, 256*units.KiB)
 	transfer(a, b, b.v6, 256*units.KiB)
 	c.stop()
