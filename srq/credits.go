@@ -17,6 +17,9 @@ const (
 	leastEarned = 0.25
 	// burstAfter is the pause, TCP's least timeout, after which a sender starts again with a burst.
 	burstAfter = 200 * time.Millisecond
+	// So many credits are shared out among busy connections whatever their rate. The slower a host, the
+	// longer it waits for a CPU, and the more each grant costs it.
+	ampleSlots, scantSlots = 64, 8
 	// sparseFor is how long one small packet of another flow keeps grants scant.
 	sparseFor = 2 * time.Second
 	// A sender loses its connection if hoardReviews in a row find it with more than twice the credits that it has used since the last.
@@ -219,10 +222,11 @@ func (g *Grantor) Next(now time.Time) int {
 }
 
 func (g *Grantor) need(now time.Time) int {
-	use := g.use.Ample(now)
+	use, slots := g.use.Ample(now), ampleSlots
 	if now.Sub(g.sparseAt) < sparseFor {
-		use = g.use.Scant(now)
+		use, slots = g.use.Scant(now), scantSlots
 	}
+	use = max(use, min(g.use.Lately(now), float64(slots)/float64(g.queue.promises.granting)))
 	return max(credit.Initial+int(math.Round(use)), g.burst)
 }
 

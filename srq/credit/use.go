@@ -17,6 +17,8 @@ const (
 	// A gap shorter than stallLimit counts for little. It is most often one host standing still, after which the rate is as before.
 	stallLimit = 200 * time.Millisecond
 
+	latelyFor = 500 * time.Millisecond
+
 	// A path that has become longer shows within two of these.
 	tripPeriod = 5 * time.Second
 )
@@ -25,6 +27,7 @@ const (
 // in flight. That is more than a round trip's worth, so while it limits the connection it grows.
 type Use struct {
 	amount float64 // within the last memory
+	lately float64 // calls of Add, within the last latelyFor
 	at     time.Time
 
 	// trip is the shortest round trip of this period and the last, and least that of this one.
@@ -42,7 +45,12 @@ func (u *Use) Trip(now time.Time, took time.Duration) {
 
 // Add counts something that was carried.
 func (u *Use) Add(now time.Time, amount float64) {
-	u.amount, u.at = u.within(now, u.memory())+amount, now
+	u.amount, u.lately, u.at = u.within(now, u.memory())+amount, u.Lately(now)+1, now
+}
+
+// Lately returns about how many things it has carried in the last half second, whatever their amounts.
+func (u *Use) Lately(now time.Time) float64 {
+	return u.lately * float64(latelyFor) / float64(latelyFor+max(now.Sub(u.at), 0))
 }
 
 // Ample returns what keeps the path full whatever the two hosts do meanwhile.
