@@ -23,44 +23,11 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"strings"
 	"sync/atomic"
 	"time"
 
 	"github.com/ipoibd/ipoibd/internal/base/timer"
 	"github.com/ipoibd/ipoibd/verbs"
-)
-
-// Policy decides how many buffers are posted.
-type Policy string
-
-// The policies.
-const (
-	// Credits grants ipoibd peers the buffers that they may fill, and is Windows for the others.
-	Credits Policy = "credits"
-	// Windows follows the open TCP windows, above a floor.
-	Windows Policy = "windows"
-	// Fixed keeps one number of buffers, as the kernel's driver does.
-	Fixed Policy = "fixed"
-	// Clamp is Windows, but holds back the windows that the memory limit cannot cover.
-	Clamp Policy = "clamp"
-)
-
-// ParsePolicy reads the name of a policy.
-func ParsePolicy(text string) (Policy, error) {
-	switch p := Policy(strings.ToLower(strings.TrimSpace(text))); p {
-	case Credits, Windows, Fixed, Clamp:
-		return p, nil
-	case "flight": // its other name
-		return Credits, nil
-	}
-	return "", fmt.Errorf("%q is not an SRQ policy: use %s, %s, %s or %s", text, Credits, Windows, Clamp, Fixed)
-}
-
-// What the zero fields of a [Config] mean.
-const (
-	DefaultSize        = 256
-	DefaultMemoryLimit = 256 << 20
 )
 
 // floorHold is how long a raised floor outlasts the traffic that needed it.
@@ -71,29 +38,6 @@ type Peer int
 
 // UnknownPeer owns a flow that a census found, until its first packet.
 const UnknownPeer Peer = -1
-
-// Config describes a [Queue].
-type Config struct {
-	Policy      Policy // Credits if empty
-	Size        int    // in buffers: the fixed count, or the floor
-	MemoryLimit int64  // in bytes
-
-	// ID marks the SRQ's limit events, and must be unique on the device.
-	ID uint64
-	// LoopbackKey returns a P_Key of the port for the loopback QP. That must be a full member's, as
-	// two limited ones do not match, and it reports false if there is none. Nil is the default P_Key.
-	LoopbackKey func() (verbs.PKey, bool)
-	Setup       Setup
-	// Census, if set, is called from Tick when the Queue wants a census of the
-	// host's sockets. It must not block. The result goes to [Queue.ApplyCensus].
-	Census func()
-
-	// Of a part: the slots that it has for itself, the further ones that all parts share, and the whole's limit and count of flows.
-	own    int
-	shared *atomic.Int64
-	whole  int64
-	flows  *atomic.Int64
-}
 
 // Queue owns an SRQ, its buffers and the ledger of windows.
 type Queue struct {
@@ -397,55 +341,3 @@ func (q *Queue) Tick(now time.Time) {
 // Err returns the failure, if any, that keeps the queue from growing or shrinking.
 // The Queue goes on with what it has, and tries again by itself.
 func (q *Queue) Err() error { return cmp.Or(q.err, q.pool.err, q.replaceErr, q.loop.err) }
-
-// Stats is the state of a [Queue], as status shows it.
-type Stats struct {
-	Policy Policy `json:"policy"`
-	Posted int    `json:"posted"`
-	Target int    `json:"target"`
-	// Granted is the buffers that connections in use may fill by their credits.
-	Granted int `json:"granted"`
-	// OpenWindowBytes is what all peers may still send, on idle flows too.
-	OpenWindowBytes int64 `json:"open_window_bytes"`
-	// UncoveredBytes is the part of the credits, and of the windows of peers that have none, for
-	// which no buffer is posted. An idle flow's window counts as one burst.
-	UncoveredBytes   int64 `json:"uncovered_bytes"`
-	MemoryBytes      int64 `json:"memory_bytes"`
-	MemoryLimitBytes int64 `json:"memory_limit_bytes"`
-	Floor            int   `json:"floor"`
-	Flows            int   `json:"flows"`
-	// FlowsRefused counts the flows left out of the ledger, or pushed out, for want of room.
-	FlowsRefused uint64 `json:"flows_refused"`
-	// ClampedFlows is how many active flows [Clamp] is holding back.
-	ClampedFlows int `json:"clamped_flows"`
-	// ExcessBytes is the part of the windows that Clamp had no room for, and could
-	// not refuse. The floor covers it for as long as UncoveredBytes is 0.
-	ExcessBytes int64 `json:"excess_bytes"`
-}
-
-// Stats returns the state of the queue, in constant time.
-func (q *Queue) Stats() Stats {
-	total, left, floor := q.ledger.total(), q.posted-q.promises.owed, min(q.promises.shared, q.cfg.Size)
-	if q.ledger.countsAny() {
-		floor += q.floor
-	}
-	var excess int64
-	if q.cfg.Policy == Clamp {
-		excess = q.ledger.excess(q.budget())
-	}
-	return Stats{
-		Policy:           q.cfg.Policy,
-		Posted:           q.posted,
-		Target:           q.target,
-		OpenWindowBytes:  total.open,
-		UncoveredBytes:   total.bytesIn(total.slots-int64(max(left, 0))) + int64(max(-left, 0))*SlotSize,
-		Granted:          q.promises.owed,
-		MemoryBytes:      q.pool.MemoryBytes(),
-		MemoryLimitBytes: cmp.Or(q.cfg.whole, q.cfg.MemoryLimit),
-		Floor:            floor,
-		Flows:            q.ledger.open(),
-		FlowsRefused:     q.ledger.refused,
-		ClampedFlows:     int(q.ledger.lists[active].total.clamped),
-		ExcessBytes:      total.bytesIn(excess),
-	}
-}

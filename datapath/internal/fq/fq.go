@@ -19,7 +19,7 @@ const (
 	quantum    = 8192
 	sparseSize = 2048
 
-	// A queue stands when each packet has waited StandingDelay, for standingFor. Both
+	// StandingDelay is how long each packet must have waited, for standingFor, for its queue to stand. Both
 	// are long, so that neither a full queue on a fast path nor a stalled receiver counts.
 	StandingDelay = 100 * time.Millisecond
 	standingFor   = 500 * time.Millisecond

@@ -66,7 +66,7 @@ type peers struct {
 }
 
 func (ps *peers) pump(now time.Time) {
-	for n := 0; n < len(ps.ready); n++ { //nolint:intrange // it may grow meanwhile
+	for n := 0; n < len(ps.ready); n++ { // it may grow meanwhile
 		q := ps.ready[n]
 		ps.ready[n], q.ready = nil, false
 		q.pump(now)
