@@ -70,6 +70,7 @@ type Device struct {
 	lastRC  *rc // the last one looked up: packets come in runs
 	nextQPN verbs.QPN
 	uds     []*ud
+	nextUD  int // the first to have a turn
 	srqs    []*srq
 	regions map[uint32]*region // by key
 	lastKey uint32
@@ -269,9 +270,7 @@ func (d *Device) receive(now time.Time, p *underlay.Packet) {
 
 // Flush implements [verbs.Device].
 func (d *Device) Flush(now time.Time) {
-	for _, q := range d.uds {
-		q.transmit()
-	}
+	d.transmitDatagrams()
 	var last netip.Addr
 	for sent, bound := 0, flushBytes; sent < bound && d.sending.Len() > 0; {
 		q := d.sending.Pop()

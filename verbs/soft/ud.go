@@ -138,6 +138,18 @@ func (q *ud) flush() {
 // mayTransmit reports whether there is a datagram to send, and room for it in the host's queues.
 func (q *ud) mayTransmit() bool { return q.sends.Len() > 0 && !q.device.link.Congested() }
 
+// transmitDatagrams goes round the QPs. One that congests the link is the last when that has passed.
+func (d *Device) transmitDatagrams() {
+	for range d.uds {
+		if d.link.Congested() {
+			return
+		}
+		at := d.nextUD % len(d.uds)
+		d.nextUD = at + 1
+		d.uds[at].transmit()
+	}
+}
+
 func (q *ud) transmit() {
 	d := q.device
 	for q.mayTransmit() {

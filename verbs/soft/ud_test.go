@@ -3,8 +3,10 @@ package soft
 import (
 	"net/netip"
 	"testing"
+	"time"
 
 	"github.com/ipoibd/ipoibd/internal/sys/underlay"
+	"github.com/ipoibd/ipoibd/internal/wire/roce"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -52,5 +54,36 @@ func TestListedPeerGetsMulticastOnce(t *testing.T) {
 		if r.run(0); len(b.done) != 8 || !b.done[0].From.Multicast {
 			t.Errorf("multicast filtered %v: 8 datagrams arrived as %+v", filtered, b.done)
 		}
+	}
+}
+
+// narrowLink is congested once it has been given a datagram, until the test takes that.
+type narrowLink struct {
+	underlay.Link
+	from verbs.QPN
+}
+
+func (l *narrowLink) Send(_ netip.Addr, h *roce.Header, _ []byte) { l.from = h.SrcQPN }
+func (*narrowLink) Bundled() bool                                 { return false }
+func (l *narrowLink) Congested() bool                             { return l.from != 0 }
+
+func TestDatagramQPsTakeTurnsOnACongestedLink(t *testing.T) {
+	link := &narrowLink{Link: newRig(0).Attach(addrA, 1500)}
+	d := must(New(link, nil, 0))
+	to := verbs.Destination{AH: must(d.CreateAH(verbs.Path{DGID: verbs.GIDFromAddr(addrB)}))}
+	for key := range verbs.PKey(3) {
+		qp := must(d.CreateUD(verbs.UDConfig{PKey: 0x8001 + key, SendDepth: 8, RecvDepth: 1}))
+		for range 8 {
+			check(qp.PostSend(0, buffer(10), to))
+		}
+	}
+	served := map[verbs.QPN]bool{}
+	for range 3 {
+		d.Flush(time.Time{})
+		d.Flush(time.Time{}) // to no effect
+		served[link.from], link.from = true, 0
+	}
+	if len(served) != 3 {
+		t.Errorf("only %v have had a turn", served)
 	}
 }

@@ -59,8 +59,11 @@ type Link struct {
 
 func (l *Link) reading() bool { return l.host.tap != nil && !l.paused && !l.stopped && !l.closing }
 
-// pushingBack reports whether frames are to wait in the TAP for a moment, which slows their senders.
-func (l *Link) pushingBack() bool { return l.pressure.by != nil || l.datagrams.backlogged() }
+// pushingBack reports whether frames are to wait in the TAP for a moment, which slows their senders. A TAP that
+// cannot do that drops anybody's when it is full, so there datagrams do not hold up connections.
+func (l *Link) pushingBack() bool {
+	return l.pressure.by != nil || l.datagrams.backlogged() && (l.settings.Backpressure || l.srq == nil || len(l.srq.users) == 0)
+}
 
 // report sends the control loop an event of the interface, and reports whether there was room.
 func (l *Link) report(e Event, packet []byte) bool { return l.worker.report(l.handle, e, packet) }
@@ -79,7 +82,7 @@ func (l *Link) turn(now time.Time, readable bool) {
 	// The host often answers a frame while it is being written, so look without being told.
 	if l.reading() && !l.worker.behind && (readable || l.host.written) {
 		l.host.written = false
-		l.readFrames(now)
+		l.readFrames(now, false)
 	}
 	l.peers.pump(now)
 	if l.srq != nil {

@@ -92,7 +92,7 @@ func (l *Link) pause(done func()) {
 
 // flush calls done once the link's queue of the TAP has been empty, or so many turns have passed.
 func (l *Link) flush(turns int, done func()) {
-	if turns == 0 || !l.reading() || l.readFrames(l.worker.Now()) {
+	if turns == 0 || !l.reading() || l.readFrames(l.worker.Now(), true) {
 		done()
 		return
 	}

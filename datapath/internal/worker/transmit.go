@@ -24,9 +24,10 @@ const (
 )
 
 // readFrames reports whether it has left the TAP's queue empty. A TAP that fails ends its interface alone.
-func (l *Link) readFrames(now time.Time) (emptied bool) {
+// While it is flushing that queue, it does not push back.
+func (l *Link) readFrames(now time.Time, flushing bool) (emptied bool) {
 	h := &l.host.out
-	for frames, bytes := 0, 0; frames < turnFrames && bytes < turnBytes && !l.pushingBack(); frames++ {
+	for frames, bytes := 0, 0; frames < turnFrames && bytes < turnBytes && (flushing || !l.pushingBack()); frames++ {
 		m, ok := l.account.New(now)
 		if !ok {
 			return false

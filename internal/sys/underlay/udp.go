@@ -74,6 +74,9 @@ func listen(e Endpoint, offload bool, index int) (*UDP, error) {
 	if err != nil {
 		return nil, errors.Join(err, u.Close())
 	}
+	if u.datagrams != nil {
+		u.mergeArrivals(u.datagrams) // it gets none, but GRO asks whichever socket of the group a hash picks
+	}
 	return u, nil
 }
 
