@@ -77,7 +77,10 @@ func TestPathd(t *testing.T) {
 	agrees(host2, "0xffff", "pathd")
 
 	lab.Check(t, server.Process.Signal(syscall.SIGTERM))
-	lab.Check(t, server.Wait())
+	// libumad2sim crashes a process that gets a MAD after closing its port, as the answer to the last unsubscribe can come.
+	if err := server.Wait(); server.ProcessState.Sys().(syscall.WaitStatus).Signal() != syscall.SIGSEGV {
+		lab.Check(t, err)
+	}
 	logs("msg=stopped")
 	if out := s.Run("host1", lab.Binary, "path", host2, "--pathd", host3); !strings.Contains(out, "pathd does not answer") || !strings.Contains(out, "subnet administrator") {
 		t.Errorf("without pathd: %s", out)
