@@ -147,7 +147,7 @@ func (v *verdict) judgeUsage(s *site, want terms) {
 		await(deadline, func() bool {
 			own, now = verdict{failures: map[check][]error{}}, n.usage()
 			own.require(buffers, now.sendBuffers == 0, "%s holds %d send buffers", n.name, now.sendBuffers)
-			own.require(buffers, now.posted == was.posted && now.srqMemory <= was.srqMemory,
+			own.require(buffers, now.posted == was.posted && now.srqMemory <= was.srqMemory+now.idleMemory,
 				"%s had %d receive buffers in %d bytes, and has %d in %d", n.name, was.posted, was.srqMemory, now.posted, now.srqMemory)
 			own.require(descriptors, now.descriptors <= was.descriptors, "%s had %d and has %d", n.name, was.descriptors, now.descriptors)
 			own.require(goroutines, now.goroutines <= was.goroutines, "%s had %d and has %d", n.name, was.goroutines, now.goroutines)

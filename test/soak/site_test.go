@@ -17,7 +17,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/docker/go-units"
+
 	"github.com/ipoibd/ipoibd/internal/app/host"
+	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/test/lab"
 	"github.com/ipoibd/ipoibd/test/need"
 )
@@ -174,6 +177,8 @@ func (c *tally) see(now uint64) {
 type usage struct {
 	sendBuffers, posted, descriptors, goroutines int
 	srqMemory, resident, peak                    int
+	// idleMemory is for the first credits of idle connections, which posted leaves out, and the rest of a chunk on each worker.
+	idleMemory int
 }
 
 // count brings the tallies up to date, and returns the usage that status knows.
@@ -182,7 +187,11 @@ func (n *node) count() usage {
 	n.breaks.see(s.Counters.RetryExceeded)
 	n.rnrBreaks.see(s.Counters.RNRRetryExceeded)
 	n.damaged.see(s.Drops["bad_icrc"])
-	return usage{sendBuffers: s.SendBuffers, posted: s.SRQ.Posted, srqMemory: int(s.SRQ.MemoryBytes)}
+	u := usage{sendBuffers: s.SendBuffers, posted: s.SRQ.Posted, srqMemory: int(s.SRQ.MemoryBytes)}
+	if idle := s.SRQ.Floor; s.SRQ.Policy == srq.Credits && idle > 0 {
+		u.posted, u.idleMemory = u.posted-idle, idle*srq.SlotSize+len(s.Workers)*2*units.MiB
+	}
+	return u
 }
 
 func (n *node) usage() usage {
