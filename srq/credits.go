@@ -20,8 +20,8 @@ const (
 	// So many credits are shared out among busy connections whatever their rate. The slower a host, the
 	// longer it waits for a CPU, and the more each grant costs it.
 	ampleSlots, scantSlots = 64, 8
-	// sparseFor is how long one small packet of another flow keeps grants scant.
-	sparseFor = 2 * time.Second
+	// sparseFor is how long one small packet of another flow keeps grants scant. It is short, since that costs speed.
+	sparseFor = 200 * time.Millisecond
 	// A sender loses its connection if hoardReviews in a row find it with more than twice the credits that it has used since the last.
 	hoardEvery   = 2 * time.Second
 	hoardReviews = 3
