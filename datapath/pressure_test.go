@@ -1,11 +1,15 @@
 package datapath
 
 import (
+	"bytes"
 	"slices"
 	"testing"
 	"time"
 
+	"github.com/gopacket/gopacket/layers"
+
 	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/test/netsim"
 )
 
@@ -65,5 +69,26 @@ func TestASlowPeerHoldsUpNoOtherThatIsInUse(t *testing.T) {
 		r.run(ms)
 		expect(t, other, series(0, 1))
 		r.run(300 * ms)
+	}
+}
+
+func TestAFloodDoesNotGoOnHoldingUpTCP(t *testing.T) {
+	r, a, b := pair(t, pushingBack, asIs)
+	r.Link(b.underlay).Ingress = netsim.Bottleneck{Rate: 100e6 / 8, Queue: 64 << 10}
+	r.until(t, a, b)
+	end := scripted(a, b)
+	var waits []time.Duration
+	for range 8 {
+		a.send(b, 0, 2*peerQueue, 1400)
+		request, began := end.segment(layers.TCP{}, 100), r.now
+		for b.inbox = nil; !slices.ContainsFunc(b.inbox, func(p packet.IP) bool { return bytes.Equal(p, request) }); r.run(ms) {
+			if r.now.Sub(began) > time.Second {
+				t.Fatal("a request is lost")
+			}
+		}
+		waits = append(waits, r.now.Sub(began))
+	}
+	if waits[0] < 100*ms || waits[len(waits)-1] > 40*ms {
+		t.Errorf("the requests took %v", waits)
 	}
 }

@@ -11,13 +11,15 @@ import (
 
 // TCP slows down when it loses a packet, and other senders only when their socket is full. So before
 // a queue would drop theirs, the worker stops reading. The TAP's queue fills, then its qdisc, and the sender blocks.
-// That holds up all who use the TAP's queue, so it is done only for a peer that has had it alone, and only while that peer takes packets.
+// That holds up all who use the TAP's queue, so it is done only for a flood that has it alone, and only while its peer takes packets.
 const (
 	// A flow pushes back once it has pushLength packets waiting, or they wait pushAfter. That is well before it would lose any.
 	pushLength = 2 * tx.MaxPacked
 	pushAfter  = fq.StandingDelay / 4
 	// aloneFor is how long no frame must have been for another peer.
 	aloneFor = time.Second
+	// More TCP segments than straySegments, in the middle of a flood, are of a flow that it would hold up.
+	straySegments = 3
 	// A queue may hold the TAP up for holdPerPacket for each packet that it sends, and can save up maxHold.
 	holdPerPacket = time.Millisecond
 	maxHold       = 200 * time.Millisecond
@@ -30,10 +32,20 @@ type pressure struct {
 
 	last     *peer // that a frame was for
 	sharedAt time.Time
+	neededAt time.Time // when a flow last called for it
+	segments int       // of TCP, since the flood began
 }
 
-// note takes a frame from the TAP.
-func (p *pressure) note(now time.Time, to *peer) {
+// note takes a packet from the TAP.
+func (p *pressure) note(now time.Time, to *peer, ip packet.IP) {
+	if now.Sub(p.neededAt) >= aloneFor {
+		p.segments = 0
+	} else if ip.Protocol() == packet.TCP {
+		p.segments++
+		if p.segments > straySegments {
+			p.sharedAt = now
+		}
+	}
 	if p.last != to && p.last != nil {
 		p.sharedAt = now
 	}
@@ -42,10 +54,13 @@ func (p *pressure) note(now time.Time, to *peer) {
 
 // consider takes a packet that finds its queue long.
 func (p *pressure) consider(now time.Time, q *sendQueue, m *tx.Message) {
+	if m.Control || m.IP().Protocol() == packet.TCP {
+		return
+	}
+	p.neededAt = now
 	// A connection that is being made counts as taking packets, unless the last ones failed.
 	class, _ := q.state()
-	if p.by == nil && q.peer.link.settings.Backpressure && q.heldUp < maxHold && q.peer == p.last && now.Sub(p.sharedAt) >= aloneFor &&
-		q.peer.Resolved() && !class.Failing && !m.Control && m.IP().Protocol() != packet.TCP {
+	if p.by == nil && q.peer.link.settings.Backpressure && q.heldUp < maxHold && q.peer == p.last && now.Sub(p.sharedAt) >= aloneFor && q.peer.Resolved() && !class.Failing {
 		p.by, p.since = q, now
 	}
 }

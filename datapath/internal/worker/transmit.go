@@ -99,7 +99,7 @@ func (l *Link) transmit(now time.Time, h *tuntap.Header, m tx.Message) {
 		l.report(Event{Kind: Sent, Header: *h, Src: ip.Src(), Dst: ip.Dst(), ToPeer: p != nil, Foreign: l.host.Shared, Forwarded: bridge.Forwarded(ip)}, nil)
 	}
 	if p != nil {
-		l.pressure.note(now, p)
+		l.pressure.note(now, p, ip)
 		home = p.home(m.Hash)
 	}
 	switch {
