@@ -17,8 +17,8 @@ const (
 	leastEarned = 0.25
 	// burstAfter is the pause, TCP's least timeout, after which a sender starts again with a burst.
 	burstAfter = 200 * time.Millisecond
-	// So many credits are shared out among busy connections whatever their rate. The slower a host, the
-	// longer it waits for a CPU, and the more each grant costs it.
+	// Busy connections share out ampleSlots credits whatever their rate, and one whose grants are scant gets up to scantSlots of those.
+	// The slower a host, the longer it waits for a CPU, and the more each grant costs it.
 	ampleSlots, scantSlots = 64, 8
 	// sparseFor is how long one small packet of another flow keeps grants scant. It is short, since that costs speed.
 	sparseFor = 200 * time.Millisecond
@@ -222,11 +222,11 @@ func (g *Grantor) Next(now time.Time) int {
 }
 
 func (g *Grantor) need(now time.Time) int {
-	use, slots := g.use.Ample(now), ampleSlots
+	use, slots := g.use.Ample(now), ampleSlots/float64(g.queue.promises.granting)
 	if now.Sub(g.sparseAt) < sparseFor {
-		use, slots = g.use.Scant(now), scantSlots
+		use, slots = g.use.Scant(now), min(slots, scantSlots)
 	}
-	use = max(use, min(g.use.Lately(now), float64(slots)/float64(g.queue.promises.granting)))
+	use = max(use, min(g.use.Lately(now), slots))
 	return max(credit.Initial+int(math.Round(use)), g.burst)
 }
 
