@@ -17,6 +17,8 @@ const (
 	Max = 512
 	// MaxGrants is how many grants may be out of which no credit has been used.
 	MaxGrants = 2
+	// GrantDepth is how many grants may wait for their completions, which can come later than their use.
+	GrantDepth = 2 * MaxGrants
 )
 
 // How a peer can break the rules.

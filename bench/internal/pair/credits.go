@@ -13,8 +13,6 @@ import (
 // Under credits, each QP is to the daemon's machines what one of its connections is. Only the messages differ: they are bare, and never packed.
 
 const (
-	// grantDepth is how many grants may wait for their completions, which can come later than their use.
-	grantDepth = 2 * credit.MaxGrants
 	// returnID marks a send that returns credits. No sequence number gets so far.
 	returnID = math.MaxUint64
 	// spareBuffers is what a sender's SRQ may have beyond those for its grants.
@@ -42,7 +40,7 @@ func (r *receiver) grant(now time.Time) error {
 	for _, i := range due {
 		f := &r.flows[i]
 		f.listed = false
-		if f.grantor == nil || f.grants == grantDepth || f.successor != nil || r.finishing {
+		if f.grantor == nil || f.grants == credit.GrantDepth || f.successor != nil || r.finishing {
 			continue
 		}
 		n := f.grantor.Next(now)

@@ -12,6 +12,7 @@ import (
 	"github.com/ipoibd/ipoibd/bench/internal/testbed"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
 	"github.com/ipoibd/ipoibd/srq"
+	"github.com/ipoibd/ipoibd/srq/credit"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -240,7 +241,7 @@ func (r *receiver) handle(m message) error {
 }
 
 func (r *receiver) accept(theirs endpoint) error {
-	qp, ours, err := r.create(theirs.Flow, grantDepth)
+	qp, ours, err := r.create(theirs.Flow, credit.GrantDepth)
 	if err != nil {
 		return err
 	}

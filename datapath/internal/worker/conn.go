@@ -165,7 +165,7 @@ func (c *Conn) prepare(terms *Terms, done func(time.Time, verbs.QPN, error)) {
 
 func (c *Conn) depth() int {
 	if c.queue == nil {
-		return min(grantDepth, c.link.worker.port.MaxSendDepth)
+		return min(credit.GrantDepth, c.link.worker.port.MaxSendDepth)
 	}
 	return min(SendDepth, c.link.worker.port.MaxSendDepth)
 }

@@ -12,9 +12,6 @@ import (
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
-// grantDepth is how many grants may wait for their completions, which can come later than their use.
-const grantDepth = 2 * credit.MaxGrants
-
 // credits is a connection's part in flow control, if its terms have that.
 type credits struct {
 	promise *srq.Promise
