@@ -4,7 +4,7 @@ NFPM := go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
 ARCHES ?= amd64 arm64
 DIST ?= dist
 
-.PHONY: build demo package test test-interop test-ib test-fabric test-race test-upgrade test-package lint bench soak test-soak
+.PHONY: build demo package test test-interop test-ib test-fabric test-race test-upgrade test-package test-long lint bench soak test-soak
 
 build:
 	CGO_ENABLED=0 go build -o bin/ipoibd ./cmd/ipoibd
@@ -81,13 +81,17 @@ soak:
 test-soak:
 	$(SOAK) -timeout 10m -soak.time 20s -soak.seed $(SOAK_SEED)
 
+# The trials that take minutes each, and so are not in CI. Needs what test-ib does.
+test-long:
+	go test -tags ib,long -p 1 -timeout 60m -count 1 -v -run '^TestLong' ./test/e2e ./test/ib
+
 # Builds the packages and runs what is in them, without installing. Needs root.
 test-package:
 	go test -tags packaging -timeout 15m -count 1 -v ./test/packaging
 
 lint:
-	go vet -tags interop,ib,fabric,soak,packaging,upgrade ./...
-	golangci-lint run --build-tags interop,ib,fabric,soak,packaging,upgrade
+	go vet -tags interop,ib,fabric,soak,packaging,upgrade,long ./...
+	golangci-lint run --build-tags interop,ib,fabric,soak,packaging,upgrade,long
 
 # Needs root, iperf3, sockperf and socat.
 bench: build
