@@ -55,6 +55,8 @@ type PortConfig struct {
 	// KernelGroups lists the groups that the kernel's interfaces need an InfiniBand port
 	// to stay in. It may be slow, and is called once at a time. Nil means that there are none.
 	KernelGroups func() sa.KernelGroups
+	// GIDChanged, unless nil, hears that an InfiniBand port has another GID, and so has to be opened anew. It must not block.
+	GIDChanged func()
 	// Pathd, unless zero, is the GID of a path cache service to ask before the subnet administrator.
 	Pathd    verbs.GID
 	PathdKey pathd.Key
@@ -80,6 +82,8 @@ type Config struct {
 	Neighbors map[netip.Addr]arp.Address
 	// Record, unless empty, is a file in which the interface keeps its neighbours, so as to ask for them after a restart.
 	Record string
+	// Unanswered, unless nil, hears that a peer may have moved: ARP or NDP is being repeated, or a host was refused. It must not block.
+	Unanswered func()
 
 	// SRQ is the sizing of all the workers' receive queues together. Its ID, LoopbackKey and Setup are set here.
 	SRQ srq.Config

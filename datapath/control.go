@@ -51,7 +51,7 @@ func (c *control) start(device verbs.Device, first *worker.Worker) (err error) {
 	if device.Port().LinkLayer == verbs.InfiniBand {
 		c.subnet, err = subnet.NewInfiniBand(subnet.Config{
 			Device: device, Control: c.Loop, First: first, Log: c.config.Log, Rand: c.config.random, Drops: &c.drops,
-			KernelGroups: c.config.KernelGroups, Pathd: c.config.Pathd, PathdKey: c.config.PathdKey,
+			KernelGroups: c.config.KernelGroups, GIDChanged: c.config.GIDChanged, Pathd: c.config.Pathd, PathdKey: c.config.PathdKey,
 		})
 	}
 	if err != nil {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/arp"
 	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
+	"github.com/ipoibd/ipoibd/datapath/internal/recall"
 	"github.com/ipoibd/ipoibd/datapath/internal/subnet"
 	"github.com/ipoibd/ipoibd/datapath/internal/ud"
 	"github.com/ipoibd/ipoibd/datapath/internal/worker"
@@ -122,6 +123,39 @@ type Attachment struct {
 	// Hosts and Relay are as for [Interface.SetHosts], which is left out if the first is nil.
 	Hosts *Hosts
 	Relay relay.Socket
+	// Known is what the TAP's last interface left.
+	Known Known
+}
+
+// Known is the neighbours that know a TAP by a link address. They are asked for if that changes, and so learn the new one.
+type Known struct {
+	address arp.Address
+	pairs   []recall.Pair
+}
+
+func (k Known) toAsk(from arp.Address) []recall.Pair {
+	if k.address == from {
+		return nil
+	}
+	return k.pairs
+}
+
+// Known returns the interface's neighbours as they were at its end. Wait must have returned.
+func (i *Interface) Known() Known {
+	switch l := i.link; {
+	case l == nil:
+		return Known{}
+	case l.stopped:
+		return Known{i.address, l.pairs}
+	default: // its port has failed
+		return Known{i.address, l.resolver.Pairs()}
+	}
+}
+
+// Heard returns the hosts of the peers that have sent something within that time.
+func (i *Interface) Heard(within time.Duration) (hosts map[verbs.GID]bool) {
+	i.do(func(now time.Time, l *link) { hosts = l.peers.HeardSince(now.Add(-within)) })
+	return hosts
 }
 
 // Serve makes the receive queues, and connects the interface to the host. If it fails, the interface is to be removed.
@@ -138,7 +172,7 @@ func (i *Interface) Serve(a Attachment) error {
 	if err := i.team.Grow(workers, receive); err != nil {
 		return err
 	}
-	c, record := i.port.control, neigh.LoadRecord(i.config.Record)
+	c, record := i.port.control, neigh.LoadRecord(i.config.Record, a.Known.toAsk(i.address))
 	return c.Do(func() {
 		i.link = newLink(c, i, a, record)
 		c.links = append(c.links, i.link)

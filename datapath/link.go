@@ -11,6 +11,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/conn"
 	"github.com/ipoibd/ipoibd/datapath/internal/loop"
 	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
+	"github.com/ipoibd/ipoibd/datapath/internal/recall"
 	"github.com/ipoibd/ipoibd/datapath/internal/subnet"
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/datapath/internal/worker"
@@ -32,6 +33,7 @@ type link struct {
 	notes   notes
 	drops   drop.Counts
 	stopped bool
+	pairs   []recall.Pair // the resolver's, as it stopped
 	// backpressure is that of its [Attachment].
 	backpressure bool
 
@@ -66,6 +68,7 @@ func newLink(c *control, i *Interface, a Attachment, record *neigh.Record) *link
 	})
 	l.resolver = neigh.NewResolver(neigh.Config{
 		Peers: l.peers, Guests: l.guests, Jobs: l.jobs, Write: write, HostNeighbors: a.TAP.Neighbors, HeardAt: l.member.HeardAt, Record: record,
+		Unanswered: l.config.Unanswered,
 		Arrived: func(ip netip.Addr) {
 			if ip.Is6() { // its solicited-node group is to be joined
 				l.member.GuestsChanged(false)
@@ -141,6 +144,9 @@ func (l *link) handle(now time.Time, e *worker.Event, packet []byte) {
 		}
 	case worker.Refused:
 		l.peers.Gate.Refused(e.From.GID)
+		if l.config.Unanswered != nil {
+			l.config.Unanswered()
+		}
 	case worker.MAD:
 		l.conns.Receive(now, e.From, packet)
 	case worker.Dial:
@@ -172,7 +178,7 @@ func (l *link) deadline() time.Time {
 
 // stop tells the peers and the subnet, and has the workers read no more frames.
 func (l *link) stop(now time.Time) {
-	l.stopped = true
+	l.stopped, l.pairs = true, l.resolver.Pairs()
 	l.team.Stop()
 	l.conns.Close(now)
 	l.member.Leave(now)

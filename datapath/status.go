@@ -26,7 +26,8 @@ type Status struct {
 	Mode     Mode           `json:"mode"`
 	MTU      int            `json:"mtu"`
 	Carrier  bool           `json:"carrier"`
-	// CarrierReason says why an interface has no carrier.
+	// Waiting says that the interface lacks something beneath it, and CarrierReason says what.
+	Waiting       bool   `json:"waiting"`
 	CarrierReason string `json:"carrier_reason,omitempty"`
 	// DatagramMTU is the largest IP packet that UD carries in one piece.
 	DatagramMTU int         `json:"datagram_mtu"`
@@ -48,8 +49,20 @@ type Status struct {
 	Guests    []GuestStatus         `json:"guests"`
 	Workers   []WorkerStatus        `json:"workers"`
 
+	// UnresolvedPeers are the listed names that have no address yet.
+	UnresolvedPeers []UnresolvedPeer `json:"unresolved_peers,omitempty"`
+
 	// SendBuffers is how many of the port's hold a packet that waits or is in flight.
 	SendBuffers int `json:"send_buffers"`
+}
+
+// OnPort reports whether the interface has a port. Without one it has no link address, no peers and no counts.
+func (s *Status) OnPort() bool { return s.GID != verbs.GID{} }
+
+// UnresolvedPeer is a name, and what came of its last lookup.
+type UnresolvedPeer struct {
+	Name  string `json:"name"`
+	Error string `json:"error"`
 }
 
 // Parts of a status, from the packages that have them.

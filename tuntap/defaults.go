@@ -1,12 +1,15 @@
 package tuntap
 
 import (
+	"bytes"
+	"net"
 	"os"
 	"path/filepath"
 	"strings"
 
 	"github.com/vishvananda/netlink"
 
+	"github.com/ipoibd/ipoibd/internal/sys/ifaddr"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
@@ -45,4 +48,32 @@ func hasRandomMAC(link *netlink.LinkAttrs) bool {
 	}
 	const random = "1"
 	return read("addr_assign_type") == random && read("address") == link.HardwareAddr.String()
+}
+
+// SetDefaults gives the device other defaults than it was opened with, unless it has had its own chosen for it.
+func (d *Device) SetDefaults(mac packet.MAC, mtu int) {
+	d.mu.Lock()
+	now := d.unchosen
+	d.mu.Unlock()
+	// As in Open, whoever may not change the device does without.
+	_ = d.within(func(_ space, link *netlink.LinkAttrs) error {
+		s := setup{netlink: new(netlink.Handle), link: &netlink.Device{LinkAttrs: *link}}
+		if link.MasterIndex != 0 {
+			return nil
+		}
+		if link.MTU == now.mtu && s.setMTU(mtu) == nil {
+			now.mtu = mtu
+		}
+		if bytes.Equal(link.HardwareAddr, now.mac[:]) && s.setMAC(mac) == nil {
+			if link.Flags&net.FlagUp != 0 {
+				_ = ifaddr.Delete(s.netlink, s.link, linkLocal(now.mac)) // it may have none
+				s.addLinkLocal(mac)
+			}
+			now.mac = mac
+		}
+		return nil
+	})
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.unchosen = now
 }

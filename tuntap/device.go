@@ -2,6 +2,7 @@
 package tuntap
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -31,7 +32,7 @@ type Config struct {
 	MAC packet.MAC
 	MTU int
 	// DefaultMAC and DefaultMTU stand in for those on a device whose own nobody has
-	// chosen: a new one, or one that is as `ip tuntap add` left it.
+	// chosen: a new one, or one that is as `ip tuntap add` left it. Those that are not known yet can follow by SetDefaults.
 	DefaultMAC packet.MAC
 	DefaultMTU int
 	// Addrs are added to any that the device has. If there are some, the link is
@@ -47,11 +48,15 @@ type Config struct {
 	Speed func() Speed
 }
 
+// ForbiddenInName reports whether no interface's name can have r in it.
+func ForbiddenInName(r rune) bool {
+	return strings.ContainsRune("/:%", r) || unicode.IsSpace(r) || unicode.IsControl(r)
+}
+
 // Check returns what is wrong with c in itself, for which Open would refuse it.
 func (c Config) Check() error {
-	forbidden := func(r rune) bool { return strings.ContainsRune("/:%", r) || unicode.IsSpace(r) || unicode.IsControl(r) }
 	switch {
-	case c.Name == "" || len(c.Name) >= unix.IFNAMSIZ || strings.ContainsFunc(c.Name, forbidden):
+	case c.Name == "" || len(c.Name) >= unix.IFNAMSIZ || strings.ContainsFunc(c.Name, ForbiddenInName):
 		return fmt.Errorf("%q cannot name an interface: use 1 to %d bytes without spaces, /, : or %%", c.Name, unix.IFNAMSIZ-1)
 	case c.Name == "." || c.Name == ".." || c.Name == "all" || c.Name == "default":
 		return fmt.Errorf("%q cannot name an interface, as Linux reserves it: choose another name", c.Name)
@@ -86,6 +91,8 @@ type Device struct {
 	place place
 	pins  *ebpf.Map // of the steering program, or nil
 	kept  bool      // as SetKeep last set it
+	// unchosen is the MAC and the MTU that the device has by default, ours or the kernel's.
+	unchosen defaults
 }
 
 // Open makes a TAP in the calling thread's network namespace, or takes over a
@@ -143,7 +150,16 @@ func (d *Device) open(c *Config, found *netlink.Tuntap) error {
 	}
 	defer handle.Close()
 	s := setup{netlink: handle, link: link}
-	err = s.apply(c, defaultsFor(c, found))
+	fallback := defaultsFor(c, found)
+	own := defaultsFor(&Config{DefaultMAC: packet.MAC(link.HardwareAddr), DefaultMTU: link.MTU}, found)
+	if c.MAC == (packet.MAC{}) {
+		d.unchosen.mac = cmp.Or(fallback.mac, own.mac)
+		s.macFollows = c.NoCarrier && d.unchosen.mac != fallback.mac
+	}
+	if c.MTU == 0 {
+		d.unchosen.mtu = cmp.Or(fallback.mtu, own.mtu)
+	}
+	err = s.apply(c, fallback)
 	// Last, so that a device made by a failed Open goes with its queue.
 	if err == nil {
 		err = d.SetKeep(c.Keep)

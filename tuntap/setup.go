@@ -26,6 +26,8 @@ type setup struct {
 	link    netlink.Link // as it was found
 	added   []netip.Prefix
 	undo    []func() error
+	// macFollows leaves the link-local address until the device has its MAC.
+	macFollows bool
 }
 
 func (s *setup) apply(c *Config, fallback defaults) error {
@@ -48,7 +50,9 @@ func (s *setup) apply(c *Config, fallback defaults) error {
 		if len(c.Addrs) == 0 {
 			return nil
 		}
-		s.addLinkLocal(cmp.Or(mac, packet.MAC(was.HardwareAddr)))
+		if !s.macFollows {
+			s.addLinkLocal(cmp.Or(mac, packet.MAC(was.HardwareAddr)))
+		}
 		if err := s.netlink.LinkSetUp(s.link); err != nil {
 			return fmt.Errorf("bring %s up: %w", was.Name, err)
 		}
@@ -139,8 +143,11 @@ func (s *setup) addLinkLocal(mac packet.MAC) {
 	if mode, _ := os.ReadFile(sysctlPath(s.link.Attrs().Name, "ipv6", "addr_gen_mode")); string(mode) != fromMAC {
 		return
 	}
-	ip := [16]byte{0xfe, 0x80, 8: mac[0] ^ 0x02, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]}
-	_ = s.addAddrs([]netip.Prefix{netip.PrefixFrom(netip.AddrFrom16(ip), 64)}) // the link may have no IPv6
+	_ = s.addAddrs([]netip.Prefix{linkLocal(mac)}) // the link may have no IPv6
+}
+
+func linkLocal(mac packet.MAC) netip.Prefix {
+	return netip.PrefixFrom(netip.AddrFrom16([16]byte{0xfe, 0x80, 8: mac[0] ^ 0x02, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]}), 64)
 }
 
 // awaitRunning gives the kernel the second that it may take to notice carrier.

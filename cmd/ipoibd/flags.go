@@ -108,6 +108,6 @@ func (r *interfaceFlags) config() daemon.Config {
 // daemonFlags holds for all interfaces. Each flag is also a key of the config file.
 type daemonFlags struct {
 	Metrics []listenAddress `placeholder:"HOST:PORT" help:"Serve Prometheus metrics here, at /metrics. Repeatable."`
-	Wait    time.Duration   `default:"0s" placeholder:"D" help:"At the start, wait this long for devices, their addresses and carrier, as at boot (${default})."`
+	Wait    time.Duration   `default:"0s" placeholder:"D" help:"Hold back systemd's readiness for up to this long, until all interfaces can send (${default})."`
 	Log     logFlags        `embed:""`
 }

@@ -23,7 +23,7 @@ type runCommand struct {
 
 func (*runCommand) Help() string {
 	return `It needs --device, or --config. It logs "ready" once an interface works, and removes it on SIGINT or SIGTERM.
-On InfiniBand it works from when it logs "carrier".
+On InfiniBand it works from when it logs "carrier". While its device is missing, the interface waits and says why.
 
 Examples:
 

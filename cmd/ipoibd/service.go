@@ -26,10 +26,6 @@ type service struct {
 func serve(ctx context.Context, s *settings, log *logger, hangups <-chan os.Signal, hungUp func(*service)) (err error) {
 	waiting, giveUp := context.WithTimeout(ctx, s.daemon.Wait)
 	defer giveUp()
-	awaitDevices(waiting, s, log.Logger)
-	if ctx.Err() != nil {
-		return nil
-	}
 
 	// The listeners come first, as an interface that is kept cannot be undone.
 	v := &service{log: log, settings: s, metrics: map[listenAddress]*metrics.Server{}}
@@ -48,7 +44,7 @@ func serve(ctx context.Context, s *settings, log *logger, hangups <-chan os.Sign
 	var helpers sync.WaitGroup
 	helpers.Go(func() { v.feedWatchdog(running, v.group.Ping) })
 	helpers.Go(func() {
-		awaitCarrier(waiting, s, v.group, log.Logger)
+		awaitInterfaces(waiting, s, v.group)
 		for running.Err() == nil {
 			v.notify(systemd.SdNotifyReady)
 			select {

@@ -103,7 +103,7 @@ func TestStatusTextVaries(t *testing.T) {
 		has, lacks string
 	}{
 		{func(s *s) { s.Carrier = false }, "Down", "Active"},
-		{func(s *s) { s.Carrier, s.CarrierReason = false, "no SM" }, "Down: no SM\n", "Active"},
+		{func(s *s) { s.Carrier, s.CarrierReason = false, "no SM" }, "Waiting: no SM\n", "Active"},
 		{func(s *s) { s.Subnet = &datapath.SubnetStatus{LID: 7, SMLID: 1, PKey: 1, QKey: 0xb1b, SAAnswers: true} }, "LID 7, SM LID 1, P_Key 0x0001, Q_Key 0xb1b", "silent"},
 		{func(s *s) { s.Subnet = &datapath.SubnetStatus{Paths: 3} }, "silent; 3 paths", "pathd"},
 		{func(s *s) { s.Subnet = &datapath.SubnetStatus{Pathd: s.GID, PathdError: "no answer"} }, "192.0.2.1: no answer", "in use"},

@@ -31,6 +31,14 @@ func printStatus(out io.Writer, s datapath.Status, width int) error {
 	}
 	_, _ = fmt.Fprintf(text, "Interface '%s'\n", plain(s.Name))
 	line("State", describeState(s))
+	for _, p := range s.UnresolvedPeers {
+		line("Unresolved", p.Name+": "+p.Error)
+	}
+	if !s.OnPort() {
+		line("Device", s.Device)
+		line("MAC", s.MAC.String())
+		return text.Flush()
+	}
 	line("Device", fmt.Sprintf("%s (%s)", s.Device, engine))
 	line("Mode", fmt.Sprintf("%s, MTU %d (datagrams %d)", s.Mode, s.MTU, s.DatagramMTU))
 	line("MAC", s.MAC.String())
@@ -131,10 +139,13 @@ func printField(out io.Writer, label, value string, width int) {
 func size[T int64 | uint64](n T) string { return units.BytesSize(float64(n)) }
 
 func describeState(s datapath.Status) string {
-	if s.Carrier {
+	switch {
+	case s.Carrier:
 		return "Active"
+	case s.CarrierReason != "":
+		return "Waiting: " + s.CarrierReason
 	}
-	return strings.TrimSuffix("Down: "+s.CarrierReason, ": ")
+	return "Down"
 }
 
 func describeSRQ(q srq.Stats) string {

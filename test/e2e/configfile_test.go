@@ -103,14 +103,14 @@ func TestExitStatusForABadFile(t *testing.T) {
 	}
 }
 
-// The service manager starts a daemon again after status 1, and the device may be there by then.
-func TestAMissingDeviceIsNamedWithItsLineButIsNoBadFile(t *testing.T) {
+// The service manager starts a daemon again after status 1, and the name may be free by then.
+func TestATakenNameIsGivenWithItsLineButIsNoBadFile(t *testing.T) {
 	t.Parallel()
 	path := filepath.Join(t.TempDir(), "ipoibd.toml")
-	lab.Check(t, os.WriteFile(path, []byte("[[interface]]\nname = \"storage\"\ndevice = \"eth9\"\n"), 0o600))
+	lab.Check(t, os.WriteFile(path, []byte("[[interface]]\ndevice = \"eth0\"\nname = \"lo\"\n"), 0o600))
 	daemon := lab.Start(t, jumbo.hosts(t, 1)[0].Host, lab.Binary, "run", "--config", path)
 	if exit, ok := errors.AsType[*exec.ExitError](daemon.Wait()); !ok || exit.ExitCode() != 1 {
 		t.Errorf("got %v, want status 1", exit)
 	}
-	contains(t, daemon.Output(), path+": line 3: interface storage: no device is named")
+	contains(t, daemon.Output(), path+": line 3: interface lo: lo already exists")
 }

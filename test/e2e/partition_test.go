@@ -132,7 +132,7 @@ func TestReloadsUnderTraffic(t *testing.T) {
 		b.ping("-s 20000 10.1.0.1")
 		flows()
 	}
-	b.reload(partitionTable("ibcm0", "0xffff", "10.0.0.9/24"), partitionTable("ibcm2", "0x8002", "10.2.0.2/24", "device = 'eth9'"))
+	b.reload(partitionTable("ibcm0", "0xffff", "10.0.0.9/24"), partitionTable("ibcm2", "0x8002", "10.2.0.2/24", "device = '192.0.2.2/24'"))
 	b.ping("10.1.0.1")
 	b.reload(first)
 	if links := b.run("ip -o link"); strings.Contains(links, "ibcm1") || strings.Contains(links, "ibcm2") {

@@ -150,14 +150,3 @@ func TestCarrierFollowsTheUnderlay(t *testing.T) {
 		setCable("down")(n)
 	}
 }
-
-// A device of the same name is another device, so only a new daemon can use it, and a supervisor must be told.
-func TestDaemonFailsWhenItsDeviceIsDeleted(t *testing.T) {
-	t.Parallel()
-	n := jumbo.hosts(t, 1)[0].start("")
-	n.run("ip link delete eth0")
-	n.daemon.Await(t, patience, "ipoibd: eth0 is gone")
-	if n.daemon.Wait() == nil {
-		t.Error("it exited with 0")
-	}
-}

@@ -57,17 +57,12 @@ func runArgs(flags string) []string {
 func TestBadDevices(t *testing.T) {
 	t.Parallel()
 	n := plain.hosts(t, 1)[0]
-	n.run("ip link add down0 type veth peer name bare0")
-	n.run("ip link set bare0 up")
 	n.run("ip link add small0 mtu 300 up type veth")
 	n.run("ip addr add 203.0.113.1/24 dev small0")
 	for _, c := range []struct{ flags, cause, cure string }{
 		{"", "missing", "--device"},
-		{"--device eth9", `no device is named "eth9"`, "eth0"},
-		{"--device 192.0.2.9", "no interface here has the address", "ip addr"},
-		{"--device mlx5_9:1", "mlx5_9", "Ethernet interface"},
-		{"--device down0", "down0 is down", "ip link set down0 up"},
-		{"--device bare0", "bare0 has no IP address", "ip addr add"},
+		{"--device 192.0.2.1/24", "has a prefix length", "without /24"},
+		{"--device 239.0.0.1", "no interface here has the address", "ip addr"},
 		{"--device small0", "MTU of small0 is 300", "raise it"},
 	} {
 		n.refuses(runArgs(c.flags), c.cause, c.cure)

@@ -136,7 +136,7 @@ func TestServiceFromBootToShutdown(t *testing.T) {
 	lab.Run(t, own, "ip addr replace fe80::1/64 dev eth0 nodad")
 	lab.Run(t, own, "ip addr del 192.0.2.1/24 dev eth0")
 	m := startUnit(t, own, root, setting(t, root, "AmbientCapabilities"))
-	m.Await(t, patience, "waiting for the device")
+	m.Await(t, patience, "gid=fe80::")
 	if got := m.next(500 * time.Millisecond); got != "" {
 		t.Fatalf("it notified %q without its address", got)
 	}

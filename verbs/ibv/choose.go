@@ -35,6 +35,9 @@ func (h host) isIPoIB(name string) bool {
 	return kind == unix.ARPHRD_INFINIBAND
 }
 
+// Misnamed is Locate's error for a name that will not come to mean one usable port by itself.
+type Misnamed struct{ error }
+
 // Locate returns the port that Open would open, and the entry of its GID table that it would
 // take. It needs no library. If only the entry is lacking, it returns the port with the error.
 func Locate(c Config) (PortInfo, GIDEntry, error) { return thisHost.locate(c) }
@@ -66,13 +69,13 @@ func (h host) choosePort(name string) (PortInfo, error) {
 	active := filter(named, PortInfo.Active)
 	switch {
 	case len(active) > 1:
-		return PortInfo{}, fmt.Errorf("%d RDMA ports are active: name one of %s", len(active), describePorts(active))
+		return PortInfo{}, Misnamed{fmt.Errorf("%d RDMA ports are active: name one of %s", len(active), describePorts(active))}
 	case len(active) == 0 && len(named) == 1 && named[0].LinkLayer == verbs.InfiniBand:
 		return named[0], nil // its user can wait for a subnet manager
 	case len(active) == 0:
 		return PortInfo{}, notActive(named, filter(all, PortInfo.Active))
 	case h.class("infiniband", active[0].Device).word("node_type") == "RNIC":
-		return PortInfo{}, fmt.Errorf("%s is an iWARP device, which has no datagrams: name its Ethernet interface to use the embedded engine", active[0].Device)
+		return PortInfo{}, Misnamed{fmt.Errorf("%s is an iWARP device, which has no datagrams: name its Ethernet interface to use the embedded engine", active[0].Device)}
 	}
 	return active[0], nil
 }
@@ -103,7 +106,7 @@ func (h host) portsNamed(name string, all []PortInfo) ([]PortInfo, error) {
 		return ok && p.LinkLayer == verbs.InfiniBand && strings.HasSuffix(string(address), string(e.GID[8:]))
 	})
 	if len(ports) > 0 && link.text("iflink") != link.text("ifindex") {
-		return nil, fmt.Errorf("%s is one partition of a port: use --device %s --pkey %s", name, ports[0].Name(), link.text("pkey"))
+		return nil, Misnamed{fmt.Errorf("%s is one partition of a port: use --device %s --pkey %s", name, ports[0].Name(), link.text("pkey"))}
 	}
 	return ports, nil
 }

@@ -70,6 +70,20 @@ func Ports() []PortInfo {
 	return ports
 }
 
+// PortNames lists the names of this host's RDMA ports, which is quick.
+func PortNames() (names []string) {
+	for _, p := range thisHost.ports() {
+		names = append(names, p.Name())
+	}
+	return names
+}
+
+// Present reports whether the port of that name is there to be used. A driver that cannot take a device
+// from its users first removes the file that they opened, and then waits for them to close it.
+func Present(name string) bool {
+	return slices.ContainsFunc(thisHost.ports(), func(p PortInfo) bool { return p.Name() == name && p.Verbs.Path != "" })
+}
+
 // host is the root of a file system with /sys and /dev in it.
 type host string
 

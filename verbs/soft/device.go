@@ -110,6 +110,11 @@ func Open(c Config) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
+	return OpenAt(endpoint, c)
+}
+
+// OpenAt is Open for an address that has been found, in the place of c's device.
+func OpenAt(endpoint underlay.Endpoint, c Config) (*Device, error) {
 	link, err := underlay.Listen(endpoint, !c.NoOffload)
 	if err != nil {
 		return nil, err
@@ -121,13 +126,19 @@ func Open(c Config) (*Device, error) {
 	return d, err
 }
 
+// PathMTU returns the largest path MTU that an Ethernet of that MTU carries. It is not valid if there is none.
+func PathMTU(linkMTU int) verbs.MTU {
+	mtu := verbs.MTU4096
+	for mtu.Valid() && mtu.Bytes()+linkOverhead > linkMTU {
+		mtu--
+	}
+	return mtu
+}
+
 // New starts the engine on any link. Its GUID, RC QPNs and first PSNs follow from seed.
 func New(link underlay.Link, peers []netip.Addr, seed uint64) (*Device, error) {
 	e := link.Endpoint()
-	mtu := verbs.MTU4096
-	for mtu.Valid() && mtu.Bytes()+linkOverhead > e.MTU {
-		mtu--
-	}
+	mtu := PathMTU(e.MTU)
 	if !mtu.Valid() {
 		return nil, fmt.Errorf("the MTU of %s is %d, too small for RoCEv2: raise it to at least %d",
 			e.Name, e.MTU, verbs.MTU256.Bytes()+linkOverhead)

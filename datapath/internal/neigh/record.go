@@ -20,7 +20,7 @@ const (
 	pairsPerPeer = 256
 )
 
-// Record keeps an interface's neighbours in a file, and has those of its last run.
+// Record keeps an interface's neighbours, and has those that knew it by an earlier address.
 type Record struct {
 	path   string
 	caller recall.Caller
@@ -30,15 +30,15 @@ type Record struct {
 	saveAt          time.Time // not before this
 }
 
-// LoadRecord reads a file. With no path, nothing is recorded.
-func LoadRecord(path string) *Record {
-	return &Record{path: path, caller: recall.NewCaller(recall.Load(path)), saveAt: poll.Now}
+// LoadRecord reads a file, and adds its neighbours to the known ones. With no path, nothing is read or written.
+func LoadRecord(path string, known []recall.Pair) *Record {
+	return &Record{path: path, caller: recall.NewCaller(slices.Concat(known, recall.Load(path))), saveAt: poll.Now}
 }
 
 // note takes ARP or NDP that is passing between a station and the peer by unicast.
 // Only an answer shows that both ends have the other's address.
 func (r *Record) note(p *Peer, said arp.Message, t packet.EtherType, body []byte, fromPeer bool, agent bridge.Agent) {
-	if r.path == "" || said.Seeks.IsValid() {
+	if said.Seeks.IsValid() {
 		return
 	}
 	pair := recall.Pair{Local: said.Claims, Remote: said.Names}
@@ -71,9 +71,19 @@ func (r *Record) Forgotten(p *Peer) {
 	r.changed = r.changed || len(p.pairs) > 0
 }
 
+func (r *Record) due() bool { return r.path != "" && r.changed && !r.saving }
+
+// Pairs returns the neighbours that have this address, or may have an earlier one.
+func (r *Resolver) Pairs() (pairs []recall.Pair) {
+	for _, p := range r.peers.All() {
+		pairs = append(pairs, p.pairs...)
+	}
+	return r.record.caller.AppendOpen(pairs)
+}
+
 // Deadline returns when Tick is next due, or the zero time.
 func (r *Resolver) Deadline() time.Time {
-	if r.record.changed && !r.record.saving {
+	if r.record.due() {
 		return timer.Earliest(r.record.caller.Deadline(), r.record.saveAt)
 	}
 	return r.record.caller.Deadline()
@@ -89,14 +99,10 @@ func (r *Resolver) Tick(now time.Time, linkWorks bool) {
 		rec.caller.Tick(now, recallLink{r})
 		rec.changed = rec.changed || rec.caller.Deadline().IsZero()
 	}
-	if !rec.changed || rec.saving || now.Before(rec.saveAt) {
+	if !rec.due() || now.Before(rec.saveAt) {
 		return
 	}
-	var pairs []recall.Pair
-	for _, p := range r.peers.All() {
-		pairs = append(pairs, p.pairs...)
-	}
-	pairs = rec.caller.AppendOpen(pairs)
+	pairs := r.Pairs()
 	rec.changed, rec.saving, rec.saveAt = false, true, now.Add(saveEvery)
 	var err error
 	r.config.Jobs.Start(func() { err = recall.Save(rec.path, pairs) }, func(time.Time) {

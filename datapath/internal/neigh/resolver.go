@@ -35,6 +35,8 @@ type Config struct {
 	// Record has the neighbours of the last run. RecordFailed hears why it could not be written.
 	Record       *Record
 	RecordFailed func(error)
+	// Unanswered, unless nil, hears of each request that is a repetition.
+	Unanswered func()
 }
 
 // Resolver is an interface's ARP and NDP.
@@ -46,13 +48,14 @@ type Resolver struct {
 	peers  *Table
 	guests *bridge.Guests
 	record *Record
+	sought sought
 	pacer  bridge.Pacer // of the requests in a station's or a peer's name
 }
 
 // NewResolver returns a resolver for a table that is still empty.
 func NewResolver(c Config) *Resolver {
 	c.Peers.Observe(c.Record)
-	return &Resolver{config: c, peers: c.Peers, guests: c.Guests, record: c.Record}
+	return &Resolver{config: c, peers: c.Peers, guests: c.Guests, record: c.Record, sought: sought{}}
 }
 
 // Wanted answers a worker that has a packet for a MAC.
@@ -139,7 +142,11 @@ func (r *Resolver) unicast(now time.Time, eth packet.Ethernet, said arp.Message,
 // broadcast sends a request for one of Static to that peer alone, so it passes routers, and both hosts learn from it as from any other.
 func (r *Resolver) broadcast(now time.Time, eth packet.Ethernet, body []byte) {
 	eth.Dst = packet.Broadcast
-	if address, ok := r.Static[arp.Sought(eth.Type, body)]; ok {
+	target := arp.Sought(eth.Type, body)
+	if r.config.Unanswered != nil && target.IsValid() && r.sought.repeats(now, target) {
+		r.config.Unanswered()
+	}
+	if address, ok := r.Static[target]; ok {
 		p := r.peers.Find(address.MAC())
 		if p == nil || !p.Resolved() { // or else it keeps the flags that it has given itself
 			p = r.peers.Learn(now, address)

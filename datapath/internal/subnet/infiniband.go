@@ -30,6 +30,8 @@ type Config struct {
 	Drops   *drop.Counts
 	// KernelGroups lists the groups that the kernel's interfaces need the port to stay in. Nil is none.
 	KernelGroups func() sa.KernelGroups
+	// GIDChanged, unless nil, hears that the port has to be opened anew.
+	GIDChanged func()
 	// Pathd, unless zero, is the GID of a path cache service to ask before the administrator.
 	Pathd    verbs.GID
 	PathdKey pathd.Key
@@ -141,6 +143,9 @@ func (ib *infiniBand) setState(now time.Time, state verbs.PortState) {
 	ib.state = state
 	state.Active = state.Active && !ib.renamed()
 	ib.sa.SetPort(now, state)
+	if ib.renamed() && ib.config.GIDChanged != nil {
+		ib.config.GIDChanged()
+	}
 	for _, m := range ib.members {
 		m.changed = true
 	}

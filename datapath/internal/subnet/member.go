@@ -143,7 +143,7 @@ func (m *member) takeTerms(now time.Time) {
 func (m *member) explain() string {
 	switch state := m.link.State(); {
 	case m.ib.renamed():
-		return fmt.Sprintf("the subnet manager has changed the port's GID to %v, and so the interface's address: start again", m.ib.state.GID)
+		return fmt.Sprintf("the subnet manager has changed the port's GID to %v, and so the interface's address", m.ib.state.GID)
 	case state.Fault != sa.NoFault:
 		return state.Reason
 	case m.qp.Bound == m.want && m.want != ud.Keys{} && (m.reason == "" || m.qp.Attached):

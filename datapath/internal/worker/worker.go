@@ -215,7 +215,7 @@ func (w *Worker) poll(now time.Time) {
 func (w *Worker) complete(now time.Time, c *verbs.Completion) {
 	switch c.Kind {
 	case verbs.DeviceLost:
-		w.config.Fail(fmt.Errorf("%s is gone: start again when it is back", w.port.Name))
+		w.config.Fail(fmt.Errorf("%s is gone, or has failed", w.port.Name))
 		return
 	case verbs.PortChanged, verbs.Reregister:
 		reregister := c.Kind == verbs.Reregister

@@ -11,14 +11,6 @@ import (
 	"github.com/ipoibd/ipoibd/tuntap"
 )
 
-// wantCensus is called by the workers.
-func (a *attachment) wantCensus() {
-	select {
-	case a.census <- struct{}{}:
-	default: // one is due already
-	}
-}
-
 // takeCensuses lists the TCP sockets of the TAP's network namespace whenever the SRQ asks, until ctx ends.
 func (a *attachment) takeCensuses(ctx context.Context) {
 	var c *census.Census

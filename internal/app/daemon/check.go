@@ -22,6 +22,14 @@ type ConfigError struct {
 func (e *ConfigError) Error() string { return e.Err.Error() }
 func (e *ConfigError) Unwrap() error { return e.Err }
 
+// inSetting blames a setting for err, unless that is nil. The index is added later.
+func inSetting(setting string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &ConfigError{Setting: setting, Err: err}
+}
+
 // Check finds what is wrong with configs, alone or together, without a look at the
 // system. So it does not know that two spellings of a device can mean one port.
 // An error about one of them is a [*ConfigError].
@@ -33,13 +41,13 @@ func Check(configs []Config) error {
 		if setting, err := c.check(); err != nil {
 			return &ConfigError{n, setting, err}
 		}
-		var sharing []Config
+		var sharing []*Config
 		for _, earlier := range configs[:n] {
 			if c.Name == earlier.Name {
 				return &ConfigError{n, "name", fmt.Errorf("two interfaces are named %s: give each a name of its own", c.Name)}
 			}
 			if c.spelling() == earlier.spelling() {
-				sharing = append(sharing, earlier)
+				sharing = append(sharing, &earlier)
 			}
 		}
 		if setting, err := c.checkSharing(sharing); err != nil {
@@ -57,12 +65,17 @@ func (c *Config) check() (setting string, _ error) {
 	if tap.MTU = c.MTU; tap.Check() != nil {
 		return "mtu", tap.Check()
 	}
+	for _, peer := range c.Peers {
+		if err := checkPeer(peer); err != nil {
+			return "peer", err
+		}
+	}
 	tap.Addrs = c.Addrs
 	return "addr", tap.Check()
 }
 
 // checkSharing returns why c cannot be on one port with others.
-func (c *Config) checkSharing(others []Config) (setting string, _ error) {
+func (c *Config) checkSharing(others []*Config) (setting string, _ error) {
 	for _, other := range others {
 		if setting, err := c.checkPair(other); err != nil {
 			return setting, err
@@ -71,7 +84,7 @@ func (c *Config) checkSharing(others []Config) (setting string, _ error) {
 	return "", nil
 }
 
-func (c *Config) checkPair(other Config) (setting string, _ error) {
+func (c *Config) checkPair(other *Config) (setting string, _ error) {
 	switch {
 	case c.Interface.PKey.Full() == other.Interface.PKey.Full():
 		return "pkey", fmt.Errorf("%s and %s are both in partition %v of %s: give one another pkey or another device",

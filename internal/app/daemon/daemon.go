@@ -6,6 +6,7 @@ import (
 	"net/netip"
 
 	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/fabric/pathd"
 	"github.com/ipoibd/ipoibd/internal/app/provider"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -26,6 +27,7 @@ type Config struct {
 	// Pathd is the GID of a path cache service, or zero. The file, if named, holds its key.
 	Pathd        verbs.GID
 	PathdKeyFile string
+	pathdKey     pathd.Key
 
 	Interface datapath.Config
 	// Log is for Start. A group has one of its own.
@@ -44,13 +46,19 @@ type Daemon struct {
 	only *attachment
 }
 
-// Start is [StartGroup] for one interface.
+// Start is [StartGroup] for one interface, which may not wait.
 func Start(c Config) (*Daemon, error) {
 	g, err := StartGroup([]Config{c}, c.Log)
 	if err != nil {
 		return nil, err
 	}
-	return &Daemon{g, g.attached[0]}, nil
+	only := g.ifaces[0]
+	if only.attached() == nil {
+		g.shutDown()
+		g.release()
+		return nil, only.why
+	}
+	return &Daemon{g, only.attached()}, nil
 }
 
 // Status returns a snapshot of the interface. It is for any goroutine, while Run runs.

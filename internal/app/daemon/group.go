@@ -1,88 +1,92 @@
 package daemon
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
+	"reflect"
 	"slices"
 	"sync"
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/app/control"
-	"github.com/ipoibd/ipoibd/internal/sys/namespace"
-	"github.com/ipoibd/ipoibd/tuntap"
 )
 
 var errEnded = errors.New("the daemon has ended")
 
-// Group is the interfaces of one daemon, on any number of ports. Each port has a loop of its own.
+// Group is the interfaces of one daemon, on any number of ports. It holds what the operator
+// has asked for, and reconciles what runs with that whenever either it or the host changes.
 type Group struct {
-	log     *slog.Logger
-	home    *namespace.Namespace
+	*surroundings
 	control *control.Server
 	helpers sync.WaitGroup
 	started chan struct{} // closed by Run
 	ended   chan struct{} // closed once there is no interface left
 
-	// changing is held by whoever adds or removes anything, for as long as that takes.
-	changing sync.Mutex
-	err      error // that ended the last interface
+	// changing is held for a round of reconciling, as long as that takes.
+	changing  sync.Mutex
+	sightings map[spelling]sighting
+	err       error // of releasing things
 
 	// These are written under both locks, so that a report never waits for a change.
-	mu       sync.Mutex
-	ports    []*port
-	attached []*attachment
+	mu     sync.Mutex
+	ports  ports
+	ifaces []*iface
 }
 
-// StartGroup makes the interfaces in the calling thread's network namespace. If it
-// fails, it leaves nothing behind. Otherwise Run must follow, on any goroutine.
+// StartGroup makes the interfaces in the calling thread's network namespace. Those that cannot run yet
+// wait. If it fails, it leaves nothing behind. Otherwise Run must follow, on any goroutine.
 // An error about one of the configs is a [*ConfigError].
 func StartGroup(configs []Config, log *slog.Logger) (_ *Group, err error) {
-	g := &Group{log: log, started: make(chan struct{}), ended: make(chan struct{})}
-	if g.home, err = namespace.Current(); err != nil {
+	g := &Group{started: make(chan struct{}), ended: make(chan struct{})}
+	g.surroundings, err = watch(log)
+	if err != nil {
 		return nil, err
 	}
-	if g.control, err = control.Listen(); err == nil {
-		if err = g.change(configs); err == nil {
-			return g, nil
-		}
-		g.control.Close()
+	g.control, err = control.Listen()
+	if err != nil {
+		g.surroundings.close()
+		return nil, err
 	}
-	g.home.Close()
-	return nil, err
+	if err := g.apply(configs); err != nil {
+		g.shutDown()
+		g.release()
+		return nil, err
+	}
+	return g, nil
 }
 
-// Run carries traffic until ctx ends or no interface is left, and then releases
-// everything. It returns an error if the last one ended by a failure, such as the
-// loss of its device. The first port's loop runs on the calling goroutine.
+// Run carries traffic until ctx ends or all interfaces have been deleted, and then
+// releases everything. The first port's loop runs on the calling goroutine.
 func (g *Group) Run(ctx context.Context) error {
 	g.changing.Lock()
 	close(g.started)
-	first := g.ports[0]
-	for _, p := range g.ports[1:] {
-		g.helpers.Go(p.run)
+	own := func() {}
+	for n, p := range g.ports {
+		if n == 0 {
+			own = p.run
+		} else {
+			g.helpers.Go(p.run)
+		}
 	}
-	for _, a := range g.attached {
-		g.launch(a)
-	}
+	g.launch()
 	g.helpers.Go(func() { g.control.Serve(g.Report) })
 	g.helpers.Go(func() {
-		select {
-		case <-ctx.Done():
-			g.shutDown()
-		case <-g.ended:
-		}
+		g.follow(ctx, g.ended, g.heal)
+		g.shutDown()
 	})
 	g.changing.Unlock()
 
-	first.run()
+	own()
 	<-g.ended
+	g.release()
+	return g.err
+}
+
+func (g *Group) release() {
 	g.control.Close()
 	g.helpers.Wait()
-	g.home.Close()
-	return g.err
+	g.surroundings.close()
 }
 
 // Apply makes the group what configs describe, and disturbs no interface whose
@@ -95,31 +99,88 @@ func (g *Group) Apply(configs []Config) error {
 	if closed(g.ended) {
 		return errEnded
 	}
-	defer g.tidy()
-	for _, a := range slices.Clone(g.attached) {
-		// What has ended just now is to come back.
-		if a.tap.Gone() {
-			g.lose(a, tuntap.ErrGone)
-		} else if err := context.Cause(a.port.ctx); err != nil {
-			g.lose(a, err)
+	defer g.changed() // for another look, if something waits
+	g.cache.Refresh()
+	return g.home.Do(func() error {
+		g.dropEnded()
+		err := g.apply(configs)
+		if err != nil {
+			_ = g.reconcile(g.configs())
+		}
+		return err
+	})
+}
+
+func (g *Group) apply(configs []Config) error {
+	if err := Check(configs); err != nil {
+		return err
+	}
+	var given []*Config
+	for n, c := range configs {
+		if err := c.readKey(); err != nil {
+			return &ConfigError{n, "pathd-key-file", err}
+		}
+		if i := g.named(c.Name); i != nil && reflect.DeepEqual(i.config, &c) {
+			given = append(given, i.config)
+		} else {
+			given = append(given, &c)
 		}
 	}
-	g.closeIdle()
-	err := g.home.Do(func() error { return g.change(configs) })
-	if err == nil {
-		g.err = nil
+	return g.reconcile(given)
+}
+
+// heal is a round with the configs as they are. It reports whether anything is left that may change with no event.
+func (g *Group) heal() (waiting bool) {
+	g.changing.Lock()
+	defer g.changing.Unlock()
+	err := g.home.Do(func() error {
+		g.dropEnded()
+		return g.reconcile(g.configs())
+	})
+	if len(g.ifaces) == 0 && !closed(g.ended) {
+		close(g.ended)
 	}
-	return err
+	return err != nil || slices.ContainsFunc(g.ifaces, (*iface).needsLooking)
+}
+
+// configs returns what the operator has last asked for, less the interfaces that have been deleted since.
+func (g *Group) configs() (all []*Config) {
+	for _, i := range g.ifaces {
+		if i.config != nil {
+			all = append(all, i.config)
+		}
+	}
+	return all
+}
+
+// dropEnded releases the TAPs that have been deleted, and what has failed beneath the others.
+func (g *Group) dropEnded() {
+	for _, i := range slices.Clone(g.ifaces) {
+		if i.tap.Gone() {
+			i.log.Info("the interface was deleted")
+			g.err = errors.Join(g.err, g.closeIface(i))
+		} else if a := i.attached(); a != nil && a.failure() != nil {
+			i.fail(a)
+		}
+	}
+	g.closeIdle(nil)
+}
+
+// launch starts the goroutines of whatever is new.
+func (g *Group) launch() {
+	for _, i := range g.ifaces {
+		i.start()
+	}
 }
 
 // Report returns the status of every interface. It is for any goroutine.
 func (g *Group) Report() (control.Report, error) {
 	g.mu.Lock()
-	attached := slices.Clone(g.attached)
+	ifaces := slices.Clone(g.ifaces)
 	g.mu.Unlock()
 	r := control.Report{Interfaces: []datapath.Status{}}
-	for _, a := range attached {
-		if s, err := a.status(); err == nil { // or else it is ending
+	for _, i := range ifaces {
+		if s, ok := i.status(); ok {
 			r.Interfaces = append(r.Interfaces, s)
 		}
 	}
@@ -152,70 +213,34 @@ func closed(c <-chan struct{}) bool {
 	}
 }
 
-// launch starts the goroutines of an interface that is on a port.
-func (g *Group) launch(a *attachment) {
-	a.start()
-	g.helpers.Go(func() {
-		err := a.ifc.Wait()
-		g.changing.Lock()
-		defer g.changing.Unlock()
-		if slices.Contains(g.attached, a) { // so it was not asked to end
-			g.lose(a, cmp.Or(err, context.Cause(a.port.ctx)))
-			g.tidy()
+func (g *Group) named(name string) *iface {
+	for _, i := range g.ifaces {
+		if i.made.Name == name {
+			return i
 		}
-	})
-}
-
-// lose releases an interface that has ended by itself.
-func (g *Group) lose(a *attachment, cause error) {
-	g.detach(a)
-	g.lost(a, cause)
-}
-
-// lost is lose for an interface that is on no port.
-func (g *Group) lost(a *attachment, cause error) {
-	switch g.err = nil; {
-	case errors.Is(cause, tuntap.ErrGone):
-		a.log.Info("the interface was deleted")
-	case len(g.attached) > 0:
-		a.log.Error("the interface has ended: a reload brings it back", "reason", cause)
-	default:
-		g.err = cause
-	}
-	g.err = errors.Join(g.err, a.close())
-}
-
-// detach takes an interface off its port. Its TAP stays.
-func (g *Group) detach(a *attachment) {
-	g.mu.Lock()
-	g.attached = slices.DeleteFunc(g.attached, func(other *attachment) bool { return other == a })
-	g.mu.Unlock()
-	a.detach()
-}
-
-func (g *Group) closePort(p *port) error {
-	g.mu.Lock()
-	g.ports = slices.DeleteFunc(g.ports, func(other *port) bool { return other == p })
-	g.mu.Unlock()
-	if err := p.close(); err != nil {
-		return fmt.Errorf("close %s: %w", p.place.Name, err)
 	}
 	return nil
 }
 
-// closeIdle closes the ports that serve nothing.
-func (g *Group) closeIdle() {
-	for _, p := range slices.Clone(g.ports) {
-		if !slices.ContainsFunc(g.attached, func(a *attachment) bool { return a.port == p }) {
-			g.err = errors.Join(g.err, g.closePort(p))
-		}
-	}
+func (g *Group) closeIface(i *iface) error {
+	g.mu.Lock()
+	g.ifaces = slices.DeleteFunc(g.ifaces, func(other *iface) bool { return other == i })
+	g.mu.Unlock()
+	return i.close()
 }
 
-// tidy is closeIdle, and ends the group with its last port.
-func (g *Group) tidy() {
-	if g.closeIdle(); len(g.ports) == 0 && !closed(g.ended) {
-		close(g.ended)
+// closeIdle closes the ports that serve nothing, but for those that are wanted.
+func (g *Group) closeIdle(wanted func(*port) bool) {
+	for _, p := range slices.Clone(g.ports) {
+		if wanted != nil && wanted(p) || slices.ContainsFunc(g.ifaces, func(i *iface) bool { a := i.attached(); return a != nil && a.port == p }) {
+			continue
+		}
+		g.mu.Lock()
+		g.ports = slices.DeleteFunc(g.ports, func(other *port) bool { return other == p })
+		g.mu.Unlock()
+		if err := p.close(); err != nil {
+			g.log.Warn("the port did not close cleanly", "device", p.place.Name, "reason", err)
+		}
 	}
 }
 
@@ -229,9 +254,11 @@ func (g *Group) shutDown() {
 	for _, p := range g.ports {
 		p.stop()
 	}
-	for _, a := range slices.Clone(g.attached) {
-		g.detach(a)
-		g.err = errors.Join(g.err, a.close())
+	for _, i := range slices.Clone(g.ifaces) {
+		g.err = errors.Join(g.err, g.closeIface(i))
 	}
-	g.tidy()
+	g.closeIdle(nil)
+	if !closed(g.ended) {
+		close(g.ended)
+	}
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"net/netip"
 	"os"
 	"runtime"
@@ -97,6 +98,13 @@ func (r *running) reach(addr string) {
 	})
 }
 
+// on returns an interface's place on a port.
+func (r *running) on(name string) *attachment {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	return r.named(name).attached()
+}
+
 func (r *running) names() (names []string) {
 	report, _ := r.Report()
 	for _, s := range report.Interfaces {
@@ -181,7 +189,7 @@ func TestChangesKeepTheTAP(t *testing.T) {
 	a.run("ip addr add 10.9.0.1/24 dev ibcm2")
 	index := func() string { return strings.Fields(a.run("ip -o link show ibcm2"))[0] }
 	defaultMTU := map[datapath.Mode]int{datapath.Connected: 65520, datapath.Datagram: 4092}
-	was, first := index(), a.named("ibcm1")
+	was, first := index(), a.on("ibcm1")
 
 	for _, step := range []struct {
 		name    string
@@ -198,9 +206,9 @@ func TestChangesKeepTheTAP(t *testing.T) {
 		{"port", onDevice("192.0.2.101"), false},
 		{"all back", func(*Config) {}, false},
 	} {
-		c, before := partition(2, 1, step.adjust), a.named("ibcm2")
+		c, before := partition(2, 1, step.adjust), a.on("ibcm2")
 		a.apply(partition(1, 1), c)
-		if inPlace := a.named("ibcm2") == before; inPlace != step.inPlace || index() != was || a.named("ibcm1") != first {
+		if inPlace := a.on("ibcm2") == before; inPlace != step.inPlace || index() != was || a.on("ibcm1") != first {
 			t.Errorf("%s: in place: %t, index %s", step.name, inPlace, index())
 		}
 		addrs := a.run("ip -o addr show ibcm2 scope global")
@@ -239,13 +247,14 @@ func TestAFailedApplyChangesNothing(t *testing.T) {
 	a.run("ip route add 203.0.113.0/24 via 10.3.0.2")
 	was := a.state()
 
+	ports := func() int { a.mu.Lock(); defer a.mu.Unlock(); return len(a.ports) }
 	broken := func(provider.Config) (verbs.Device, error) { return nil, errors.New("broken") }
 	for _, c := range []struct {
 		setting string
 		adjust  func(*Config)
 		early   bool // it is found before any interface is taken off its port
 	}{
-		{"device", onDevice("eth9"), true},
+		{"device", onDevice("192.0.2.1/24"), true},
 		{"device", func(c *Config) { c.Device, c.Open = "other", broken }, true},
 		{"name", named("eth0"), true},
 		{"pkey", func(c *Config) { c.Device, c.Interface.PKey = "192.0.2.1", 0x8001 }, true},
@@ -255,7 +264,7 @@ func TestAFailedApplyChangesNothing(t *testing.T) {
 		{"", func(c *Config) { c.Interface.SRQ.MemoryLimit = 1 }, true},
 		{"", func(c *Config) { c.Interface.SRQ.MemoryLimit, c.Interface.PKey = 1, 0x8003 }, false},
 	} {
-		before := a.named("ibcm3")
+		before := a.on("ibcm3")
 		err := a.Apply([]Config{
 			partition(1, 1, func(c *Config) {
 				c.MTU, c.Addrs, c.Keep, c.Interface.Retry = 9000, lab.Prefixes("10.1.0.9/24"), true, 1
@@ -265,7 +274,7 @@ func TestAFailedApplyChangesNothing(t *testing.T) {
 		if e, ok := errors.AsType[*ConfigError](err); !ok || e.Index != 3 || e.Setting != c.setting {
 			t.Fatalf("got %#v, want a fault in %q", err, c.setting)
 		}
-		if now := a.state(); now != was || len(a.ports) != 1 || c.early != (a.named("ibcm3") == before) {
+		if now := a.state(); now != was || ports() != 1 || c.early != (a.on("ibcm3") == before) {
 			t.Fatalf("%v turned\n%s\ninto\n%s", err, was, now)
 		}
 	}
@@ -329,6 +338,9 @@ func TestInterfacesEndOneByOne(t *testing.T) {
 	a.run("ip link del ibcm2")
 	left("ibcm1", "ibcm3")
 	a.run("ip link del eth1")
+	a.apply(configs[0], configs[2])
+	left("ibcm1", "ibcm3")
+	a.run("ip link del ibcm3") // which is waiting
 	left("ibcm1")
 	a.reach("10.1.0.2")
 
@@ -337,4 +349,67 @@ func TestInterfacesEndOneByOne(t *testing.T) {
 	if a.Ping() == nil || a.Apply(configs[:1]) == nil {
 		t.Error("the group answers after its end")
 	}
+}
+
+func TestAReloadAddsOneThatWaitsButStopsNoneThatRuns(t *testing.T) {
+	ha, hb := hosts(t)
+	a := run(t, ha, partition(1, 1))
+	run(t, hb, partition(1, 2))
+	first := a.on("ibcm1")
+	if e, ok := errors.AsType[*ConfigError](a.Apply([]Config{partition(1, 1, onDevice("eht0"))})); !ok || e.Setting != "device" {
+		t.Errorf("a slip in a running interface's device gave %v", e)
+	}
+	a.apply(partition(2, 1, onDevice("eth9")), partition(1, 1))
+	if a.on("ibcm2") != nil || a.on("ibcm1") != first {
+		t.Error("the new interface does not wait, or the old one was disturbed")
+	}
+	a.apply(partition(2, 1), partition(1, 1))
+	if a.on("ibcm2") == nil {
+		t.Error("it waits on, with a device that is there")
+	}
+	a.reach("10.1.0.2")
+}
+
+// The rounds come at any moment of a change, and several changes may fall into one.
+func TestAnyHistoryOfChangesEndsInALinkThatWorks(t *testing.T) {
+	ha, hb := hosts(t)
+	lab.Run(t, ha, "ip addr flush dev eth0")
+	lab.Run(t, hb, "ip addr flush dev eth0")
+	for _, command := range []string{"ip link add lan link eth0 up type macvlan", "ip addr add 192.0.2.2/24 dev lan"} {
+		lab.Run(t, hb, command)
+	}
+	a := run(t, ha, partition(1, 1, onDevice("lan")), partition(2, 1, onDevice("lan")))
+	run(t, hb, partition(1, 2, onDevice("lan")), partition(2, 2, onDevice("lan")))
+	const remake = "ip link add lan link eth0 up address 02:00:00:00:00:01 type macvlan"
+	changes := []string{
+		remake, remake, "ip link del lan", "ip link set lan down", "ip link set lan up", "ip link set lan mtu 1500", "ip link set lan mtu 300",
+		"ip addr flush dev lan", "ip addr add 192.0.2.1/24 dev lan", "ip addr add 192.0.2.7/24 dev lan", "ip addr add 2001:db8::1/64 dev lan",
+		"ip link add br0 up type bridge", "ip link set lan master br0", "ip addr add 192.0.2.1/24 dev br0", "ip link del br0",
+	}
+	try := func(commands ...string) {
+		for _, command := range commands {
+			_, _ = ha.Run("ip", strings.Fields(command)[1:]...) // many do not apply to what came before
+		}
+	}
+	var before [2]int
+	for seed := range uint64(4) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		for range 25 * min(seed, 1) {
+			try(changes[random.IntN(len(changes))])
+			time.Sleep(time.Duration(random.IntN(30)) * time.Millisecond)
+		}
+		try("ip link del br0", "ip link del lan", remake, "ip addr add 192.0.2.1/24 dev lan")
+		a.reach("10.1.0.2")
+		a.reach("10.2.0.2")
+		if seed == 0 {
+			before = resources(t)
+		}
+	}
+	lab.Eventually(t, patience, func() error {
+		const sourcePorts = 16 // which open as workers first connect
+		if now := resources(t); now[0] > before[0]+sourcePorts || now[1] > before[1] {
+			return fmt.Errorf("descriptors and goroutines went from %v to %v", before, now)
+		}
+		return nil
+	})
 }

@@ -2,123 +2,212 @@ package daemon
 
 import (
 	"cmp"
-	"context"
+	"errors"
 	"log/slog"
+	"strings"
 	"sync"
+	"time"
 
 	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/internal/app/names"
+	"github.com/ipoibd/ipoibd/internal/app/provider"
 	"github.com/ipoibd/ipoibd/internal/sys/arpfilter"
-	"github.com/ipoibd/ipoibd/internal/sys/namespace"
-	"github.com/ipoibd/ipoibd/internal/wire/packet"
+	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/tuntap"
+	"github.com/ipoibd/ipoibd/verbs"
 )
 
-// iface is an interface as the host knows it. It lasts as long as its TAP, through
-// any number of attachments: a reload may rebuild what is beneath it.
-type iface struct {
-	log       *slog.Logger
-	home      *namespace.Namespace // the daemon's
-	tap       *tuntap.Device
-	links     links
-	arpFilter *arpfilter.Filter // nil unless it is on InfiniBand
+var errRebuilding = errors.New("it is being rebuilt")
 
-	following sync.WaitGroup // followTAP
+// iface is an interface as the host knows it. It lasts as long as its TAP, through any number of attachments, and waits between them.
+type iface struct {
+	*surroundings
+	log *slog.Logger
+	tap *tuntap.Device
+
+	// These belong to whoever reconciles.
+	made      tuntap.Config  // what the TAP was last given
+	lastAt    provider.Place // where it last ran
+	known     datapath.Known
+	retry     retry
+	lost      error             // why its port has failed, until that is logged
+	told      string            // the cause of waiting that was last logged
+	arpFilter *arpfilter.Filter // nil unless it is on InfiniBand
+	following sync.WaitGroup    // followTAP
 	followed  bool
 
+	// These are written under mu too.
 	mu      sync.Mutex
+	config  *Config // nil until it is first committed
+	names   []names.Name
 	link    tuntap.Link // as setLink was last told
-	current *attachment // nil while it is being rebuilt
+	links   links
+	current *attachment // nil while it waits, or is being rebuilt
+	why     error       // it waits
 }
 
-// attachment is an interface on a port. Its first fields never change.
-type attachment struct {
-	*iface
-	port     *port
-	ifc      *datapath.Interface
-	underlay *tuntap.Watcher // nil if the port has no network interface
-	census   chan struct{}
-
-	want     *want           // as it was last applied
-	made     tuntap.Config   // what the TAP was last given
-	offloads packet.Offloads // that the TAP has
-	helpers  sync.WaitGroup
-	stop     context.CancelFunc // nil before start
+// retry spaces the attempts to run an interface that fails though its device is there.
+type retry struct {
+	cause error
+	pause time.Duration
+	at    time.Time
 }
 
-// setLink passes on news of the TAP. It is for any goroutine.
-func (i *iface) setLink(link tuntap.Link) {
-	i.mu.Lock()
-	defer i.mu.Unlock()
-	i.link = link
-	if a := i.current; a != nil {
-		a.ifc.SetLink(link)
+const maxRetryPause = time.Second
+
+func (r *retry) due() bool { return !time.Now().Before(r.at) }
+
+func (r *retry) failed(cause error) {
+	if time.Since(r.at) > 4*maxRetryPause { // it has worked meanwhile
+		r.pause = 0
+	}
+	r.cause, r.at, r.pause = cause, time.Now().Add(r.pause), min(max(2*r.pause, lookAgain), maxRetryPause)
+}
+
+func (g *Group) openIface(made tuntap.Config) (*iface, error) {
+	i := &iface{surroundings: g.surroundings, log: g.log.With("interface", made.Name), made: made}
+	first := made.Speed
+	made.Speed = func() tuntap.Speed {
+		if a := i.attached(); a != nil {
+			return a.speed()
+		} else if first != nil && i.tap == nil {
+			return first()
+		}
+		return tuntap.Speed{}
+	}
+	tap, err := tuntap.Open(made)
+	if err != nil {
+		return nil, err
+	}
+	i.tap, first = tap, nil
+	i.link, err = tap.Watcher().Next()
+	if err != nil {
+		return nil, errors.Join(err, tap.Close())
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.ifaces = append(g.ifaces, i)
+	return i, nil
+}
+
+// takeDefaults gives the TAP the MAC and the MTU that it would have had if its port had been there from the start.
+// It is for an interface that has waited since then, or has had an interim address.
+func (i *iface) takeDefaults(w *want, made tuntap.Config) {
+	if i.lastAt.Name == "" || !w.fresh && w.at.Outranks(i.lastAt) {
+		i.tap.SetDefaults(made.DefaultMAC, made.DefaultMTU)
+		i.made.DefaultMTU = cmp.Or(i.made.DefaultMTU, made.DefaultMTU)
 	}
 }
 
-// close removes the TAP, unless it is to be kept. The interface must be on no port.
+// change gives the TAP another config, and returns the way back.
+func (i *iface) change(to tuntap.Config) (undo func(), _ error) {
+	was := i.made
+	revert, err := i.tap.Change(was, to)
+	if err != nil {
+		return nil, err
+	}
+	i.made = to
+	return func() { revert(); i.made = was }, nil
+}
+
+// commit takes what cannot fail.
+func (i *iface) commit(w *want) {
+	if w.fresh {
+		if err := i.tap.SetKeep(w.Keep); err != nil {
+			i.log.Warn("whether the interface is kept could not be set", "reason", err)
+		}
+	}
+	if a := i.attached(); a != nil {
+		a.update(w)
+		i.lastAt = w.at.Place
+	}
+	i.mu.Lock()
+	waited := i.why != nil
+	i.config, i.names, i.why = w.given, w.names(), w.why
+	i.mu.Unlock()
+	if w.why != nil && !waited {
+		_ = i.tap.SetCarrier(false) // if the TAP is gone, its watcher finds out
+	}
+}
+
+// start runs what follows the TAP and its attachment, unless that is running, and says if the interface has come to wait.
+func (i *iface) start() {
+	if !i.followed {
+		i.followed = true
+		i.following.Go(i.followTAP)
+	}
+	if a := i.attached(); a != nil {
+		if i.lost != nil {
+			i.log.Warn("the port has failed, and is opened anew", "device", i.config.Device, "reason", i.lost)
+		}
+		i.told = ""
+		a.start()
+	} else if cause, _, _ := strings.Cut(i.why.Error(), ": "); cause != i.told { // the cure may list what else the host has
+		i.told = cause
+		i.log.Warn("waiting for the device", "device", i.config.Device, "reason", i.why)
+	}
+	i.lost = nil
+}
+
+// fail takes the interface off a port that has failed it.
+func (i *iface) fail(a *attachment) {
+	cause := a.failure()
+	_ = i.tap.SetCarrier(false)
+	i.lost = cause
+	i.retry.failed(cause)
+	a.detach()
+}
+
+// needsLooking reports whether what the interface lacks may come with no event.
+func (i *iface) needsLooking() bool {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	return i.current == nil || i.links.fault != "" && i.current.port.place.Provider == verbs.IBV
+}
+
+// attached returns the interface's place on a port, or nil.
+func (i *iface) attached() *attachment {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	return i.current
+}
+
+func (i *iface) listed() []names.Name {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	return i.names
+}
+
+// status is for any goroutine. It has none for an interface that a reload may yet take back.
+func (i *iface) status() (s datapath.Status, ok bool) {
+	i.mu.Lock()
+	a, config, link, listed, why := i.current, i.config, i.link, i.names, i.why
+	i.mu.Unlock()
+	if config == nil {
+		return s, false
+	}
+	if a != nil {
+		s, _ = a.status()
+	}
+	if !s.OnPort() {
+		s = datapath.Status{
+			Name: link.Name, Device: config.Device, MAC: link.MAC, MTU: link.MTU, PKey: config.Interface.PKey, Mode: config.Interface.Mode,
+			Waiting: true, CarrierReason: cmp.Or(why, errRebuilding).Error(), SRQ: srq.Stats{Policy: config.Interface.SRQ.Policy},
+			Drops: map[string]uint64{}, PortDrops: map[string]uint64{}, Traffic: map[datapath.Transport]datapath.Traffic{datapath.RC: {}, datapath.UD: {}},
+			Peers: []datapath.PeerStatus{}, Guests: []datapath.GuestStatus{}, Workers: []datapath.WorkerStatus{},
+		}
+	}
+	s.UnresolvedPeers = unresolved(i.cache, listed)
+	return s, true
+}
+
+// close removes the TAP, unless it is to be kept.
 func (i *iface) close() error {
+	if a := i.attached(); a != nil {
+		a.detach()
+	}
 	i.unfilterARP()
 	i.tap.Watcher().Close()
 	i.following.Wait()
 	return i.tap.Close()
-}
-
-// serve lets frames pass.
-func (a *attachment) serve(queues []datapath.Queue) error {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.current = a
-	a.port.mu.Lock()
-	defer a.port.mu.Unlock()
-	a.port.hosts[a.ifc] = a.want.hosts
-	return a.ifc.Serve(datapath.Attachment{
-		TAP: a.tap, Queues: queues, Link: a.link, Backpressure: a.tap.Backpressure(), Offloads: a.offloads,
-		Hosts: new(a.port.withSubnets(a.want.hosts)), Relay: a.port.relay.Load(),
-	})
-}
-
-// start runs what follows the links and takes the censuses.
-func (a *attachment) start() {
-	var ctx context.Context
-	ctx, a.stop = context.WithCancel(context.Background())
-	s, _ := a.status() // it fails if the port is ending
-	a.log.Info("ready", "mac", s.MAC, "mtu", s.MTU, "mode", s.Mode, "provider", s.Provider, "device", s.Device, "gid", s.GID, "qpn", s.QPN, "workers", len(s.Workers))
-	if !a.followed {
-		a.followed = true
-		a.following.Go(a.followTAP)
-	}
-	a.helpers.Go(func() { a.takeCensuses(ctx) })
-	if a.underlay != nil {
-		a.helpers.Go(func() { a.followUnderlay(s.DatagramMTU) })
-	}
-}
-
-func (a *attachment) status() (datapath.Status, error) {
-	s, err := a.ifc.Snapshot()
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	s.CarrierReason = cmp.Or(s.CarrierReason, a.links.fault)
-	return s, err
-}
-
-// detach gives back all but the TAP.
-func (a *attachment) detach() {
-	if a.iface != nil {
-		a.mu.Lock()
-		a.current = nil
-		a.mu.Unlock()
-	}
-	if a.underlay != nil {
-		a.underlay.Close()
-	}
-	if a.stop != nil {
-		a.stop()
-	}
-	a.helpers.Wait()
-	a.port.mu.Lock()
-	delete(a.port.hosts, a.ifc)
-	a.port.mu.Unlock()
-	if closed(a.port.started) { // or else the start has failed, and the port will be closed
-		a.ifc.Remove()
-	}
 }

@@ -24,12 +24,23 @@ func (i *iface) follow(w *tuntap.Watcher, changed func(was, link tuntap.Link) bo
 	}
 }
 
+// setLink passes on news of the TAP.
+func (i *iface) setLink(link tuntap.Link) {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	i.link = link
+	if a := i.current; a != nil {
+		a.ifc.SetLink(link)
+	}
+}
+
 // followTAP passes on what operators do to the TAP, until it is deleted or its watcher is closed.
 func (i *iface) followTAP() {
 	warned := false
 	i.follow(i.tap.Watcher(), func(was, link tuntap.Link) bool {
 		if link.Deleted {
-			return false // the loop finds out
+			i.changed()
+			return false
 		}
 		i.setLink(link)
 		if changes := differences(was, link); len(changes) > 0 {
@@ -87,11 +98,4 @@ func (i *iface) warnOfReach(link tuntap.Link) bool {
 	}
 	i.log.Warn("traffic goes on, but the interface's "+lost+" are no longer followed", "reason", err)
 	return true
-}
-
-// attached returns the interface's place on a port, or nil while that is being rebuilt.
-func (i *iface) attached() *attachment {
-	i.mu.Lock()
-	defer i.mu.Unlock()
-	return i.current
 }

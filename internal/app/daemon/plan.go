@@ -2,8 +2,10 @@ package daemon
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/fabric/pathd"
@@ -12,147 +14,201 @@ import (
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
-// want is a config with all that it names looked up.
+// settleTime is how long after a device's first address a better kind may still replace it.
+const settleTime = time.Minute
+
+// want is a config with all that it names looked up, for one round of reconciling.
 type want struct {
 	Config
-	place        provider.Place
+	given *Config // as the operator gave it
+	index int     // of that, among the others
+	// fresh says that the interface has not had this config before. The operator is then
+	// there to hear of a fault, and to mend it. Otherwise an interface with a fault waits.
+	fresh bool
+	iface *iface // nil until it has one
+	why   error  // it cannot run now
+
+	at           provider.Location // the last that it had, if it has none now
 	settings     portSettings
 	hosts        datapath.Hosts
-	workersGiven bool // and not the default
-	memory       int  // the most that its port allocates, for all of its interfaces
+	workersGiven bool  // and not the default
+	fewerWorkers error // why it has fewer than it might
+	memory       int   // the most that its port allocates, for all of its interfaces
 }
 
-// plan finds every fault of configs that shows without changing anything.
-func (g *Group) plan(configs []Config) ([]*want, error) {
-	if err := Check(configs); err != nil {
-		return nil, err
+// fail takes a fault of w's, or nil, and returns it if the round has to end for it.
+// A reload may add an interface that waits, but does not make one wait that runs.
+func (w *want) fail(err error) error {
+	runs := w.iface != nil && w.iface.attached() != nil
+	if err == nil || !w.fresh || !runs && errors.As(err, new(provider.NotYet)) {
+		w.why = cmp.Or(w.why, err)
+		return nil
 	}
-	var wants []*want
-	earlier := map[provider.Place][]Config{}
+	if known, ok := errors.AsType[*ConfigError](err); ok {
+		return &ConfigError{w.index, known.Setting, known.Err}
+	}
+	return &ConfigError{Index: w.index, Err: err}
+}
+
+// sighting is where a device was last found.
+type sighting struct {
+	provider.Location
+	first time.Time // that it was found at all
+	err   error     // why it is not found now
+}
+
+// plan is what the interfaces are to be, given the host as it is now. Making it changes nothing.
+type plan struct {
+	*Group
+	wants []*want
+	seen  map[spelling]sighting
+}
+
+func (g *Group) plan(configs []*Config) (*plan, error) {
+	p := &plan{Group: g, seen: map[spelling]sighting{}}
 	for n, c := range configs {
-		w := &want{Config: c}
+		w := &want{Config: *c, given: c, index: n, iface: g.named(c.Name)}
+		w.fresh = w.iface == nil || w.iface.config != c
 		w.Interface.Workers = cmp.Or(c.Interface.Workers, defaultWorkers(c.Interface.SRQ))
 		w.workersGiven, w.Interface.FixedMTU = c.Interface.Workers != 0, c.MTU != 0
-		setting, err := g.lookUp(w)
-		if err == nil {
-			setting, err = w.checkSharing(earlier[w.place])
+		if err := w.fail(p.locate(w)); err != nil {
+			return nil, err
 		}
-		if err != nil {
-			return nil, &ConfigError{n, setting, err}
+		p.wants = append(p.wants, w)
+	}
+	p.awaitNames()
+
+	// Of two that turn out to conflict, one that runs there comes first.
+	stays := func(w *want) bool { a := w.attachment(); return !w.fresh && a != nil && a.port.place == w.at.Place }
+	sharing := map[provider.Place][]*Config{}
+	for _, first := range []bool{true, false} {
+		for _, w := range p.wants {
+			if w.why != nil || stays(w) != first {
+				continue
+			}
+			if err := w.fail(p.check(w, sharing[w.at.Place])); err != nil {
+				return nil, err
+			}
+			if w.why == nil {
+				sharing[w.at.Place] = append(sharing[w.at.Place], w.given)
+			}
 		}
-		wants = append(wants, w)
-		earlier[w.place] = append(earlier[w.place], c)
 	}
-	g.fitWorkers(wants)
-	ports := byPort(wants)
-	for _, w := range wants {
-		w.memory = int(datapath.MaxMemory(ports[w.place]...))
-	}
-	cards := 0
-	for place := range ports {
-		if place.Provider == verbs.IBV {
-			cards++
-		}
-	}
-	if cards > 1 || cards == 1 && len(g.ports) > 0 { // a port checks its own needs as it opens
-		return wants, checkMemory(wants)
-	}
-	return wants, nil
+	return p, p.fitMemory()
 }
 
-func byPort(wants []*want) map[provider.Place][]datapath.Config {
-	ports := map[provider.Place][]datapath.Config{}
-	for _, w := range wants {
-		ports[w.place] = append(ports[w.place], w.Interface)
+func (w *want) attachment() *attachment {
+	if w.iface == nil {
+		return nil
 	}
-	return ports
+	return w.iface.attached()
 }
 
-func (g *Group) lookUp(w *want) (setting string, err error) {
-	if w.place, err = g.locate(&w.Config); err != nil {
-		return "device", err
-	}
-	w.settings = portSettings{noOffload: w.NoOffload, cm: w.CM, pathd: w.Pathd}
-	if w.PathdKeyFile != "" {
-		if w.settings.pathdKey, err = pathd.ReadKey(w.PathdKeyFile); err != nil {
-			return "pathd-key-file", fmt.Errorf("--pathd-key-file: %w", err)
-		}
-	}
-	switch card := w.place.Provider == verbs.IBV; {
-	case card && len(w.Allow) > 0:
-		return "allow", fmt.Errorf("--allow is for the embedded engine, and %s is an RDMA port, whose card takes packets from any host: leave it out, and use partitions or the switch's filters", w.Device)
-	case card && w.NoOffload:
-		return "no-udp-offload", fmt.Errorf("--no-udp-offload is for the embedded engine, and %s is an RDMA port: leave it out", w.Device)
-	case w.place.LinkLayer == verbs.InfiniBand && len(w.Peers) > 0:
-		return "peer", fmt.Errorf("--peer is for Ethernet, and %s is on InfiniBand, where hosts find each other by the broadcast group: leave it out", w.Device)
-	}
-	w.hosts.Networks = w.Allow
-	if w.hosts.Peers, err = provider.ResolvePeers(w.Peers, w.place.GID.Addr()); err != nil {
-		return "peer", err
-	}
-	if g.named(w.Name) == nil {
+func (p *plan) locate(w *want) error {
+	if w.iface == nil {
 		if err := tuntap.CheckName(w.Name); err != nil {
-			return "name", err
+			return inSetting("name", err)
 		}
 	}
-	if p := g.portAt(w.place); p != nil && p.settings == w.settings {
-		return g.checkPort(w, p)
+	w.settings = portSettings{noOffload: w.NoOffload, cm: w.CM, pathd: w.Pathd, pathdKey: w.pathdKey}
+	s, known := p.seen[w.spelling()]
+	if !known {
+		s = p.look(&w.Config)
+		p.seen[w.spelling()] = s
 	}
-	return "", nil
+	w.at = s.Location
+	return inSetting("device", s.err)
 }
 
-// locate takes a spelling that is in use to mean what it did, though the device may be down now, or have another primary address.
-func (g *Group) locate(c *Config) (provider.Place, error) {
-	for _, a := range g.attached {
-		if a.want.spelling() == c.spelling() {
-			return a.port.place, nil
-		}
-	}
+// look finds a device. A port that is open stays so while its device exists and there is no other place for it,
+// since a link that is down or lacks its address usually comes back as it was.
+func (p *plan) look(c *Config) sighting {
 	if c.Open != nil {
-		return provider.Place{Name: c.Device}, nil
+		return sighting{Location: provider.Location{Place: provider.Place{Name: c.Device}}}
 	}
-	return provider.Locate(provider.Config{Device: c.Device, GIDIndex: c.GIDIndex})
+	s := p.sightings[c.spelling()]
+	at, err := provider.Locate(provider.Config{Device: c.Device, GIDIndex: c.GIDIndex}, s.Location, time.Since(s.first) > settleTime)
+	switch {
+	case err == nil:
+		return sighting{Location: at, first: cmp.Or(s.first, time.Now())}
+	case p.ports.at(s.Place) != nil && s.Present():
+		err = nil
+	}
+	s.err = err
+	return s
 }
 
-// checkPort returns why an open port will not do for w.
-func (g *Group) checkPort(w *want, p *port) (setting string, _ error) {
-	if err := p.Check(w.Interface); err != nil {
-		return "path-mtu", err
-	}
-	if setting, err := w.checkDevice(p.info); err != nil {
-		return setting, err
-	}
-	if a := g.named(w.Name); p.info.NetDevice == 0 || a != nil && a.port == p && slices.Equal(a.want.Addrs, w.Addrs) {
-		return "", nil
-	}
-	return "addr", checkOverlap(w.Addrs, p.info)
-}
-
-// checkDevice returns what a device lacks that w needs.
-func (w *want) checkDevice(info verbs.Port) (setting string, _ error) {
-	if err := provider.CheckSRQ(info); err != nil && w.Interface.Mode != datapath.Datagram {
-		return "mode", err
-	}
-	if err := provider.CheckMulticast(info); err != nil && len(w.Peers) == 0 {
-		return "peer", err
-	}
-	return "", nil
-}
-
-func (g *Group) named(name string) *attachment {
-	for _, a := range g.attached {
-		if a.want.Name == name {
-			return a
+func (p *plan) awaitNames() {
+	fresh := false
+	for _, w := range p.wants {
+		for _, name := range w.names() {
+			_, _ = p.cache.Addrs(name)
+			fresh = fresh || w.fresh
 		}
+	}
+	if fresh {
+		p.cache.Await(firstAnswer)
+	}
+}
+
+// check returns why w cannot run where it was found, beside others.
+func (p *plan) check(w *want, others []*Config) error {
+	switch card := w.at.Provider == verbs.IBV; {
+	case card && len(w.Allow) > 0:
+		return inSetting("allow", fmt.Errorf("--allow is for the embedded engine, and %s is an RDMA port, whose card takes packets from any host: leave it out, and use partitions or the switch's filters", w.Device))
+	case card && w.NoOffload:
+		return inSetting("no-udp-offload", fmt.Errorf("--no-udp-offload is for the embedded engine, and %s is an RDMA port: leave it out", w.Device))
+	case w.at.LinkLayer == verbs.InfiniBand && len(w.Peers) > 0:
+		return inSetting("peer", fmt.Errorf("--peer is for Ethernet, and %s is on InfiniBand, where hosts find each other by the broadcast group: leave it out", w.Device))
+	}
+	if err := w.findHosts(p.cache); err != nil {
+		return inSetting("peer", err)
+	}
+	if err := inSetting(w.checkSharing(others)); err != nil {
+		return err
+	}
+	if port := p.ports.at(w.at.Place); port != nil && port.settings == w.settings {
+		return w.fit(port)
 	}
 	return nil
 }
 
-func (g *Group) portAt(place provider.Place) *port {
-	for _, p := range g.ports {
-		if p.place == place {
-			return p
-		}
+// fit returns why an open port will not do for w. A path MTU that the device has ceased to carry gives way.
+func (w *want) fit(p *port) error {
+	if !w.fresh {
+		w.Interface.PathMTU = min(w.Interface.PathMTU, p.info.MTU)
+	}
+	if err := p.Check(w.Interface); err != nil {
+		return inSetting("path-mtu", err)
+	}
+	if err := w.checkDevice(p.info); err != nil {
+		return err
+	}
+	if a := w.attachment(); p.info.NetDevice == 0 || a != nil && a.port == p && slices.Equal(a.want.Addrs, w.Addrs) {
+		return nil
+	}
+	return inSetting("addr", checkOverlap(w.Addrs, p.info))
+}
+
+// checkDevice returns what a device lacks that w needs.
+func (w *want) checkDevice(info verbs.Port) error {
+	if err := provider.CheckSRQ(info); err != nil && w.Interface.Mode != datapath.Datagram {
+		return inSetting("mode", err)
+	}
+	if len(w.Peers) == 0 {
+		return inSetting("peer", provider.CheckMulticast(info))
+	}
+	return nil
+}
+
+// readKey reads the file that c names, which a reload does again.
+func (c *Config) readKey() (err error) {
+	if c.PathdKeyFile == "" {
+		return nil
+	}
+	c.pathdKey, err = pathd.ReadKey(c.PathdKeyFile)
+	if err != nil {
+		return fmt.Errorf("--pathd-key-file: %w", err)
 	}
 	return nil
 }

@@ -1,16 +1,19 @@
 package daemon
 
 import (
+	"os"
+
+	"golang.org/x/sys/unix"
+
 	"context"
 	"errors"
-	"net/netip"
-	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/fabric/pathd"
 	"github.com/ipoibd/ipoibd/internal/app/provider"
+	"github.com/ipoibd/ipoibd/internal/sys/nlevent"
 	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -38,40 +41,46 @@ type port struct {
 
 	following sync.WaitGroup
 	relay     atomic.Pointer[underlay.Plain] // from when an interface first lists peers
-
-	mu      sync.Mutex
-	subnets []netip.Prefix                         // of the device beneath the embedded engine
-	hosts   map[*datapath.Interface]datapath.Hosts // as configured
+	uevents   *os.File                       // on a card
 }
+
+// ports are a daemon's.
+type ports []*port
+
+func (all ports) at(place provider.Place) *port {
+	for _, p := range all {
+		if p.place == place {
+			return p
+		}
+	}
+	return nil
+}
+
+func (p *port) suits(w *want) bool { return p.place == w.at.Place && p.settings == w.settings }
 
 // openPort opens the port that w is for.
 func (g *Group) openPort(w *want) (*port, error) {
 	open := w.Open
 	if open == nil {
-		open = provider.Open
+		open = w.at.Open
 	}
 	c := provider.Config{Device: w.Device, GIDIndex: w.GIDIndex, Memory: w.memory, NoOffload: w.NoOffload}
-	if w.place.Provider == verbs.Soft {
-		if now, err := provider.Locate(c); err == nil && now != w.place {
-			c.Device = w.place.GID.Addr().String() // which is no longer the device's primary address
-		}
-	}
 	device, err := open(c)
 	if err != nil {
 		return nil, err
 	}
-	if _, err := w.checkDevice(device.Port()); err != nil {
+	if err := w.checkDevice(device.Port()); err != nil {
 		return nil, errors.Join(err, device.Close())
 	}
 	if w.Wrap != nil {
 		device = w.Wrap(device)
 	}
 	p := &port{
-		info: device.Port(), place: w.place, settings: w.settings,
-		started: g.started, stopped: make(chan struct{}), hosts: map[*datapath.Interface]datapath.Hosts{},
+		info: device.Port(), place: w.at.Place, settings: w.settings,
+		started: g.started, stopped: make(chan struct{}),
 	}
-	config := datapath.PortConfig{CM: w.CM, Log: g.log, Pathd: w.Pathd, PathdKey: w.settings.pathdKey}
-	if w.place.Provider == verbs.IBV {
+	config := datapath.PortConfig{CM: w.CM, Log: g.log, GIDChanged: g.changed, Pathd: w.Pathd, PathdKey: w.settings.pathdKey}
+	if w.at.Provider == verbs.IBV {
 		config.KernelGroups = kernelGroups(p.info, g.home, g.log)
 	}
 	p.Port, err = datapath.NewPort(device, config)
@@ -82,8 +91,11 @@ func (g *Group) openPort(w *want) (*port, error) {
 	if closed(g.started) {
 		g.helpers.Go(p.run)
 	}
-	if p.place.Provider == verbs.Soft {
-		if err := p.followSubnets(g.home, g.log); err != nil {
+	if p.place.Provider == verbs.IBV {
+		// Some drivers tell nobody of a device's removal but udev, and cannot be unloaded until it is closed.
+		const fromKernel = 1
+		p.uevents, err = nlevent.Listen(g.woken, unix.NETLINK_KOBJECT_UEVENT, fromKernel)
+		if err != nil {
 			return nil, errors.Join(err, p.close())
 		}
 	}
@@ -109,18 +121,9 @@ func (p *port) close() error {
 	if socket := p.relay.Load(); socket != nil {
 		_ = socket.Close() // nothing waits in it to be sent
 	}
+	if p.uevents != nil {
+		_ = p.uevents.Close()
+	}
 	p.following.Wait()
 	return p.Close()
-}
-
-// admit lets in an interface's hosts, and the port's subnets.
-func (p *port) admit(ifc *datapath.Interface, hosts datapath.Hosts) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.hosts[ifc] = hosts
-	ifc.SetHosts(p.withSubnets(hosts), p.relay.Load())
-}
-
-func (p *port) withSubnets(hosts datapath.Hosts) datapath.Hosts {
-	return datapath.Hosts{Peers: hosts.Peers, Networks: slices.Concat(p.subnets, hosts.Networks)}
 }

@@ -6,6 +6,7 @@ import (
 	"runtime"
 
 	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/internal/app/provider"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -23,23 +24,53 @@ func defaultWorkers(receive srq.Config) int {
 	return min(cpus, maxDefaultWorkers, receive.FullParts())
 }
 
-// fitWorkers halves the workers on cards until the limit on locked memory has room for them, or there is one.
-func (g *Group) fitWorkers(wants []*want) {
-	var short error
-	for limit := verbs.MaxQueues / 2; limit > 0; limit /= 2 {
-		err := checkMemory(wants)
+// fitMemory halves the workers on cards until the limit on locked memory has room for them, or there is one.
+// Those of an interface that goes on as it is stay.
+func (p *plan) fitMemory() error {
+	var running, changing []*want
+	for _, w := range p.wants {
+		if w.why != nil {
+			continue
+		}
+		running = append(running, w)
+		if a := w.attachment(); a != nil && !w.fresh && a.port.place == w.at.Place {
+			w.Interface.Workers = a.want.Interface.Workers
+		} else if w.at.Provider == verbs.IBV {
+			changing = append(changing, w)
+		}
+	}
+	for limit := verbs.MaxQueues / 2; limit > 0 && len(changing) > 0; limit /= 2 {
+		err := checkMemory(running)
 		if err == nil {
 			break
 		}
-		for _, w := range wants {
-			if w.place.Provider == verbs.IBV && w.Interface.UsableWorkers() > limit {
-				w.Interface.Workers, short = limit, cmp.Or(short, err)
+		for _, w := range changing {
+			if w.Interface.UsableWorkers() > limit {
+				w.Interface.Workers, w.fewerWorkers = limit, cmp.Or(w.fewerWorkers, err)
 			}
 		}
 	}
-	if short != nil && checkMemory(wants) == nil {
-		g.log.Info("running fewer workers", "reason", short)
+	ports := byPort(running)
+	for _, w := range running {
+		w.memory = int(datapath.MaxMemory(ports[w.at.Place]...))
 	}
+	if len(ports) < 2 && len(p.ports) == 0 { // a port checks its own needs as it opens
+		return nil
+	}
+	for _, w := range changing {
+		if err := w.fail(checkMemory(running)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func byPort(wants []*want) map[provider.Place][]datapath.Config {
+	ports := map[provider.Place][]datapath.Config{}
+	for _, w := range wants {
+		ports[w.at.Place] = append(ports[w.at.Place], w.Interface)
+	}
+	return ports
 }
 
 // checkMemory returns why the cards' ports may not lock what they need.
@@ -65,6 +96,9 @@ func checkMemory(wants []*want) error {
 // openQueues gives the TAP a queue for each worker, or one where it cannot have more.
 func (a *attachment) openQueues() (queues []datapath.Queue, _ error) {
 	w := a.want
+	if w.fewerWorkers != nil {
+		a.log.Info("running fewer workers", "reason", w.fewerWorkers)
+	}
 	opened, err := a.tap.SetQueues(w.Interface.UsableWorkers())
 	if errors.Is(err, tuntap.ErrNoSteering) || err != nil && !w.workersGiven {
 		a.log.Info("running one worker", "reason", err)

@@ -50,7 +50,12 @@ func (report collector) Collect(out chan<- prometheus.Metric) {
 		if names[name] > 1 { // as when one has moved to another namespace
 			name += "/" + s.MAC.String()
 		}
-		subject{out: out}.with("interface", name).ofInterface(&s)
+		ifc := subject{out: out}.with("interface", name)
+		ifc.ofLink(&s)
+		if !s.OnPort() {
+			continue
+		}
+		ifc.ofInterface(&s)
 
 		device := subject{out: out}.with("device", s.Device)
 		if p := (port{s.Device, s.GID}); !seen[p] {
@@ -98,12 +103,19 @@ func oneIf(b bool) float64 {
 	return 0
 }
 
+// ofLink sends what an interface has with or without a port.
+func (m subject) ofLink(s *datapath.Status) {
+	cause, _, _ := strings.Cut(s.CarrierReason, ": ") // without its cure
+	m.with("reason", cause).put("waiting", oneIf(s.Waiting), "Whether the interface waits for something beneath it, and for what.")
+	m.put("carrier", oneIf(s.Carrier), "Whether the interface has carrier.")
+	m.put("mtu_bytes", float64(s.MTU), "IP MTU of the interface.")
+	m.put("unresolved_peers", float64(len(s.UnresolvedPeers)), "Listed peers whose names have no address yet.")
+}
+
 func (m subject) ofInterface(s *datapath.Status) {
 	m.with("provider", string(s.Provider)).with("device", s.Device).with("gid", s.GID.String()).with("mac", s.MAC.String()).
 		with("pkey", s.PKey.String()).with("mode", string(s.Mode)).with("cm", string(s.CM)).with("srq_policy", string(s.SRQ.Policy)).
 		put("interface_info", 1, "Always 1, with what an interface runs on.")
-	m.put("carrier", oneIf(s.Carrier), "Whether the interface has carrier.")
-	m.put("mtu_bytes", float64(s.MTU), "IP MTU of the interface.")
 	m.put("datagram_mtu_bytes", float64(s.DatagramMTU), "Largest IP packet that one datagram carries.")
 	m.put("guests", float64(len(s.Guests)), "IP addresses of stations behind the interface.")
 

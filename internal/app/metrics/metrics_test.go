@@ -148,6 +148,8 @@ srq_target_buffers{I} 12
 srq_uncovered_bytes{I} 17
 transmit_bytes_total{I,transport="rc"} 35
 transmit_packets_total{I,transport="rc"} 34
+unresolved_peers{I} 0
+waiting{I,reason=""} 0
 worker_busy_seconds_total{I,worker="0"} 1.5
 worker_bytes_total{I,worker="0"} 52
 worker_connections{I,worker="0"} 2

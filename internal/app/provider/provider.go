@@ -2,24 +2,16 @@
 package provider
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"net"
-	"net/netip"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
-	"time"
 
 	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 	"github.com/ipoibd/ipoibd/verbs"
 	"github.com/ipoibd/ipoibd/verbs/ibv"
-	"github.com/ipoibd/ipoibd/verbs/soft"
 )
-
-const lookupTimeout = 5 * time.Second
 
 // Config says what to open.
 type Config struct {
@@ -34,43 +26,13 @@ type Config struct {
 	NoOffload bool
 }
 
-// Place is a port, by whichever name it was asked for.
-type Place struct {
-	Provider  verbs.Provider
-	Name      string
-	GID       verbs.GID
-	LinkLayer verbs.LinkLayer
-}
-
-// Locate returns the port that Open would open.
-func Locate(c Config) (Place, error) {
-	if ibv.IsDevice(c.Device) {
-		port, entry, err := ibv.Locate(ibv.Config{Device: c.Device, GIDIndex: c.GIDIndex})
-		return Place{verbs.IBV, port.Name(), entry.GID, port.LinkLayer}, err
-	}
-	endpoint, err := FindEndpoint(c.Device)
-	if err == nil && c.GIDIndex != nil {
-		err = fmt.Errorf("--gid-index is for RDMA ports, and %s is a network interface: to choose an address, give it to --device", endpoint.Name)
-	}
-	if err == nil {
-		err = ibv.CheckUDPPort(endpoint)
-	}
-	return Place{verbs.Soft, endpoint.Name, verbs.GIDFromAddr(endpoint.Addr), verbs.Ethernet}, err
-}
-
 // Open opens the provider that the device's name calls for, and never the other in its place.
 func Open(c Config) (verbs.Device, error) {
-	if ibv.IsDevice(c.Device) {
-		return ibv.Open(ibv.Config{Device: c.Device, GIDIndex: c.GIDIndex, Memory: c.Memory})
-	}
-	if _, err := Locate(c); err != nil {
-		return nil, err
-	}
-	device, err := soft.Open(soft.Config{Device: c.Device, NoOffload: c.NoOffload})
+	at, err := Locate(c, Location{}, false)
 	if err != nil {
 		return nil, err
 	}
-	return device, nil
+	return at.Open(c)
 }
 
 // CheckSRQ returns why a port cannot run connected mode, with the cure, or nil.
@@ -106,53 +68,8 @@ func FindEndpoint(device string) (underlay.Endpoint, error) {
 	if !errors.Is(err, underlay.ErrNoDevice) {
 		return endpoint, err
 	}
-	var names []string
-	for _, p := range ibv.Ports() {
-		names = append(names, p.Name())
-	}
-	if len(names) > 0 {
+	if names := ibv.PortNames(); len(names) > 0 {
 		err = fmt.Errorf("%w, or the RDMA port %s", err, strings.Join(names, " or "))
 	}
 	return endpoint, err
-}
-
-// ResolvePeers turns names and addresses into addresses of self's family, less this host's own.
-func ResolvePeers(hosts []string, self netip.Addr) ([]netip.Addr, error) {
-	own, err := net.InterfaceAddrs()
-	if err != nil {
-		return nil, fmt.Errorf("list this host's addresses: %w", err)
-	}
-	isOwn := func(a netip.Addr) bool {
-		// Debian's /etc/hosts gives a host's own name a loopback address.
-		return a == self || a.IsLoopback() && !self.IsLoopback() || slices.ContainsFunc(own, func(o net.Addr) bool {
-			n, ok := o.(*net.IPNet)
-			return ok && n.IP.Equal(a.AsSlice())
-		})
-	}
-	var peers []netip.Addr
-	for _, name := range hosts {
-		ctx, cancel := context.WithTimeout(context.Background(), lookupTimeout)
-		addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", name)
-		cancel()
-		if lookup, ok := errors.AsType[*net.DNSError](err); ok {
-			err = errors.New(lookup.Err) // without the name, which it does not quote
-		}
-		if err != nil {
-			return nil, fmt.Errorf("--peer %q has no address (%w): give an IP address, or a name that resolves", name, err)
-		}
-		for i, a := range addrs {
-			addrs[i] = a.Unmap().WithZone("")
-		}
-		at := slices.IndexFunc(addrs, func(a netip.Addr) bool { return a.Is4() == self.Is4() })
-		switch {
-		case slices.ContainsFunc(addrs, isOwn):
-		case at < 0:
-			return nil, fmt.Errorf("--peer %s cannot be reached from %v: give peers in the device's address family", name, self)
-		case !addrs[at].IsGlobalUnicast() && !addrs[at].IsLinkLocalUnicast() && !addrs[at].IsLoopback():
-			return nil, fmt.Errorf("--peer %s is not one host: give its address on the underlay", name)
-		case !slices.Contains(peers, addrs[at]):
-			peers = append(peers, addrs[at])
-		}
-	}
-	return peers, nil
 }
