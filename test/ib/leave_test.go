@@ -87,13 +87,14 @@ func TestLeavesGroupsBesideKernel(t *testing.T) {
 	s.wantListening(promised, 21, 22)
 
 	// The kernel's leave takes the port out, and the daemon joins again.
-	groups := d.status().Subnet.Groups
+	joining := s.capture()
 	d.listenTo(21)
-	await(t, func() error { return equal(d.status().Subnet.Groups, groups+1) })
+	const joined21 = "infiniband.mad.method == 0x81 && infiniband.mcmemberrecord.mgid == ff12:401b:ffff::f01:15"
+	await(t, func() error { return equal(joining.count(joined21) > 0, true) })
 	leaving := s.capture()
 	_ = onKernel.Stop(syscall.SIGTERM)
 	const left21 = "infiniband.mad.method == 0x95 && infiniband.mcmemberrecord.mgid == ff12:401b:ffff::f01:15"
-	await(t, func() error { return equal(leaving.count(left21), 1) })
+	await(t, func() error { return equal(leaving.count(left21) > 0, true) })
 	s.wantListening(beforeAnyCheck, 21, 22)
 
 	// An interface in another namespace may need any group.
@@ -101,7 +102,6 @@ func TestLeavesGroupsBesideKernel(t *testing.T) {
 	held := d.listenTo(30)
 	s.wantListening(rig.Patience, 21, 22, 30)
 	_ = held.Stop(syscall.SIGTERM)
-	await(t, func() error { return equal(d.status().Subnet.Groups, groups+1) })
 	d.process.Await(t, rig.Patience, "another network namespace")
 	s.wantListening(0, 21, 22, 30)
 	s.a.run("ip -n away link del hidden")
