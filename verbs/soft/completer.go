@@ -10,6 +10,7 @@ import (
 
 // complete acts on an ACK or NAK.
 func (q *rc) complete(now time.Time, h *roce.Header, bitmap []byte) {
+	q.noteArrival(now)
 	n := h.PSN.Sub(q.unacked) // a NAK acknowledges all before the packet that it names
 	if n >= q.flight.Len() {
 		q.device.drops[drop.OutOfSequence]++
@@ -113,7 +114,7 @@ func (q *rc) progress(n int) {
 	q.unacked = q.unacked.Add(n)
 	q.rtt.progressed()
 	q.retries, q.rnrRetries, q.rnr = q.params.Retry, q.params.RNRRetry, flowing
-	q.probeOwed, q.watch.echoes = false, 0
+	q.probeOwed, q.watch.echoes, q.waits = false, 0, 0
 	for q.sends.Len() > 0 && q.sends.At(0).end().Sub(q.unacked) <= 0 {
 		q.report(verbs.Sent, q.sends.Pop().id, verbs.Success)
 		q.cursor--
@@ -188,9 +189,16 @@ func (q *rc) expire(now time.Time) {
 		q.arm(now)
 	case q.refusedByKernel():
 		q.fail(verbs.RetryExceeded)
+	case q.retries == 0 && q.queued():
+		q.waits++
+		q.seen, q.probeOwed = q.host.arrivals.Load(), true
+		q.await(now)
 	case q.retries == 0:
 		q.retriesExceeded()
 	default:
+		if q.rtt.backoffs == 0 {
+			q.seen = q.host.arrivals.Load()
+		}
 		q.retries--
 		q.rtt.expired()
 		q.probeOwed = true

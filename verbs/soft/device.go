@@ -65,6 +65,7 @@ type Device struct {
 	port   verbs.Port
 	link   *loopLink
 	random *rand.Rand
+	hosts  *hosts // the same for all queues
 
 	rcs     map[verbs.QPN]*rc
 	lastRC  *rc // the last one looked up: packets come in runs
@@ -145,7 +146,7 @@ func New(link underlay.Link, peers []netip.Addr, seed uint64) (*Device, error) {
 	}
 	d := newEngine(link, seed, 0)
 	const localBit, groupBit = 0x02 << 56, 0x01 << 56
-	d.groups.peers = peers
+	d.groups.peers, d.hosts = peers, &hosts{byAddr: map[netip.Addr]*remote{}}
 	d.port = verbs.Port{
 		Provider:  verbs.Soft,
 		Name:      e.Name,
@@ -183,7 +184,7 @@ func (d *Device) OpenQueue() (verbs.Queue, error) {
 	}
 	d.opened++
 	queue := newEngine(link, d.seed, d.opened)
-	queue.port = d.port
+	queue.port, queue.hosts = d.port, d.hosts
 	return queue, nil
 }
 

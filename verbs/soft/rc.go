@@ -35,6 +35,7 @@ type rc struct {
 
 	requester
 	responder
+	sharing
 }
 
 // CreateRC implements [verbs.Device].
@@ -77,6 +78,7 @@ func (q *rc) Connect(p verbs.RCParams) error {
 		return err
 	}
 	q.state, q.params, q.peer, q.mtu = connected, p, p.Path.DGID.Addr(), p.Path.MTU.Bytes()
+	q.host = q.device.hosts.acquire(q.peer)
 
 	first := p.SendPSN.Add(0)
 	q.unacked, q.high, q.tail = first, first, first
@@ -141,6 +143,9 @@ func (q *rc) Close() {
 	}
 	q.fail(verbs.Flushed)
 	q.state = closed
+	if q.host != nil {
+		q.device.hosts.release(q.peer)
+	}
 	delete(q.device.rcs, q.qpn)
 	q.device.lastRC = nil
 	q.report(verbs.Closed, 0, verbs.Success)

@@ -207,6 +207,9 @@ func (q *rc) await(now time.Time) {
 	if q.rtt.backoffs >= initialWindowBackoffs && !q.watch.heard && q.flight.Len() >= q.window.size {
 		wait = max(wait, initialWindowTimeout)
 	}
+	if q.waits > 0 {
+		wait = max(wait, queuedWait)
+	}
 	q.timeoutAt = now.Add(wait)
 	q.arm(now)
 }

@@ -34,11 +34,12 @@ type responder struct {
 
 // respond takes one packet of a SEND: sequence first, then opcode and length, then a buffer.
 func (q *rc) respond(now time.Time, h *roce.Header, payload []byte) {
+	trickles := q.noteArrival(now) && q.receiving && q.toEngine() // so the packet that asks for an ACK may be seconds away
 	ahead := h.PSN.Sub(q.expected)
 	kept := ahead > 0 && q.hold(ahead, h.Opcode, payload)
 	switch {
 	case ahead == 0:
-		q.accept(now, h.Opcode, h.AckReq, payload)
+		q.accept(now, h.Opcode, h.AckReq || trickles, payload)
 	case kept:
 		q.oweAck(now)
 	default:

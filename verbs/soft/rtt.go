@@ -13,6 +13,8 @@ const (
 	backoffCeiling = 128 * time.Millisecond
 	// maxCarried bounds the timeout that lateness alone can establish.
 	maxCarried = 2 * backoffCeiling
+	// maxHandshake bounds the round trip that a handshake is believed to show. A longer one has met a host that stood still.
+	maxHandshake = time.Second
 	// A connection whose whole first window has had no answer waits initialWindowTimeout after
 	// initialWindowBackoffs timeouts. It may be behind a long queue, to which each replacement would add its window.
 	initialWindowTimeout  = time.Second
@@ -41,7 +43,7 @@ type rttEstimator struct {
 // init lets the handshake stand in for the first sample. Otherwise a path that is slower
 // than minTimeout and all its retries would fail every connection in turn.
 func (c *rttEstimator) init(minTimeout, handshake time.Duration) {
-	c.minTimeout, c.carried = minTimeout, min(3*handshake, maxCarried)
+	c.minTimeout, c.carried = minTimeout, min(3*handshake, min(handshake, maxHandshake)+maxCarried)
 }
 
 func (c *rttEstimator) timeout() time.Duration {
@@ -63,7 +65,7 @@ func (c *rttEstimator) expired() { c.backoffs = min(c.backoffs+1, int(verbs.Retr
 func (c *rttEstimator) progressed() {
 	c.probes = 0
 	if c.backoffs > 0 {
-		c.carried, c.backoffs = min(c.timeout(), maxCarried), 0
+		c.carried, c.backoffs = max(c.carried, min(c.timeout(), maxCarried)), 0
 	}
 }
 

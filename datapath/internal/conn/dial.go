@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"log/slog"
-	"slices"
 	"time"
 
 	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
@@ -14,10 +13,13 @@ import (
 )
 
 const (
-	// A request is repeated every 134 ms, or every ACK timeout of the port or the interface
-	// if that is longer, so a peer that comes back is found at once.
+	// A request is repeated every 134 ms, so a peer that comes back is found at once. That doubles, up
+	// to 537 ms, for a peer that is far, overloaded or gone. It is never less than the ACK timeout.
 	minResponseTimeout = verbs.Timeout(15)
+	maxResponseTimeout = verbs.Timeout(17)
 	requestRetries     = 6
+	// A peer that has a working connection is there, and its answer may be queued behind that one's packets.
+	patientRetries = 15
 	// ProbeWait is how long large packets wait for the answer to an in-band request. An ipoibd
 	// gives it within milliseconds and a kernel never, so after that they leave as datagrams.
 	ProbeWait = 100 * time.Millisecond
@@ -32,8 +34,17 @@ func (s *Service) Dial(now time.Time, known *neigh.Peer, class int) {
 	}
 }
 
-func (s *Service) responseTimeout() verbs.Timeout {
-	return max(minResponseTimeout, cmp.Or(s.tuning.AckTimeout, s.manager.port.AckTimeout))
+// patience returns how long to wait for the answer to a request, and how often to repeat it.
+func (k *class) patience() (timeout verbs.Timeout, retries uint8) {
+	p, s := k.peer, k.peer.service
+	timeout, retries = minResponseTimeout, requestRetries
+	for n := 0; timeout < maxResponseTimeout && (n < k.timeouts || timeout.Duration() < p.handshake); n++ {
+		timeout++
+	}
+	if p.connected() {
+		retries = patientRetries
+	}
+	return max(timeout, cmp.Or(s.tuning.AckTimeout, s.manager.port.AckTimeout)), retries
 }
 
 func (k *class) dial(now time.Time) {
@@ -67,8 +78,8 @@ func (c *conn) request(now time.Time, qpn verbs.QPN, err error) {
 	d := cm.Dial{
 		Route: route, PeerQPN: p.Address.QPN, Interface: s.terms(), QPN: qpn,
 		AckTimeout: p.ackTimeout(now), Retry: s.tuning.Retry, RNRRetry: s.tuning.RNRRetry,
-		ResponseTimeout: s.responseTimeout(), MaxRetries: requestRetries,
 	}
+	d.ResponseTimeout, d.MaxRetries = c.class.patience()
 	d.Interface.Credits, d.Interface.Class = true, c.number
 	if err == nil {
 		c.cm, err = s.manager.cm.Dial(now, d)
@@ -96,7 +107,7 @@ func (c *conn) replied(now time.Time, e cm.Event) {
 	c.agree(e)
 	p.ackTimer.Reconnected(now, c.endpoint())
 	c.terms.Params.AckTimeout = p.ackTimeout(now)
-	c.terms.Params.Handshake = now.Sub(c.askedAt) % s.responseTimeout().Duration() // since the last repeat
+	p.handshake, k.timeouts = e.Params.Handshake, 0
 	c.connect(now, func(now time.Time, _ verbs.QPN, err error) {
 		if err != nil {
 			s.manager.cm.Reject(now, c.cm, cm.NoResources)
@@ -108,7 +119,7 @@ func (c *conn) replied(now time.Time, e cm.Event) {
 		if !k.brokenAt.IsZero() {
 			s.Counters.Reconnects++
 			s.Counters.Reconnecting += now.Sub(k.brokenAt)
-		} else if !slices.ContainsFunc(p.conns(), func(other *conn) bool { return other.ready }) {
+		} else if !p.connected() {
 			p.log(slog.LevelInfo, "connected", slog.Int("mtu", c.terms.MTU), slog.Int("path_mtu", c.terms.Params.Path.MTU.Bytes()))
 		}
 		c.ready, k.datagramOnly, k.brokenAt = true, false, time.Time{}
@@ -123,6 +134,7 @@ func (c *conn) disconnected(now time.Time, cause cm.Cause) {
 	p, s, k := c.peer, c.peer.service, c.class
 	defer c.close(now)
 	if k != nil && cause.Ending == cm.TimedOut {
+		k.timeouts++
 		s.config.Member.Stale(now, p.Peer)
 	}
 	switch {

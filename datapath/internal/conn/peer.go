@@ -43,6 +43,7 @@ type peer struct {
 
 	ackTimer     acktimer.Path
 	roundTrip    verbs.Timeout // of its path
+	handshake    time.Duration // that its last answer to a request took
 	pathMTUTries int           // of the full size
 	advised      string        // the last finding about the path that cost no connection
 }
@@ -54,6 +55,7 @@ type class struct {
 	out    *conn // in any state
 
 	failures     int // since a message last got through
+	timeouts     int // of dials, since one was answered
 	dialAt       time.Time
 	datagramOnly bool      // no connection is to be had, for now
 	awaitsPath   bool      // to dial
@@ -82,6 +84,11 @@ func (p *peer) conns() []*conn {
 		}
 	}
 	return all
+}
+
+// connected reports whether any class has a connection that can send.
+func (p *peer) connected() bool {
+	return slices.ContainsFunc(p.classes, func(k *class) bool { return k.out != nil && k.out.ready })
 }
 
 // setWorkers takes what the peer has said of itself, and so how many classes there are.

@@ -66,9 +66,10 @@ type Conn struct {
 	carried       credit.Use   // in bytes
 	returned      []tx.Message // by the QP as it fails, until it has no more
 	used          sample
-	timedAt       time.Time // when the first of sending was posted, if it had no other to wait behind
-	wasSlow       bool      // the last such message
-	retiring      *Ending   // it takes no more, and is to end so once it is empty
+	timedAt       time.Time     // when the first of sending was posted, if it had no other to wait behind
+	took          time.Duration // by the last such message
+	wasSlow       bool
+	retiring      *Ending // it takes no more, and is to end so once it is empty
 
 	tooWide bool // failed for its path MTU, through no fault of its messages
 	busy    bool // a set-up job has the QP

@@ -128,7 +128,7 @@ func (c *Conn) awaitGrant(now time.Time) {
 
 // patience leaves a grant that was lost the time to be sent again.
 func (c *Conn) patience() time.Duration {
-	return max(credit.Patience, 4*c.terms.Params.AckTimeout.Duration())
+	return max(credit.Patience, 4*c.terms.Params.AckTimeout.Duration(), 4*c.took)
 }
 
 func (c *Conn) starvedUntil() time.Time {

@@ -66,6 +66,7 @@ func (c *Conn) sent(now time.Time, packets int, status verbs.Status) {
 		var took time.Duration
 		if !c.timedAt.IsZero() {
 			took, c.timedAt = max(now.Sub(c.timedAt), 1), time.Time{}
+			c.took = took
 			c.carried.Trip(now, took)
 		}
 		c.carried.Add(now, float64(bytes))

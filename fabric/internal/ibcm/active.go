@@ -56,6 +56,9 @@ type dial struct {
 	service int // index in Services
 	unknown int // how many of Services the peer has turned down
 	rounds  int // how many of its suggestions have been followed
+
+	req    *req        // of this round
+	sentAt []time.Time // of it, and of each repeat
 }
 
 // Dial sends a REQ. A Replied or a Closed event follows.
@@ -126,12 +129,32 @@ func (m *Manager) request(now time.Time, c *Conn) {
 		p.localLID, p.remoteLID, p.subnetLocal = path.SLID, path.DLID, true
 	}
 	copy(msg.private[:], c.private)
+	d.req, d.sentAt = msg, append(d.sentAt[:0], now)
 	m.ask(now, c, msg)
+}
+
+// repeat sends the last MAD again. The embedded engine needs the round trip, which a REP does not show once
+// there have been repeats. So there each has the next transaction ID, and the REP has that of the one that it answers.
+func (m *Manager) repeat(now time.Time, c *Conn) {
+	if d := c.dial; c.state == reqSent && m.cfg.Port.Provider == verbs.Soft {
+		c.last = encode(c.tid+uint64(len(d.sentAt)), d.req)
+		d.sentAt = append(d.sentAt, now)
+	}
+	m.send(c.route, c.last)
+}
+
+// timeReply takes the transaction ID of a REP.
+func (c *Conn) timeReply(now time.Time, tid uint64) {
+	sentAt := c.dial.sentAt[0]
+	if n := tid - c.tid; n < uint64(len(c.dial.sentAt)) {
+		c.tid, sentAt = tid, c.dial.sentAt[n]
+	}
+	c.params.Handshake = now.Sub(sentAt)
 }
 
 func isRouted(p verbs.Path) bool { return p.HopLimit > 1 }
 
-func (m *Manager) onREP(now time.Time, from Route, msg *rep) error {
+func (m *Manager) onREP(now time.Time, from Route, tid uint64, msg *rep) error {
 	if !isOrdinary(msg.qpn) {
 		return ErrMalformed
 	}
@@ -141,6 +164,7 @@ func (m *Manager) onREP(now time.Time, from Route, msg *rep) error {
 	}
 	switch c.state {
 	case reqSent:
+		c.timeReply(now, tid)
 		m.replied(now, c, from, msg)
 	case repReceived:
 		m.sendMRA(c, from, aboutREP)

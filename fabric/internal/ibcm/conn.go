@@ -173,7 +173,7 @@ func (m *Manager) expire(now time.Time, c *Conn) {
 		m.evict(now, c, Idle)
 	case c.left > 0 && (c.giveUp.IsZero() || now.Before(c.giveUp)):
 		c.left--
-		m.send(c.route, c.last)
+		m.repeat(now, c)
 		m.await(now, c, c.wait)
 	case c.state == dreqSent:
 		m.enterTimeWait(now, c)

@@ -171,7 +171,7 @@ func (m *Manager) Receive(now time.Time, from Route, payload []byte) error {
 	case *req:
 		return m.onREQ(now, from, tid, msg)
 	case *rep:
-		return m.onREP(now, from, msg)
+		return m.onREP(now, from, tid, msg)
 	case *rtu:
 		return m.onRTU(now, from, msg)
 	case *mra:
