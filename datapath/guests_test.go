@@ -30,7 +30,14 @@ type simBridge struct {
 func (n *node) bridged() *simBridge {
 	b := &simBridge{stack: &n.stack}
 	n.tap.write = b.Write
+	n.setMaster("br0")
 	return b
+}
+
+func (n *node) setMaster(name string) {
+	link := n.ifc.link.state
+	n.master, link.Master, link.MAC = name, name, n.mac
+	n.ifc.SetLink(link)
 }
 
 func guestIP(id int) netip.Addr { return netip.AddrFrom4([4]byte{10, 0, byte(id >> 8), byte(id)}) }
@@ -222,6 +229,7 @@ func TestGuestFindsAGatewayThatWasForgotten(t *testing.T) {
 func TestCensusSparesGuestsFlows(t *testing.T) {
 	const window = 8 << 20
 	r, a, b := pair(t, classless, asIs)
+	b.setMaster("br0")
 	b.mac, b.ip = guestMAC(1), guestIP(1)
 	r.meet(a, b)
 	_, rx := r.handshake(a, b)

@@ -17,6 +17,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/worker"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/internal/wire/relay"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/tuntap"
@@ -52,10 +53,18 @@ func newLink(c *control, i *Interface, a Attachment, record *neigh.Record) *link
 	l.notes = notes{log: l.log, told: map[string]bool{}}
 	write := func(h tuntap.Header, payload []byte) { worker.CountWrite(&l.drops, a.TAP.Write(&h, payload)) }
 
-	l.guests = bridge.NewGuests(bridge.Config{Agent: bridge.AgentOf(i.address), Write: write, Publish: l.team.SetGuest, Full: func() {
-		l.drops[drop.GuestLimit]++
-		l.notes.explain("guests", "the table of guests is full, so idle ones are forgotten and new ones may be slow to reach")
-	}})
+	l.guests = bridge.NewGuests(bridge.Config{
+		Agent: bridge.AgentOf(i.address), Write: write, Publish: l.team.SetGuest,
+		Full: func() {
+			l.drops[drop.GuestLimit]++
+			l.notes.explain("guests", "the table of guests is full, so idle ones are forgotten and new ones may be slow to reach")
+		},
+		SharedChanged: func(shared bool) {
+			l.team.SetShared(shared)
+			l.member.GuestsChanged(shared)
+		},
+		Moved: func(from, to packet.MAC) { l.resolver.Moved(from, to) },
+	})
 	l.peers = neigh.NewTable(i.address, l.team, c.limits, &l.drops)
 	l.member = c.subnet.Join(c.Now(), subnet.MemberConfig{
 		Partition: l.config.PKey, Terms: l.terms, Team: l.team, Peers: l.peers, Guests: l.guests,
@@ -93,7 +102,8 @@ func (l *link) datagramMTU() int { return l.terms.MTU.Bytes() - tx.HeaderLen }
 
 // publish gives every part what it needs of the config, the TAP's state and the subnet's terms.
 func (l *link) publish(now time.Time) {
-	l.guests.MAC, l.resolver.Static = l.state.MAC, l.config.Neighbors
+	l.guests.SetLink(now, l.state)
+	l.resolver.Static = l.config.Neighbors
 	l.team.Set(worker.Settings{
 		MAC: l.state.MAC, MTU: l.state.MTU, DatagramMTU: l.datagramMTU(), PKey: l.terms.PKey, QKey: l.terms.QKey, LoopbackKey: l.terms.LoopbackKey,
 		Backpressure: l.backpressure,
@@ -119,10 +129,8 @@ func (l *link) setHosts(now time.Time, h Hosts, socket relay.Socket) {
 
 func (l *link) handle(now time.Time, e *worker.Event, packet []byte) {
 	eth := e.Header.Ethernet
-	if e.Foreign && !l.guests.Shared {
-		l.guests.Shared = true
-		l.team.SetShared()
-		l.member.GuestsChanged(true)
+	if e.Foreign {
+		l.guests.Spoke(now, eth.Src)
 	}
 	switch e.Kind {
 	case worker.Frame:
@@ -148,7 +156,7 @@ func (l *link) handle(now time.Time, e *worker.Event, packet []byte) {
 			l.config.Unanswered()
 		}
 	case worker.MAD:
-		l.conns.Receive(now, e.From, packet)
+		l.conns.Receive(now, l.peers.Find(eth.Src), e.From, packet)
 	case worker.Dial:
 		if p := l.peers.Find(eth.Dst); p != nil {
 			l.conns.Dial(now, p, int(e.Class))
@@ -168,12 +176,13 @@ func (l *link) handle(now time.Time, e *worker.Event, packet []byte) {
 
 func (l *link) tick(now time.Time) {
 	l.peers.Tick(now)
+	l.guests.Tick(now)
 	l.team.Tick(now)
 	l.resolver.Tick(now, l.state.Up && l.state.Carrier && l.member.Reason() == "")
 }
 
 func (l *link) deadline() time.Time {
-	return timer.Earliest(l.peers.Deadline(), l.resolver.Deadline(), l.team.Deadline())
+	return timer.Earliest(l.peers.Deadline(), l.guests.Deadline(), l.resolver.Deadline(), l.team.Deadline())
 }
 
 // stop tells the peers and the subnet, and has the workers read no more frames.

@@ -10,7 +10,6 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/ipoibd/ipoibd/datapath/internal/conn"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/srq"
@@ -101,7 +100,7 @@ func anyHistoryHeals(t *testing.T, newRig func(seed uint64) *rig) {
 		for _, n := range r.nodes {
 			n.frozen, n.card.exhausted = false, false
 		}
-		r.run(conn.MaxRefusal)
+		r.run(time.Minute)
 		for i, from := range r.nodes {
 			to := r.nodes[(i+1)%3]
 			for tries := 0; !arrives(r, from, to); tries++ {

@@ -66,7 +66,8 @@ type node struct {
 	port   *Port
 	ifc    *Interface
 	tap    *simTAP
-	frozen bool // its process gets no CPU
+	master string // of its TAP
+	frozen bool   // its process gets no CPU
 	// loops are the control loop and then the workers.
 	loops [1 + verbs.MaxQueues]struct {
 		called bool // by the test, which stands in for the loop and so does not wake it
@@ -144,7 +145,7 @@ func (n *node) serve(name string) (err error) {
 	n.tap, queues = n.rig.newTAP(&n.stack, n.UsableWorkers())
 	return n.ifc.Serve(Attachment{
 		TAP: n.tap, Queues: queues, Offloads: allOffloads &^ n.lacks, Backpressure: n.backpressure,
-		Link: tuntap.Link{Name: name, MAC: n.mac, MTU: n.mtu, Up: n.Record != "", Carrier: true},
+		Link: tuntap.Link{Name: name, MAC: n.mac, MTU: n.mtu, Master: n.master, Up: n.Record != "", Carrier: true},
 	})
 }
 

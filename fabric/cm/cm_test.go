@@ -226,7 +226,7 @@ func TestPrivateData(t *testing.T) {
 	equal(t, "RTU", bytes.HasPrefix(l.sent(attrRTU)[0][rtuPrivate:], fromA), true)
 }
 
-func TestVetoIsPaidOnce(t *testing.T) {
+func TestVetoIsHeardEachTime(t *testing.T) {
 	l := newLink(t, verbs.MTU4096, verbs.MTU1024)
 	for range 2 {
 		requested, replied := l.connect(l.a, l.b)
@@ -237,7 +237,7 @@ func TestVetoIsPaidOnce(t *testing.T) {
 	}
 	_, replied := l.connect(l.b, l.a)
 	equal(t, "MTU the other way", replied.Params.Path.MTU, verbs.MTU1024)
-	l.wantREJs(26)
+	l.wantREJs(26, 26)
 }
 
 func TestUnmarkedPeerIsHeldOnlyToThePort(t *testing.T) {

@@ -22,7 +22,8 @@ const (
 	slowRun = 3
 	// prompt is how soon after a failure the peer must answer, to show that it was there all along.
 	prompt = time.Second
-	// Hold is how long a lengthened timeout outlasts the last evidence for it.
+	// A lengthened timeout ends when all messages have done with far less for Calm. With none to tell, it ends after Hold.
+	Calm = 10 * time.Second
 	Hold = 10 * time.Minute
 )
 
@@ -40,6 +41,9 @@ type Path struct {
 	slow    int           // samples in a row that were above Initial
 	fastest time.Duration // of those
 
+	calmSince time.Time     // the first of the samples in a row that had no use for needs
+	slowest   time.Duration // of those
+
 	failed   Endpoint
 	failedAt time.Time
 	failedOn verbs.Timeout
@@ -55,6 +59,7 @@ func (p *Path) Needs(now time.Time, roundTrip verbs.Timeout) verbs.Timeout {
 
 // Sample takes how long a message took that had no other to wait behind, on a QP with that timeout.
 func (p *Path) Sample(now time.Time, took time.Duration, timeout verbs.Timeout) {
+	p.shorten(now, took)
 	if took <= min(timeout, Initial).Duration() {
 		p.slow = 0
 		return
@@ -67,11 +72,27 @@ func (p *Path) Sample(now time.Time, took time.Duration, timeout verbs.Timeout) 
 		return
 	}
 	p.slow = 0
+	p.lengthen(now, timeoutFor(p.fastest))
+}
+
+func timeoutFor(took time.Duration) verbs.Timeout {
 	needs := verbs.Timeout(1)
-	for needs < verbs.MaxTimeout && needs.Duration() < p.fastest+p.fastest/2 {
+	for needs < verbs.MaxTimeout && needs.Duration() < took+took/2 {
 		needs++
 	}
-	p.lengthen(now, needs)
+	return needs
+}
+
+func (p *Path) shorten(now time.Time, took time.Duration) {
+	p.slowest = max(p.slowest, took)
+	switch {
+	case timeoutFor(took)+1 >= p.needs:
+		p.calmSince = time.Time{}
+	case p.calmSince.IsZero():
+		p.calmSince, p.slowest = now, took
+	case now.Sub(p.calmSince) >= Calm:
+		p.needs, p.calmSince = timeoutFor(p.slowest), time.Time{}
+	}
 }
 
 // Exceeded says that a connection with that timeout has run out of retries.
@@ -94,6 +115,6 @@ func (p *Path) lengthen(now time.Time, needs verbs.Timeout) {
 		p.needs = 0
 	}
 	if needs+1 >= p.needs {
-		p.needs, p.until = max(p.needs, needs), now.Add(Hold)
+		p.needs, p.until, p.calmSince = max(p.needs, needs), now.Add(Hold), time.Time{}
 	}
 }

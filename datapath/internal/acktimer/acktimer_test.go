@@ -73,7 +73,7 @@ func TestAnyHistoryIsBoundedAndForgotten(t *testing.T) {
 				}
 			},
 		})
-		for end := now.Add(Hold); now.Before(end); now = now.Add(time.Second) {
+		for end := now.Add(3 * Calm); now.Before(end); now = now.Add(time.Second) {
 			p.Sample(now, ms, timeout())
 		}
 		if timeout() != Initial {

@@ -47,7 +47,7 @@ func (s *Stations) Note(mac packet.MAC) {
 // Forwarder chooses the station for each packet of one worker. The zero value knows of none.
 type Forwarder struct {
 	// Shared says that a frame has come from another MAC than the TAP's.
-	// Until then the host is alone, and its own packets are not looked at.
+	// Otherwise the host is alone, and its own packets are not looked at.
 	Shared bool
 
 	guests    map[netip.Addr]Entry
@@ -74,9 +74,32 @@ func (f *Forwarder) Set(ip netip.Addr, e Entry) {
 	if f.guests == nil {
 		f.guests = map[netip.Addr]Entry{}
 	}
+	if was := f.guests[ip]; was.MAC != (packet.MAC{}) && !e.Here {
+		f.Forget(was.MAC)
+	}
 	f.guests[ip], f.last = e, netip.Addr{}
 	if !e.Here {
 		delete(f.guests, ip)
+	}
+}
+
+// Forget drops the routes by a station. If it is still there, its next packets bring them back.
+func (f *Forwarder) Forget(mac packet.MAC) {
+	if f.router.mac == mac {
+		f.router = route{}
+	}
+	for n := 0; f.routes != nil && n < len(f.routes); n++ {
+		if f.routes[n].mac == mac {
+			f.routes[n] = route{}
+		}
+	}
+}
+
+// SetShared takes the control loop's word on Shared. A host that is alone has no routes by others.
+func (f *Forwarder) SetShared(shared bool) {
+	f.Shared = shared
+	if !shared {
+		f.routes, f.router = nil, route{}
 	}
 }
 

@@ -19,6 +19,9 @@ type Config struct {
 	Publish func(netip.Addr, Entry)
 	// Full is told of each claim that met a full table.
 	Full func()
+	// SharedChanged says that Shared has, and Moved that a station has another MAC.
+	SharedChanged func(shared bool)
+	Moved         func(from, to packet.MAC)
 }
 
 // Guests is all that an interface knows of the stations behind its TAP.
@@ -30,12 +33,14 @@ type Guests struct {
 
 	table
 	inquiries
-	full func()
+	sharing
+	config Config
 }
 
 // NewGuests returns an empty table.
 func NewGuests(c Config) *Guests {
-	return &Guests{Agent: c.Agent, table: table{byIP: map[netip.Addr]*guest{}, publish: c.Publish}, inquiries: inquiries{write: c.Write}, full: c.Full}
+	t := table{byIP: map[netip.Addr]*guest{}, byMAC: map[packet.MAC]*guest{}, publish: c.Publish}
+	return &Guests{Agent: c.Agent, table: t, inquiries: inquiries{write: c.Write}, config: c}
 }
 
 // Has reports whether an address is behind the TAP.
@@ -95,10 +100,10 @@ func (gs *Guests) Said(now time.Time, eth packet.Ethernet, said arp.Message) (ar
 	if mac == gs.MAC {
 		mac = packet.MAC{}
 	}
-	arrived = !gs.Has(said.Claims)
+	arrived, was := !gs.Has(said.Claims), gs.MACOf(said.Claims)
 	g, full := gs.claim(now, said.Claims, mac)
 	if full {
-		gs.full()
+		gs.config.Full()
 	}
 	if g == nil {
 		return false
@@ -106,12 +111,17 @@ func (gs *Guests) Said(now time.Time, eth packet.Ethernet, said arp.Message) (ar
 	g.untold = IsAgent(eth.Dst) && (arrived || g.untold)
 	if arrived {
 		gs.release(now, g.ip, gs.MACOf(g.ip))
+	} else if is := gs.MACOf(g.ip); is != was {
+		gs.config.Moved(was, is)
 	}
 	return arrived
 }
 
 // Sent takes a sample of the IP packets from a TAP that is shared.
 func (gs *Guests) Sent(now time.Time, eth packet.Ethernet, src netip.Addr) {
+	if station := gs.byMAC[eth.Src]; station != nil {
+		station.routedAt = time.Time{}
+	}
 	switch g := gs.byIP[src]; {
 	case !g.here() && !eth.Dst.IsMulticast() && !src.IsUnspecified():
 		gs.Inquire(now, src)
@@ -126,6 +136,9 @@ func (gs *Guests) Sent(now time.Time, eth packet.Ethernet, src netip.Addr) {
 func (gs *Guests) Delivered(now time.Time, dst netip.Addr, h tuntap.Header, ip packet.IP) (missing bool) {
 	g := gs.byIP[dst]
 	missing = g != nil && gs.Shared && gs.missing(now, g)
+	if station := gs.byMAC[h.Dst]; station != nil && !g.here() {
+		gs.routedBy(now, station)
+	}
 	switch {
 	case !g.here() && len(ip) > 0:
 		if gs.Inquire(now, dst) {

@@ -1,6 +1,7 @@
 package bridge
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"time"
@@ -126,6 +127,15 @@ func (gs *Guests) missing(now time.Time, g *guest) bool {
 		}
 	}
 	return g.mute()
+}
+
+// routedBy is told of packets that go to a guest's MAC for another address. If nothing comes from there, it may have another MAC.
+func (gs *Guests) routedBy(now time.Time, g *guest) {
+	g.routedAt = cmp.Or(g.routedAt, now)
+	if now.Sub(g.routedAt) >= guestSilence {
+		g.askAt = cmp.Or(g.askAt, now)
+		gs.missing(now, g)
+	}
 }
 
 // Introduce asks a guest that has moved here for its address, in the name of each of the

@@ -25,6 +25,7 @@ type guest struct {
 	published Entry
 
 	askAt      time.Time // when to ask for it, if it stays silent; zero until a packet is delivered
+	routedAt   time.Time // the first packet by way of its MAC since one came from there
 	unanswered int
 	leftAt     time.Time // zero while it is here
 	untold     bool      // only we have heard its claim, so peers may think it elsewhere
@@ -39,6 +40,7 @@ func (g *guest) mute() bool { return g.unanswered > 1 }
 // another needs its place. Forgetting one is harmless, since it is asked for.
 type table struct {
 	byIP    map[netip.Addr]*guest
+	byMAC   map[packet.MAC]*guest // one address of each station but the TAP's own
 	all     []*guest
 	hand    int // where the next search for an idle guest starts
 	publish func(netip.Addr, Entry)
@@ -50,6 +52,12 @@ func (t *table) sync(g *guest) {
 	if g.here() {
 		e = Entry{true, g.mac, g.mute()}
 	}
+	if t.byMAC[g.published.MAC] == g {
+		delete(t.byMAC, g.published.MAC)
+	}
+	if e.MAC != (packet.MAC{}) {
+		t.byMAC[e.MAC] = g
+	}
 	if e != g.published {
 		g.published = e
 		t.publish(g.ip, e)
@@ -57,7 +65,7 @@ func (t *table) sync(g *guest) {
 }
 
 func (t *table) heard(g *guest) {
-	g.askAt, g.unanswered = time.Time{}, 0
+	g.askAt, g.routedAt, g.unanswered = time.Time{}, time.Time{}, 0
 	t.sync(g)
 }
 

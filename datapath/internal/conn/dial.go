@@ -23,8 +23,6 @@ const (
 	// ProbeWait is how long large packets wait for the answer to an in-band request. An ipoibd
 	// gives it within milliseconds and a kernel never, so after that they leave as datagrams.
 	ProbeWait = 100 * time.Millisecond
-	// probeBackoff is the first wait before a peer that ignored an in-band request is asked again.
-	probeBackoff = 30 * time.Second
 )
 
 // Dial starts the connection of a class, if it has none and may ask for one.
@@ -62,6 +60,7 @@ func (k *class) dial(now time.Time) {
 		return
 	}
 	c := p.newConn(k.number, k)
+	k.probedAt = cmp.Or(k.probedAt, now)
 	k.out, c.path, p.roundTrip = c, path.Path, path.RoundTrip
 	c.prepare(nil, c.request)
 }
@@ -85,7 +84,7 @@ func (c *conn) request(now time.Time, qpn verbs.QPN, err error) {
 		c.cm, err = s.manager.cm.Dial(now, d)
 	}
 	if err != nil {
-		c.giveUp(now, err.Error(), minRefusal)
+		c.giveUp(now, err.Error())
 		return
 	}
 	s.manager.conns[c.cm] = c
@@ -93,8 +92,8 @@ func (c *conn) request(now time.Time, qpn verbs.QPN, err error) {
 }
 
 // giveUp closes a dialled connection, and has its class use datagrams for a time.
-func (c *conn) giveUp(now time.Time, why string, wait time.Duration) {
-	c.class.fallBack(now, why, wait)
+func (c *conn) giveUp(now time.Time, why string) {
+	c.class.refused(now, why)
 	c.close(now)
 }
 
@@ -111,7 +110,7 @@ func (c *conn) replied(now time.Time, e cm.Event) {
 	c.connect(now, func(now time.Time, _ verbs.QPN, err error) {
 		if err != nil {
 			s.manager.cm.Reject(now, c.cm, cm.NoResources)
-			c.giveUp(now, err.Error(), minRefusal)
+			c.giveUp(now, err.Error())
 			return
 		}
 		s.manager.cm.Confirm(now, c.cm)
@@ -122,7 +121,7 @@ func (c *conn) replied(now time.Time, e cm.Event) {
 		} else if !p.connected() {
 			p.log(slog.LevelInfo, "connected", slog.Int("mtu", c.terms.MTU), slog.Int("path_mtu", c.terms.Params.Path.MTU.Bytes()))
 		}
-		c.ready, k.datagramOnly, k.brokenAt = true, false, time.Time{}
+		c.ready, k.fallback, k.brokenAt = true, fallback{}, time.Time{}
 		c.qp.Start()
 		p.Heard(now)
 		p.publish()
@@ -148,11 +147,14 @@ func (c *conn) disconnected(now time.Time, cause cm.Cause) {
 		// The address promised a listener, so it is out of date. Falling back would
 		// tell the host "too big", which it would still believe of the new one.
 		k.retryLater(now, cause.String())
-	case c.probing:
-		k.fallBack(now, cause.String(), probeBackoff)
-		return // a kernel or a host in datagram mode; silence will tell if it has gone
+	case cause.Ending == cm.TimedOut:
+		k.unanswered(now, cause.String())
+		return
+	case cause.Ending == cm.NoService:
+		k.declined(now, cause.String(), false) // it is in datagram mode
+		return
 	default:
-		k.fallBack(now, cause.String(), minRefusal)
+		k.refused(now, cause.String())
 	}
 	s.config.Solicit(now, p.Peer) // it may have come back with another QPN
 }

@@ -19,10 +19,6 @@ const (
 	// minRedial, doubling, to maxRedial. That is short because packets wait too.
 	minRedial = 8 * time.Millisecond
 	maxRedial = 250 * time.Millisecond
-	// A peer that refuses gets datagrams, and is asked again after a wait that doubles from minRefusal.
-	minRefusal = time.Second
-	// MaxRefusal is the longest such wait.
-	MaxRefusal = 5 * time.Minute
 
 	// After a hop has dropped packets of the port's MTU, that is tried again after a wait that doubles between
 	// these. A try that fails holds the peer's traffic for as long as a QP takes to run out of retries.
@@ -54,12 +50,12 @@ type class struct {
 	number int
 	out    *conn // in any state
 
-	failures     int // since a message last got through
-	timeouts     int // of dials, since one was answered
-	dialAt       time.Time
-	datagramOnly bool      // no connection is to be had, for now
-	awaitsPath   bool      // to dial
-	brokenAt     time.Time // when the last connection failed, until it is replaced
+	failures   int // since a message last got through
+	timeouts   int // of dials, since one was answered
+	dialAt     time.Time
+	awaitsPath bool      // to dial
+	brokenAt   time.Time // when the last connection failed, until it is replaced
+	fallback
 }
 
 func (s *Service) peer(known *neigh.Peer) *peer {
@@ -116,6 +112,8 @@ func (p *peer) publish() {
 		classes[n] = worker.Class{Dialled: k.out != nil, DialAt: k.dialAt, DatagramOnly: k.datagramOnly, Failing: k.failures > 1}
 		if c := k.out; c != nil && c.probing && c.cm != nil && !p.marked && !k.datagramOnly {
 			classes[n].FragmentAt = c.askedAt.Add(ProbeWait)
+		} else if k.unsure {
+			classes[n].FragmentAt = k.probedAt
 		}
 	}
 	pinned := p.workers == 0 && (p.told || p.classes[0].datagramOnly)
@@ -160,15 +158,6 @@ func (k *class) retryLater(now time.Time, why string) {
 		k.dialAt = now.Add(loop.Backoff(k.failures-1, minRedial, maxRedial))
 	}
 	k.failed(now, "connection failed", why)
-}
-
-// fallBack follows a failure that says that no connection is to be had for now.
-func (k *class) fallBack(now time.Time, why string, first time.Duration) {
-	if !k.datagramOnly {
-		k.datagramOnly, k.failures = true, 0
-	}
-	k.dialAt = now.Add(loop.Backoff(k.failures, first, MaxRefusal))
-	k.failed(now, "no connection, so using datagrams", why)
 }
 
 func (k *class) failed(now time.Time, text, why string) {

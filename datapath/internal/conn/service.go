@@ -112,8 +112,9 @@ func (s *Service) AckTimeout() verbs.Timeout {
 	return cmp.Or(s.tuning.AckTimeout, min(s.manager.port.AckTimeout, acktimer.Initial))
 }
 
-// Receive takes a MAD that came in-band.
-func (s *Service) Receive(now time.Time, from verbs.Source, mad []byte) {
+// Receive takes a MAD that came in-band. Its sender is nil unless it is a known peer.
+func (s *Service) Receive(now time.Time, sender *neigh.Peer, from verbs.Source, mad []byte) {
+	s.spokeInBand(now, sender)
 	s.manager.receive(now, from, s.keys, s.config.QPN, mad)
 }
 
@@ -121,7 +122,7 @@ func (s *Service) Receive(now time.Time, from verbs.Source, mad []byte) {
 func (s *Service) Learned(known *neigh.Peer, _ bool) {
 	if p := s.peers[known]; p != nil {
 		for _, c := range p.classes {
-			c.datagramOnly, c.failures, c.dialAt = false, 0, time.Time{}
+			c.fallback, c.failures, c.dialAt = fallback{}, 0, time.Time{}
 		}
 		p.publish()
 	}

@@ -80,6 +80,9 @@ func (p *Peer) Heard(now time.Time) {
 	p.usedAt, p.heardAt, p.silentSince, p.unanswered = now, now, time.Time{}, false
 }
 
+// HeardSince reports whether anything has come from the peer since a time.
+func (p *Peer) HeardSince(t time.Time) bool { return p.heardAt.After(t) }
+
 // Confirm says that the host has sent the peer an IP packet, or that it has completed a connection.
 func (p *Peer) Confirm() {
 	if !p.confirmed && p.Resolved() {

@@ -2,6 +2,7 @@ package neigh
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/ipoibd/ipoibd/arp"
@@ -162,6 +163,16 @@ func (r *Resolver) noteStation(p *Peer, mac packet.MAC) {
 	if p.Stations[0] != mac {
 		p.Stations.Note(mac)
 		p.Publish()
+	}
+}
+
+// Moved says that a station has another MAC, which the peers that it was a gateway for are now to reach.
+func (r *Resolver) Moved(from, to packet.MAC) {
+	r.peers.team.ForgetStation(from)
+	for _, p := range r.peers.All() {
+		if slices.Contains(p.Stations[:], from) {
+			r.noteStation(p, to)
+		}
 	}
 }
 

@@ -45,9 +45,10 @@ type State struct {
 	MTU uint16
 	offload
 
-	Control bool // ARP or NDP, which must go over UD (RFC 4755 §7)
-	Gated   bool // it announces a window whose buffers were not all posted
-	Resent  bool // it was on a QP that failed
+	Control bool  // ARP or NDP, which must go over UD (RFC 4755 §7)
+	Gated   bool  // it announces a window whose buffers were not all posted
+	Resent  bool  // it was on a QP that failed
+	Holds   uint8 // how often it has been held for the next connection
 }
 
 // Body returns the room behind the IPoIB header.

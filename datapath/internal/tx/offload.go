@@ -129,6 +129,7 @@ func (m *Message) Cut(now time.Time) (segment Message, ok bool) {
 	}
 	segment.Seal(u.Type(), len(u.Segment(segment.Body(), int(m.cut))))
 	segment.Born, segment.From, segment.Hash, segment.Resent = m.Born, m.From, m.Hash, m.Resent
+	segment.Holds = m.Holds
 	m.cut++
 	return segment, true
 }

@@ -65,7 +65,7 @@ type Conn struct {
 	posted, bytes int
 	carried       credit.Use   // in bytes
 	returned      []tx.Message // by the QP as it fails, until it has no more
-	used          sample
+	used, timed   sample
 	timedAt       time.Time     // when the first of sending was posted, if it had no other to wait behind
 	took          time.Duration // by the last such message
 	wasSlow       bool
@@ -271,7 +271,8 @@ func (c *Conn) noteUse(now time.Time, took time.Duration) {
 	matters := false
 	if took > 0 {
 		slow := took > min(c.terms.Params.AckTimeout, acktimer.Initial).Duration() && c.adviser == nil
-		matters, c.wasSlow = slow || c.wasSlow, slow
+		lengthened := c.terms.Params.AckTimeout > acktimer.Initial && c.timed.due(now, usedEvery)
+		matters, c.wasSlow = slow || c.wasSlow || lengthened, slow
 	}
 	if (c.used.due(now, usedEvery) || matters) && !c.link.worker.report(c.handle, Event{Kind: Used, Took: took}, nil) {
 		c.used = sample{}

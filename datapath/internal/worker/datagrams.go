@@ -152,11 +152,11 @@ func (d *datagrams) receive(now time.Time, from verbs.Source, wire []byte) {
 	if l.closing || l.host.tap == nil || from.GID == d.address.GID && from.QPN == d.address.QPN { // the last is our own multicast
 		return
 	}
+	src, p := d.identify(&from)
 	if len(wire) >= tx.HeaderLen && tx.Type(wire) == packet.InBandCM && !from.Multicast {
-		l.punt(Event{Kind: MAD, From: from}, wire[tx.HeaderLen:])
+		l.punt(Event{Kind: MAD, Header: fromPeer(src), From: from}, wire[tx.HeaderLen:])
 		return
 	}
-	src, p := d.identify(&from)
 	eth, ip, ok := l.open(now, p, src, &from, &d.received, wire)
 	switch {
 	case !ok:

@@ -24,7 +24,7 @@ const (
 	Resolution
 	// Wanted asks for a snapshot of the peer Header.Dst, for which the worker has a packet.
 	Wanted
-	// MAD is a management datagram, From a port.
+	// MAD is a management datagram, From a port. If it came in-band, Header has the MAC of its sender.
 	MAD
 
 	// The others are samples, which are left out while the control loop is behind.

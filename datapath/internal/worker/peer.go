@@ -63,6 +63,7 @@ type peers struct {
 	lastID     srq.Peer
 	backlogged map[*sendQueue]struct{} // those with packets that have had to wait
 	ready      []*sendQueue            // those to be pumped at the end of the turn
+	held       int                     // segments, in all of them
 }
 
 func (ps *peers) pump(now time.Time) {
@@ -160,7 +161,7 @@ func (l *Link) setPeer(now time.Time, to *Peer) {
 		p.requeue(now)
 	}
 	for _, q := range p.queues {
-		if q.len() > 0 {
+		if q.len()+len(q.held) > 0 {
 			q.pump(now)
 		}
 	}
@@ -192,6 +193,7 @@ func (p *peer) moveFlows() {
 func (p *peer) requeue(now time.Time) {
 	var all []tx.Message
 	for _, q := range p.queues {
+		q.release(now)
 		for q.len() > 0 {
 			all = append(all, q.take())
 		}

@@ -85,7 +85,7 @@ func (c *Conn) sent(now time.Time, packets int, status verbs.Status) {
 		}
 		c.returned = nil
 	}
-	if q.len() > 0 || q.backlogged || c.link.pressure.by == q {
+	if q.len()+len(q.held) > 0 || q.backlogged || c.link.pressure.by == q {
 		q.schedule()
 	}
 }
@@ -96,11 +96,11 @@ func (c *Conn) resend(now time.Time, m tx.Message) {
 	if c.tooWide {
 		m.Resent, m.Born = false, now // on a long path, finding that out takes all of its life
 	}
+	m.Reseal()
 	if m.Resent || c.queue.closed {
-		m.Drop(drop.ConnectionLost)
+		c.queue.giveUp(m, drop.ConnectionLost)
 		return
 	}
 	m.Resent = true
-	m.Reseal()
 	c.queue.urgent.PushFront(m)
 }

@@ -31,6 +31,7 @@ type sendQueue struct {
 	// Packets leave from urgent first: those back from a failed QP, and the pieces of the one that was next.
 	urgent     ring.Ring[tx.Message]
 	flows      fq.Queue
+	held       []held
 	heldUp     time.Duration // for which it has kept the TAP from being read, and not made up
 	ready      bool          // is in peers.ready
 	backlogged bool          // is in peers.backlogged
@@ -159,8 +160,11 @@ func (q *sendQueue) pump(now time.Time) {
 		return
 	}
 	l, waiting := q.peer.link, q.len()
-	for q.len() > 0 && q.draining == 0 {
-		moved := q.dispatch(now)
+	for q.draining == 0 {
+		if len(q.held) > 0 && q.conn != nil {
+			q.release(now)
+		}
+		moved := q.len() > 0 && q.dispatch(now)
 		if !moved {
 			break
 		}
@@ -177,15 +181,15 @@ func (q *sendQueue) pump(now time.Time) {
 	if q.conn != nil {
 		return // its completions and grants drive the queue
 	}
-	var next time.Time
-	if waiting > 0 {
-		next = q.askForConnection(now)
+	next := q.expireHeld(now)
+	if waiting > 0 || len(q.held) > 0 {
+		next = timer.Earliest(next, q.askForConnection(now))
 	}
-	if q.len() == 0 {
+	if q.len()+len(q.held) == 0 {
 		q.rest()
 		return
 	}
-	if q.draining == 0 {
+	if q.draining == 0 && q.len() > 0 {
 		first, _ := q.peek()
 		next = timer.Earliest(next, first.Born.Add(tx.Lifetime))
 	}
@@ -232,7 +236,7 @@ func (q *sendQueue) dispatch(now time.Time) bool {
 	case m.Stale(now) && !p.Resolved():
 		q.take().Drop(drop.UnknownNeighbor)
 	case m.Stale(now):
-		q.take().Drop(drop.Expired)
+		q.giveUp(q.take(), drop.Expired)
 	case !p.Resolved():
 		return false
 	case m.Gated && l.srq.Growing():
@@ -317,6 +321,7 @@ func (q *sendQueue) close(why drop.Reason) {
 	for q.len() > 0 {
 		q.take().Drop(why)
 	}
+	q.dropHeld(func(*held) bool { return true })
 	q.closed = true
 	if l := q.peer.link; l.pressure.by == q {
 		l.pressure.release(l.worker.Now())

@@ -146,8 +146,11 @@ func (t *Team) Set(s Settings) {
 // Coalesce has the links join the TCP segments that arrive together, before they write them to the TAP.
 func (t *Team) Coalesce() { t.orderAll(func(l *Link) { l.host.gro = gro.New(l.host.writeCoalesced) }) }
 
-// SetShared says that there are other stations behind the TAP than the host.
-func (t *Team) SetShared() { t.orderAll(func(l *Link) { l.host.Shared = true }) }
+// SetShared says whether there are other stations behind the TAP than the host.
+func (t *Team) SetShared(shared bool) { t.orderAll(func(l *Link) { l.host.SetShared(shared) }) }
+
+// ForgetStation drops the routes by a MAC.
+func (t *Team) ForgetStation(mac packet.MAC) { t.orderAll(func(l *Link) { l.host.Forget(mac) }) }
 
 // SetGuest says where a guest is.
 func (t *Team) SetGuest(ip netip.Addr, e bridge.Entry) {

@@ -40,9 +40,13 @@ func (q *sendQueue) segmentsAsDatagrams(now time.Time, m *tx.Message) bool {
 func (q *sendQueue) sendDatagram(now time.Time, m tx.Message) {
 	p, l := q.peer, q.peer.link
 	mtu := p.datagramMTU(now)
+	class, _ := q.state()
+	if class.Failing {
+		q.holdCopy(now, &m)
+	}
 	m.MTU = uint16(mtu)
 	// While the peer may yet take a connection, the host must not hear "too big".
-	switch class, _ := q.state(); {
+	switch {
 	case m.Largest() > mtu && class.FragmentAt.IsZero() && !m.IP().MayFragment():
 		l.tooBig(now, m, mtu, p.MAC)
 	case l.datagrams != nil:

@@ -36,6 +36,9 @@ func (m *Manager) negotiate(now time.Time, c *Conn, o rejectInfo) bool {
 		return false
 	}
 	d.rounds++
+	if o.reason == ReasonMTU {
+		return true // not remembered, since a peer whose MTU has risen would never say so
+	}
 	l := m.negotiations.open(now, d.negotiatedKey())
 	l.rejects = slices.DeleteFunc(l.rejects, func(old rejectInfo) bool { return old.reason == o.reason })
 	l.rejects = append(l.rejects, o)
@@ -164,17 +167,4 @@ func (ls negotiations) open(now time.Time, key negotiatedKey) *negotiated {
 		ls[key] = l
 	}
 	return l
-}
-
-// forgetNegotiated drops what may have made a dial fail. A lower MTU cannot have.
-func (ls negotiations) forgetNegotiated(key negotiatedKey) {
-	l := ls[key]
-	if l == nil {
-		return
-	}
-	l.service = 0
-	l.rejects = slices.DeleteFunc(l.rejects, func(o rejectInfo) bool { return o.reason != ReasonMTU })
-	if len(l.rejects) == 0 {
-		delete(ls, key)
-	}
 }

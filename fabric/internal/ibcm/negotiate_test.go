@@ -81,6 +81,9 @@ func TestSuggestions(t *testing.T) {
 				equal(t, "ID reused", got.localID == firstID, false)
 				want.localID, want.psn = got.localID, got.psn
 				equal(t, "REQ", *got, *want)
+				if c.o.reason == ReasonMTU {
+					break // which a new dial does not remember
+				}
 				a.dial(dialTo(2, 10))
 			}
 		})
@@ -100,21 +103,25 @@ func TestRoundsAreBounded(t *testing.T) {
 func TestNegotiationsFade(t *testing.T) {
 	a, _ := pair(t)
 	a.dial(dialTo(2, 10))
-	a.objectTo(newRejectInfo(ReasonMTU, 0x30))
 	a.objectTo(newRejectInfo(ReasonRedirectPort, gidBytes(3)...))
 	a.runOut()
 	a.outgoing = ring.Ring[Outgoing]{}
 
 	a.dial(dialTo(2, 10))
+	a.objectTo(newRejectInfo(ReasonMTU, 0x30))
+	a.objectTo(newRejectInfo(ReasonSL, 0x30))
+	a.outgoing = ring.Ring[Outgoing]{}
+	a.dial(dialTo(2, 11))
 	msg := said[*req](a)
 	equal(t, "target after the redirect led nowhere", msg.primary.remoteGID, gid(2))
-	equal(t, "MTU", msg.mtu, verbs.MTU1024)
-	a.dial(dialTo(4, 11))
-	equal(t, "MTU to another peer", said[*req](a).mtu, verbs.MTU4096)
+	equal(t, "MTU after a veto", msg.mtu, verbs.MTU4096)
+	equal(t, "SL", msg.primary.sl, 3)
+	a.dial(dialTo(4, 12))
+	equal(t, "SL to another peer", said[*req](a).primary.sl, 0)
 
-	a.now = epoch.Add(negotiatedLife)
-	a.dial(dialTo(2, 12))
-	equal(t, "MTU much later", said[*req](a).mtu, verbs.MTU4096)
+	a.now = a.now.Add(negotiatedLife)
+	a.dial(dialTo(2, 13))
+	equal(t, "SL much later", said[*req](a).primary.sl, 0)
 }
 
 func TestLateCopiesOfAVetoedRound(t *testing.T) {

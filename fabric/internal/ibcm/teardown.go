@@ -128,7 +128,7 @@ func (m *Manager) onDREP(now time.Time, from Route, msg *drep) error {
 // close ends a live connection of whose end the peer needs no more telling.
 func (m *Manager) close(now time.Time, c *Conn, cause Cause) {
 	if c.state == reqSent {
-		m.negotiations.forgetNegotiated(c.dial.negotiatedKey())
+		delete(m.negotiations, c.dial.negotiatedKey()) // which may be why it has failed
 	}
 	m.events.Push(Event{Closed, c, cause})
 	m.retire(now, c)
