@@ -44,6 +44,8 @@ func TestAFrameThatCrossesAsDatagramsIsJoinedAgain(t *testing.T) {
 
 func TestNoSegmentIsHeldPastItsTurn(t *testing.T) {
 	r, a, b := pair(t, inDatagramMode, inDatagramMode)
+	r.deliver(a, b, b.ip, 4000, ms) // so that the path has been probed
+	b.inbox = nil
 	a.offload(cutInto1000)
 	end, passed := scripted(a, b), 0
 	end.other.next = 1

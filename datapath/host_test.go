@@ -118,6 +118,7 @@ type stack struct {
 	noCarrier     bool
 	carrierLosses int
 	mtus          []int // that it has been given
+	forgettings   int   // of its path MTUs
 	lastSource    packet.MAC
 }
 
@@ -157,6 +158,11 @@ func (s *stack) SetCarrier(on bool) error {
 	if s.noCarrier = !on; !on {
 		s.carrierLosses++
 	}
+	return nil
+}
+
+func (s *stack) ForgetPathMTUs() error {
+	s.forgettings++
 	return nil
 }
 

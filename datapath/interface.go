@@ -26,6 +26,7 @@ type TAP interface {
 	Write(h *tuntap.Header, payload []byte) error
 	Neighbors(packet.MAC) ([]tuntap.Neighbor, error)
 	Pin(mac packet.MAC, pinned bool) error
+	ForgetPathMTUs() error
 }
 
 // Queue is one of a TAP's queues.

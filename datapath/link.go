@@ -11,6 +11,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/conn"
 	"github.com/ipoibd/ipoibd/datapath/internal/loop"
 	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
+	"github.com/ipoibd/ipoibd/datapath/internal/pathmtu"
 	"github.com/ipoibd/ipoibd/datapath/internal/recall"
 	"github.com/ipoibd/ipoibd/datapath/internal/subnet"
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
@@ -45,6 +46,8 @@ type link struct {
 	resolver *neigh.Resolver
 	member   subnet.Member
 	conns    *conn.Service
+	paths    *pathmtu.Paths
+	lessons  *pathmtu.Lessons
 }
 
 func newLink(c *control, i *Interface, a Attachment, record *neigh.Record) *link {
@@ -90,9 +93,11 @@ func newLink(c *control, i *Interface, a Attachment, record *neigh.Record) *link
 	if l.config.NoOffload {
 		a.Offloads = 0
 	}
+	l.paths, l.lessons = l.newPaths(c), l.newLessons(a.TAP)
 	l.conns = c.conns.Add(conn.ServiceConfig{
 		QPN: i.address.QPN, Team: l.team, Peers: l.peers, Member: l.member, Solicit: l.resolver.Solicit, Log: l.log, Drops: &l.drops,
 		Connected: l.config.Mode != Datagram, Grants: cmp.Or(l.config.SRQ.Policy, srq.Credits) == srq.Credits, Offloads: a.Offloads,
+		Paths: l.paths,
 	})
 	l.publish(c.Now())
 	return l
@@ -106,7 +111,7 @@ func (l *link) publish(now time.Time) {
 	l.resolver.Static = l.config.Neighbors
 	l.team.Set(worker.Settings{
 		MAC: l.state.MAC, MTU: l.state.MTU, DatagramMTU: l.datagramMTU(), PKey: l.terms.PKey, QKey: l.terms.QKey, LoopbackKey: l.terms.LoopbackKey,
-		Backpressure: l.backpressure,
+		Backpressure: l.backpressure, BaseMTU: l.baseMTU(),
 	})
 	l.conns.Set(now, l.config.Tuning, l.terms.Keys, l.state.MTU)
 	l.member.SetLink(now, l.state, l.config.Mode == Datagram && !l.config.FixedMTU)
@@ -156,7 +161,9 @@ func (l *link) handle(now time.Time, e *worker.Event, packet []byte) {
 			l.config.Unanswered()
 		}
 	case worker.MAD:
-		l.conns.Receive(now, l.peers.Find(eth.Src), e.From, packet)
+		l.receiveInBand(now, l.peers.Find(eth.Src), e.From, packet)
+	case worker.Large, worker.TooBig:
+		l.noteSize(now, e)
 	case worker.Dial:
 		if p := l.peers.Find(eth.Dst); p != nil {
 			l.conns.Dial(now, p, int(e.Class))
@@ -178,11 +185,12 @@ func (l *link) tick(now time.Time) {
 	l.peers.Tick(now)
 	l.guests.Tick(now)
 	l.team.Tick(now)
+	l.lessons.Tick(now)
 	l.resolver.Tick(now, l.state.Up && l.state.Carrier && l.member.Reason() == "")
 }
 
 func (l *link) deadline() time.Time {
-	return timer.Earliest(l.peers.Deadline(), l.guests.Deadline(), l.resolver.Deadline(), l.team.Deadline())
+	return timer.Earliest(l.peers.Deadline(), l.guests.Deadline(), l.resolver.Deadline(), l.team.Deadline(), l.lessons.Deadline())
 }
 
 // stop tells the peers and the subnet, and has the workers read no more frames.

@@ -10,50 +10,6 @@ import (
 	"github.com/ipoibd/ipoibd/test/netsim"
 )
 
-func TestPathMTUStepsDownAndUpAgain(t *testing.T) {
-	for cause, told := range map[string]bool{"silently drops": false, "the kernel knows": true} {
-		r, a, b := pair(t, asIs, asIs)
-		r.until(t, a, b)
-		b.take()
-		r.MTU, r.TellsMTU = 1500, told
-		a.send(b, 0, 1, 9000)
-		r.run(time.Second)
-		expect(t, b, series(0, 1))
-		if p := a.peer(b); p.PathMTU != 1024 || !strings.Contains(p.LastError, cause) || !strings.Contains(p.LastError, "4176") {
-			t.Fatalf("the peer is %+v", p)
-		}
-
-		// The hop is still there at the first try, and gone by the second. Neither loses a packet.
-		sent := 0
-		for _, c := range []struct {
-			hop, want int
-			wait      time.Duration
-		}{{1500, 1024, minPathMTUHold}, {0, 1024, minPathMTUHold}, {0, 4096, minPathMTUHold + time.Minute}} {
-			r.MTU = c.hop
-			first := sent
-			for end := r.now.Add(c.wait + 10*time.Second); r.now.Before(end); r.run(5 * time.Second) {
-				a.send(b, sent, 2, 9000)
-				sent += 2
-			}
-			expect(t, b, series(first, sent-first))
-			if p := a.peer(b); p.PathMTU != c.want {
-				t.Fatalf("want a path MTU of %d: %+v", c.want, p)
-			}
-		}
-	}
-}
-
-func TestDatagramsKeepToANarrowPath(t *testing.T) {
-	r, a, b := pair(t, asIs, asIs)
-	r.MTU = 1500
-	r.until(t, a, b)
-	r.run(5 * time.Minute) // the connection ends, being idle
-	b.take()
-	a.send(b, 0, 1, 3000)
-	r.run(10 * ms)
-	expect(t, b, series(0, 1))
-}
-
 func TestBrokenSegmentationIsFoundByRequestAndReply(t *testing.T) {
 	r, a, b := pair(t, asIs, asIs)
 	r.until(t, a, b)

@@ -128,7 +128,7 @@ func (l *link) peerStatus(now time.Time, p *neigh.Peer) PeerStatus {
 	c := l.conns.Status(now, p)
 	s := PeerStatus{
 		MAC: p.MAC, GID: p.Address.GID, QPN: p.Address.QPN, IPs: p.IPs(), LID: l.member.LIDOf(p), Transport: UD, State: c.State,
-		PathMTU: cmp.Or(c.PathMTU, l.terms.MTU.Bytes()), MTU: min(cmp.Or(c.MTU, l.datagramMTU()), l.state.MTU),
+		PathMTU: cmp.Or(c.PathMTU, cmp.Or(p.PathMTU, l.terms.MTU).Bytes()), MTU: min(cmp.Or(c.MTU, l.datagramMTU()), l.state.MTU),
 		Outbound: c.Outbound, Inbound: c.Inbound, Connections: c.Out + c.In, LastError: p.LastError,
 	}
 	if c.RC {

@@ -68,7 +68,7 @@ func TestUDPAndTunnelsCrossWholeOnlyWhereAgreed(t *testing.T) {
 
 // Segments that are longer than a datagram are fragmented in their turn.
 func TestSegmentedMulticast(t *testing.T) {
-	for size, pieces := range map[int]int{500: 120, 5000: 2 * 12, 25000: 2*7 + 3, 29000: 2*8 + 1} {
+	for size, pieces := range map[int]int{500: 120, 5000: 6 * 12, 25000: 2*26 + 11, 29000: 2*30 + 3} {
 		r, a, b := pair(t, asIs, asIs)
 		p, group := gso.Shape{UDP: true}.Build(size, 60000), netip.MustParseAddr("239.1.2.3")
 		copy(p.IP[16:], group.AsSlice())

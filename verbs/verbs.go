@@ -260,6 +260,8 @@ type Destination struct {
 	AH   AH
 	QPN  QPN
 	QKey QKey
+	// Alone keeps it out of any segmented send, which can pass a virtual link that its packets would not.
+	Alone bool
 }
 
 // AH is an address handle.

@@ -78,12 +78,7 @@ func TestIPLinkSetUnderTraffic(t *testing.T) {
 		t.Helper()
 		there.goOn()
 		back.goOn()
-		// Hosts remember a smaller MTU for ten minutes.
 		lab.Eventually(t, patience, func() (err error) {
-			for _, n := range []*node{a, b} {
-				n.run("ip -4 route flush cache")
-				n.run("ip -6 route flush cache")
-			}
 			for to, headers := range map[string]int{b.v4: 28, b.v6: 48} {
 				if _, err = a.try(fmt.Sprintf("ping -n -c 1 -W 1 -M do -s %d %s", size-headers, to)); err != nil {
 					break

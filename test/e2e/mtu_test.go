@@ -66,12 +66,14 @@ func TestPeerChangesItsMode(t *testing.T) {
 	b.kill()
 	b.start("--mode datagram")
 	a.ping("-M dont -s 30000 " + b.v4)
+	a.learnsMTU(b.v4, 4092)
+	a.learnsMTU(b.v6, 4092)
 	b.kill()
 	b.start("")
-	a.ping(b.v4) // its ARP has the new flags
-	// A packet in flight at the first kill may have drawn "too big", which the host believes for ten minutes.
-	a.run("ip route flush cache")
+	b.ping(a.v4) // its ARP has the new flags
+	// These leave the host only once it has forgotten what it learned.
 	a.ping("-M do -s 65492 " + b.v4)
+	a.ping("-M do -s 65472 " + b.v6)
 }
 
 func TestDifferentMTUs(t *testing.T) {

@@ -5,7 +5,6 @@ package ib
 import (
 	"fmt"
 	"net/netip"
-	"strings"
 	"syscall"
 
 	"github.com/ipoibd/ipoibd/datapath"
@@ -67,15 +66,7 @@ func (i *iface) ping(to netip.Addr, size int) error {
 // reach pings until it is answered.
 func (i *iface) reach(to netip.Addr, size int) {
 	i.t.Helper()
-	await(i.t, func() error {
-		err := i.ping(to, size)
-		// A guest that pauses through a dial gets datagrams for a while, and Linux would keep their MTU for ten minutes.
-		if err != nil && strings.Contains(err.Error(), "message too long") {
-			i.t.Logf("forgetting the path MTU to %v", to)
-			i.run("ip -4 route flush cache; ip -6 route flush cache")
-		}
-		return err
-	})
+	await(i.t, func() error { return i.ping(to, size) })
 }
 
 // send sends [bulk] random bytes by TCP to an address of the other guest, and compares their digest there.

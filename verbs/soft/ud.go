@@ -159,7 +159,11 @@ func (q *ud) transmit() {
 		if q.qpn == verbs.GSIQPN {
 			d.out.PKey = ah.pkey
 		}
-		d.link.Send(ah.addr, &d.out, s.data)
+		if s.to.Alone {
+			d.link.SendAlone(ah.addr, &d.out, s.data)
+		} else {
+			d.link.Send(ah.addr, &d.out, s.data)
+		}
 		if ah.addr.IsMulticast() {
 			for _, peer := range q.peers {
 				d.link.Send(peer, &d.out, s.data)

@@ -126,5 +126,5 @@ func (q *rc) lowerPathMTU(fault string) {
 		mtu--
 	}
 	q.watch.finding = &advice.Finding{PathMTU: mtu, Text: fmt.Sprintf("%s with %d bytes of payload, so the path MTU is now %v: "+
-		"give every hop an MTU of at least %d, or lower that of %s to the path's and restart", fault, size, mtu, q.mtu+linkOverhead, q.device.port.Name)}
+		"give every hop an MTU of at least %d, or lower that of %s to the path's", fault, size, mtu, q.mtu+linkOverhead, q.device.port.Name)}
 }

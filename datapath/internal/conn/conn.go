@@ -10,6 +10,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/datapath/internal/acktimer"
 	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
+	"github.com/ipoibd/ipoibd/datapath/internal/pathmtu"
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/datapath/internal/worker"
 	"github.com/ipoibd/ipoibd/fabric/cm"
@@ -35,7 +36,8 @@ type conn struct {
 	peerAckTimeout verbs.Timeout                     // of the peer's QP, if the peer dialled
 	blackHole      string                            // what its QP has found, if that is why it fails
 
-	limited bool // to less than its path's MTU
+	limit verbs.MTU // what its path was known to carry when it was dialled, if less than all
+
 	probing bool // dialled in-band, to a peer that may not understand
 	ready   bool // dialled, and able to send
 	closed  bool
@@ -184,7 +186,8 @@ func (c *conn) Handle(now time.Time, e *worker.Event, _ []byte) {
 	if e.Took > 0 {
 		p.ackTimer.Sample(now, e.Took, c.terms.Params.AckTimeout)
 	}
-	if c.limited && !now.Before(p.PathMTUUntil) || c.terms.Params.AckTimeout != p.ackTimeout(now) {
+	c.checkPath(now)
+	if c.misfits() || c.terms.Params.AckTimeout != p.ackTimeout(now) {
 		c.qp.Retire()
 	}
 }
@@ -195,7 +198,7 @@ func (c *conn) Advised(now time.Time, f advice.Finding) {
 	case c.closed:
 	case f.PathMTU != 0:
 		c.blackHole = f.Text
-		p.onBlackHole(now, f)
+		p.service.config.Paths.Lower(now, p.Peer, f.PathMTU)
 	case f.Text != p.advised:
 		p.advised, p.LastError, p.LastErrorAt = f.Text, f.Text, now
 		p.log(slog.LevelWarn, "an offload has failed", slog.String("reason", f.Text))
@@ -214,6 +217,7 @@ func (c *conn) Ended(now time.Time, how worker.Ending) {
 		s.Counters.RetryExceeded++
 		p.ackTimer.Exceeded(now, c.endpoint(), c.terms.Params.AckTimeout)
 		s.config.Member.Stale(now, p.Peer)
+		s.config.Paths.Check(now, p.Peer, pathmtu.ForDatagrams) // a card cannot tell a narrow hop from loss
 	case how.Fault != nil:
 		c.fail(now, how.Fault.Error())
 		return

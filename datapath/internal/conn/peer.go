@@ -11,7 +11,6 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
 	"github.com/ipoibd/ipoibd/datapath/internal/worker"
 	"github.com/ipoibd/ipoibd/verbs"
-	"github.com/ipoibd/ipoibd/verbs/advice"
 )
 
 const (
@@ -19,11 +18,6 @@ const (
 	// minRedial, doubling, to maxRedial. That is short because packets wait too.
 	minRedial = 8 * time.Millisecond
 	maxRedial = 250 * time.Millisecond
-
-	// After a hop has dropped packets of the port's MTU, that is tried again after a wait that doubles between
-	// these. A try that fails holds the peer's traffic for as long as a QP takes to run out of retries.
-	minPathMTUHold = 10 * time.Minute
-	maxPathMTUHold = 160 * time.Minute
 )
 
 // peer is what is known of a peer's connections from one to the next.
@@ -37,11 +31,10 @@ type peer struct {
 	marked  bool // that showed it to be an ipoibd
 	workers int  // that it has, or 0 if it takes one connection
 
-	ackTimer     acktimer.Path
-	roundTrip    verbs.Timeout // of its path
-	handshake    time.Duration // that its last answer to a request took
-	pathMTUTries int           // of the full size
-	advised      string        // the last finding about the path that cost no connection
+	ackTimer  acktimer.Path
+	roundTrip verbs.Timeout // of its path
+	handshake time.Duration // that its last answer to a request took
+	advised   string        // the last finding about the path that cost no connection
 }
 
 // class is the way out for some of a peer's flows.
@@ -131,24 +124,6 @@ func (p *peer) ackTimeout(now time.Time) verbs.Timeout {
 		return s.AckTimeout()
 	}
 	return max(s.AckTimeout(), p.ackTimer.Needs(now, p.roundTrip))
-}
-
-// limitMTU lowers a path's MTU to what is taken to fit, unless it is time to try the full size again.
-func (p *peer) limitMTU(now time.Time, path verbs.Path) (_ verbs.Path, limited bool) {
-	if p.PathMTU != 0 && !now.Before(p.PathMTUUntil) {
-		p.PathMTU = 0
-		p.pathMTUTries++
-	}
-	if p.PathMTU != 0 {
-		path.MTU = min(path.MTU, p.PathMTU)
-	}
-	return path, p.PathMTU != 0
-}
-
-// onBlackHole acts on a QP's finding that a hop drops its packets.
-func (p *peer) onBlackHole(now time.Time, f advice.Finding) {
-	p.PathMTU, p.PathMTUUntil = f.PathMTU, now.Add(loop.Backoff(p.pathMTUTries, minPathMTUHold, maxPathMTUHold))
-	p.Publish()
 }
 
 // retryLater follows a failure that a new connection may well cure.

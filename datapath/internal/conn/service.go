@@ -8,6 +8,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/datapath/internal/acktimer"
 	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
+	"github.com/ipoibd/ipoibd/datapath/internal/pathmtu"
 	"github.com/ipoibd/ipoibd/datapath/internal/subnet"
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/datapath/internal/ud"
@@ -38,6 +39,7 @@ type ServiceConfig struct {
 	Team    *worker.Team
 	Peers   *neigh.Table
 	Member  subnet.Member
+	Paths   *pathmtu.Paths
 	Solicit func(time.Time, *neigh.Peer)
 	Log     *slog.Logger
 	Drops   *drop.Counts

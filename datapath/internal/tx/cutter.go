@@ -34,6 +34,7 @@ func (m *Message) Whole() bool { return m.segments == 0 && (m.MTU == 0 || m.Size
 // Cutter returns that of a message that is not Whole: for its segments if it stands for several, and for
 // fragments of what is longer than its MTU. It fails on a packet that cannot be fragmented. m must outlast it.
 func (m *Message) Cutter() (c Cutter, ok bool) {
+	m.shortenSegments()
 	c, ok = Cutter{account: m.account, kind: m.Type(), largest: m.Largest()}, true
 	if m.MTU != 0 && m.Largest() > int(m.MTU) {
 		c, ok = m.account.fragmenter(m.IP(), int(m.MTU))
@@ -44,6 +45,20 @@ func (m *Message) Cutter() (c Cutter, ok bool) {
 	}
 	c.state = State{Born: m.Born, From: m.From, Hash: m.Hash, Resent: m.Resent}
 	return c, ok
+}
+
+// shortenSegments has TCP that is still to be segmented cut to m's MTU. Unlike fragments, such
+// segments are resent one by one, and the receiver joins them.
+func (m *Message) shortenSegments() {
+	if m.kinds != packet.OffloadTCP || m.segments < 2 || m.cut > 0 || m.MTU == 0 || m.largest <= m.MTU {
+		return
+	}
+	size := int(m.work.Size()) - int(m.largest-m.MTU)
+	if size < int(packet.MinGSOSize) {
+		return
+	}
+	u, _ := m.IP().Offloaded(packet.GSO(uint16(size), 0)) // as FromVirtio has checked
+	m.offload = offloadOf(&u)
 }
 
 // fragmenter splits ip whatever it says of that.

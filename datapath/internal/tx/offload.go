@@ -52,6 +52,10 @@ type offload struct {
 	cut      uint16 // and how many of them have been made
 }
 
+func offloadOf(u *packet.Offloaded) offload {
+	return offload{work: u.Offload, kinds: u.Kinds, largest: uint16(u.Largest()), segments: uint16(u.Segments())}
+}
+
 // Segments returns how many packets a message with work left on it stands for, and otherwise 0.
 func (m *Message) Segments() int { return int(m.segments) }
 
@@ -99,7 +103,7 @@ func (m *Message) FromVirtio(h *tuntap.Header) bool {
 			u.Finish()
 			return true
 		case ok:
-			m.offload = offload{work: u.Offload, kinds: u.Kinds, largest: uint16(u.Largest()), segments: uint16(u.Segments())}
+			m.offload = offloadOf(&u)
 			return true
 		}
 	}

@@ -35,6 +35,8 @@ type Destination struct {
 	Path verbs.Path
 	QPN  verbs.QPN
 	QKey verbs.QKey
+	// Alone is that of [verbs.Destination].
+	Alone bool
 }
 
 // Config describes a [QP].

@@ -72,7 +72,7 @@ func (rs *Routes) Send(now time.Time, m tx.Message, gid verbs.GID, qpn verbs.QPN
 	}
 	switch {
 	case r.Known:
-		rs.qp.Send(now, m, Destination{r.Path, qpn, rs.QKey})
+		rs.qp.Send(now, m, Destination{Path: r.Path, QPN: qpn, QKey: rs.QKey})
 	case r.Refused:
 		m.Drop(r.Why)
 	case len(r.held) == maxWaiting || rs.held == maxAllWaiting:

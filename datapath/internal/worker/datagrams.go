@@ -49,6 +49,9 @@ type datagrams struct {
 	dhcp     dhcp4.Translator
 	received tx.Volume
 
+	narrowest verbs.MTU // of the paths to all peers
+	large     sample    // of multicast
+
 	// While it is ending: when its last datagrams are given up, and what follows its QP's end.
 	lingerUntil time.Time
 	done        func()
@@ -64,7 +67,7 @@ type sender struct {
 
 func newDatagrams(l *Link, c UD, region verbs.Region) *datagrams {
 	w := l.worker
-	d := &datagrams{link: l, config: c, address: c.Address, region: region, senders: map[sender]*peer{}}
+	d := &datagrams{link: l, config: c, address: c.Address, region: region, senders: map[sender]*peer{}, narrowest: verbs.MTU4096}
 	d.qp = ud.NewQP(ud.Config{
 		QP: c.QP, Buffers: region.Buffer().Slice(0, UDMemory), Depth: ud.RecvDepth, SendDepth: ud.SendDepth, Handles: w.handles, Account: l.account,
 		Receive: func(now time.Time, from verbs.Source, wire []byte) {
@@ -111,17 +114,23 @@ func (d *datagrams) unicast(now time.Time, to *peer, m tx.Message) {
 }
 
 // multicast splits what is too long whatever it says, since nobody may answer multicast with ICMP.
+// Where paths differ it keeps to the base MTU: a host can listen without ever having been heard.
 func (d *datagrams) multicast(now time.Time, m tx.Message) {
 	group := d.config.Broadcast
 	if d.config.Path == nil && m.Type() != packet.ARP {
 		group = arp.MGID(group, m.IP().Dst()) // a MAC holds too few bits of it
 	}
+	mtu := d.link.settings.DatagramMTU
+	if d.link.dependsOnPath(&m) {
+		mtu = min(mtu, d.link.settings.BaseMTU, d.narrowest.Bytes()-tx.HeaderLen)
+		d.link.noteLarge(now, &d.large, packet.Broadcast)
+	}
 	if d.relay == nil && !d.link.worker.port.NoMulticast {
-		m.MTU = uint16(d.link.settings.DatagramMTU)
+		m.MTU = uint16(mtu)
 		d.send(now, m, group, verbs.MulticastQPN)
 		return
 	}
-	m.Split(now, d.link.settings.DatagramMTU, func(m tx.Message) {
+	m.Split(now, mtu, func(m tx.Message) {
 		if d.relay != nil {
 			d.relay.Send(now, m.Wire().Data)
 		}

@@ -24,7 +24,9 @@ const (
 	Resolution
 	// Wanted asks for a snapshot of the peer Header.Dst, for which the worker has a packet.
 	Wanted
-	// MAD is a management datagram, From a port. If it came in-band, Header has the MAC of its sender.
+	// TooBig says that the host has been told of the MTU of the way to the peer Header.Dst.
+	TooBig
+	// MAD is a management datagram or a probe, From a port. If it came in-band, Header has the MAC of its sender.
 	MAD
 
 	// The others are samples, which are left out while the control loop is behind.
@@ -39,6 +41,8 @@ const (
 	Heard
 	// Delivered is the Header, Src and Dst of a packet for a station. If that is no guest, the packet comes with it.
 	Delivered
+	// Large says that a datagram which some paths would lose has left for the peer or the group Header.Dst.
+	Large
 	// Dial says that packets wait for the connection of Class to the peer Header.Dst.
 	Dial
 	// Route asks for the way to the port or the group From.GID.
@@ -61,6 +65,7 @@ type Event struct {
 	Src, Dst netip.Addr
 	From     verbs.Source
 	Took     time.Duration
+	MTU      uint16
 
 	to Handler
 }

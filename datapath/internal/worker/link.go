@@ -26,8 +26,10 @@ type Settings struct {
 	MAC         packet.MAC // the TAP's
 	MTU         int        // the TAP's
 	DatagramMTU int
-	PKey        verbs.PKey
-	QKey        verbs.QKey
+	// BaseMTU, unless 0, says that paths differ, and is the datagram that one is taken to carry until more is known.
+	BaseMTU int
+	PKey    verbs.PKey
+	QKey    verbs.QKey
 	// LoopbackKey is a full member's P_Key of the port, or 0 if it has none.
 	LoopbackKey verbs.PKey
 	// Backpressure says that the TAP slows its senders when it is not read, and does not drop.

@@ -20,7 +20,7 @@ type Peer struct {
 	// LID is the one that it sends from, which is all that a datagram without a GRH tells.
 	LID      verbs.LID
 	Stations bridge.Stations
-	// PathMTU is all that a hop on the way to it carries, until PathMTUUntil.
+	// PathMTU, unless 0, is what the way to it was last found to carry. Datagrams rely on it until PathMTUUntil.
 	PathMTU      verbs.MTU
 	PathMTUUntil time.Time
 
@@ -53,7 +53,9 @@ type peer struct {
 	queues []*sendQueue // for the classes that are this worker's; nil until needed
 	in     []*Conn      // that it has dialled
 
-	sent, heard sample
+	sent, heard, large, tooBig sample
+	// probeDue is when its datagrams stop waiting for a probe. It is zero until they have begun to, since the last one that arrived.
+	probeDue time.Time
 }
 
 // peers is a link's records.
@@ -127,13 +129,6 @@ func (p *peer) mayUseSRQ() bool {
 	return p.link.srq != nil && (len(p.in) > 0 || !p.Pinned || !p.Classes[0].DatagramOnly)
 }
 
-func (p *peer) datagramMTU(now time.Time) int {
-	if p.PathMTU != 0 && now.Before(p.PathMTUUntil) {
-		return min(p.link.settings.DatagramMTU, p.PathMTU.Bytes()-tx.HeaderLen)
-	}
-	return p.link.settings.DatagramMTU
-}
-
 func (p *peer) noteHeard(now time.Time) {
 	if p.heard.due(now, SampleEvery) {
 		p.link.report(Event{Kind: Heard, Header: fromPeer(p.MAC)}, nil)
@@ -148,6 +143,9 @@ func (l *Link) setPeer(now time.Time, to *Peer) {
 	}
 	was := p.Peer
 	p.Peer = to
+	if to.PathMTUUntil != was.PathMTUUntil {
+		p.probeDue = time.Time{}
+	}
 	if l.datagrams != nil {
 		l.datagrams.locate(p, was, to)
 	}

@@ -196,6 +196,9 @@ func (q *sendQueue) pump(now time.Time) {
 	if class, _ := q.state(); class.FragmentAt.After(now) {
 		next = timer.Earliest(next, class.FragmentAt)
 	}
+	if due := q.peer.probeDue; due.After(now) {
+		next = timer.Earliest(next, due)
+	}
 	if !next.IsZero() {
 		l.worker.timers.Set(&q.timer, next)
 	}
@@ -244,14 +247,14 @@ func (q *sendQueue) dispatch(now time.Time) bool {
 			q.gated, l.srq.gated = true, append(l.srq.gated, q)
 		}
 		return false
-	case connected && c.retiring != nil:
+	case connected && c.retiring != nil, c == nil && q.awaitsProbe(now, m):
 		return false
 	case q.segmentsAsDatagrams(now, m):
 		q.sendDatagram(now, q.take())
 	case m.Segments() > 0 && q.mustSegment(now, m):
 		q.segment(now, m)
 	case connected && m.Largest() > c.terms.MTU:
-		l.oversize(now, q.take(), c.terms.MTU, p.MAC, q.urgent.Push)
+		p.oversize(now, q.take(), c.terms.MTU, q.urgent.Push)
 	case connected:
 		return q.post(now, sparse)
 	case q.goesAsDatagram(now, m):

@@ -201,6 +201,23 @@ func (t *Team) SendMAD(m *mad.MAD, to ud.Destination, final bool) {
 	l.order(func(now time.Time) { l.datagrams.qp.SendMAD(now, wire, to, final) })
 }
 
+// SendProbe sends a message in-band, in a datagram that is padded to size bytes and shares its fate with no other.
+func (t *Team) SendProbe(message []byte, size int, to ud.Destination) {
+	l, wire := t.links[0], tx.Append(nil, packet.InBandCM, message)
+	wire, to.Alone = append(wire, make([]byte, max(size-len(wire), 0))...), true
+	l.order(func(now time.Time) {
+		if m, ok := l.account.Copy(now, wire); ok {
+			l.datagrams.qp.Send(now, m, to)
+		}
+	})
+}
+
+// SetNarrowest gives the least that the path to any peer carries.
+func (t *Team) SetNarrowest(mtu verbs.MTU) {
+	l := t.links[0]
+	l.order(func(time.Time) { l.datagrams.narrowest = mtu })
+}
+
 // Datagrams has the first worker call f with the state of the interface's datagram QP.
 func (t *Team) Datagrams(f func(now time.Time, b *ud.Binding, rs *ud.Routes)) {
 	l := t.links[0]

@@ -16,7 +16,7 @@ import (
 func (q *sendQueue) goesAsDatagram(now time.Time, m *tx.Message) bool {
 	class, _ := q.state()
 	return q.peer.link.srq == nil || class.DatagramOnly || m.Control || loop.Due(class.FragmentAt, now) ||
-		m.Size <= q.peer.datagramMTU(now) && (len(q.peer.Classes) <= 1 || class.Failing)
+		m.Size <= q.peer.link.settings.DatagramMTU && (len(q.peer.Classes) <= 1 || class.Failing)
 }
 
 // mustSegment reports whether a message with work left on it can leave now, but not as it is.
@@ -28,27 +28,33 @@ func (q *sendQueue) mustSegment(now time.Time, m *tx.Message) bool {
 	// on its way. So what is more than one datagram's worth waits for the next connection,
 	// unless that has failed too.
 	class, _ := q.state()
-	return q.goesAsDatagram(now, m) || class.Failing && m.Largest() <= q.peer.datagramMTU(now)
+	return q.goesAsDatagram(now, m) || class.Failing && m.Largest() <= q.peer.link.settings.DatagramMTU
 }
 
 // segmentsAsDatagrams reports whether m stands for several segments, all of which can now leave over UD.
 func (q *sendQueue) segmentsAsDatagrams(now time.Time, m *tx.Message) bool {
-	return q.conn == nil && m.Segments() > 1 && m.Largest() <= q.peer.datagramMTU(now) && q.mustSegment(now, m)
+	return q.conn == nil && m.Segments() > 1 && m.Largest() <= q.peer.link.settings.DatagramMTU && q.mustSegment(now, m)
 }
 
-// sendDatagram leaves it to the datagram QP to make m's segments or fragments.
+// sendDatagram leaves it to the datagram QP to make m's segments or fragments. The host hears only of
+// the link's MTU. What a narrower path cannot carry is split whatever it says, since paths change.
 func (q *sendQueue) sendDatagram(now time.Time, m tx.Message) {
 	p, l := q.peer, q.peer.link
-	mtu := p.datagramMTU(now)
+	mtu := l.settings.DatagramMTU
 	class, _ := q.state()
 	if class.Failing {
 		q.holdCopy(now, &m)
 	}
 	m.MTU = uint16(mtu)
+	if l.dependsOnPath(&m) {
+		sure, _ := p.pathMTU(now)
+		m.MTU = uint16(sure)
+		l.noteLarge(now, &p.large, p.MAC)
+	}
 	// While the peer may yet take a connection, the host must not hear "too big".
 	switch {
 	case m.Largest() > mtu && class.FragmentAt.IsZero() && !m.IP().MayFragment():
-		l.tooBig(now, m, mtu, p.MAC)
+		p.refuse(now, m, mtu)
 	case l.datagrams != nil:
 		l.datagrams.unicast(now, p, m)
 	default:
@@ -56,23 +62,28 @@ func (q *sendQueue) sendDatagram(now time.Time, m tx.Message) {
 	}
 }
 
-// oversize deals with a unicast packet that is longer than its path allows: it
+// oversize deals with a unicast packet that is longer than the peer takes: it
 // passes its fragments to send, or tells its sender the limit.
-func (l *Link) oversize(now time.Time, m tx.Message, mtu int, from packet.MAC, send func(tx.Message)) {
+func (p *peer) oversize(now time.Time, m tx.Message, mtu int, send func(tx.Message)) {
 	if m.IP().MayFragment() {
 		m.Split(now, mtu, send)
 	} else {
-		l.tooBig(now, m, mtu, from)
+		p.refuse(now, m, mtu)
 	}
 }
 
-func (l *Link) tooBig(now time.Time, m tx.Message, mtu int, from packet.MAC) {
-	ip := m.IP()
+// refuse answers m with "too big". The control loop hears of that first, so that it can undo it.
+func (p *peer) refuse(now time.Time, m tx.Message, mtu int) {
+	l, ip := p.link, m.IP()
+	defer m.Drop(drop.TooBig)
+	if p.tooBig.due(now, SampleEvery) && !l.report(Event{Kind: TooBig, Header: toPeer(p.MAC), MTU: uint16(mtu)}, nil) {
+		p.tooBig = sample{}
+		return
+	}
 	if scratch, ok := l.account.New(now); ok {
 		if answer := ip.TooBig(scratch.Body(), mtu); answer != nil {
-			l.host.write(packet.Ethernet{Dst: m.From, Src: from, Type: ip.Type()}, arrival{IP: answer})
+			l.host.write(packet.Ethernet{Dst: m.From, Src: p.MAC, Type: ip.Type()}, arrival{IP: answer})
 		}
 		scratch.Free()
 	}
-	m.Drop(drop.TooBig)
 }

@@ -33,13 +33,14 @@ func openSocket(e Endpoint, addr netip.Addr, buffer int, bind func(*socket) erro
 		options = []option{
 			// The ICRC covers the IP ID. Only on an unconnected socket that never
 			// fragments is that predictable: 0, 1, 2... within each send.
-			{unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DO},
+			// Paths are probed, so what ICMP told the kernel up to ten minutes ago is left out.
+			{unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_PROBE},
 			{unix.IPPROTO_IP, unix.IP_MULTICAST_ALL, 0},
 		}
 	} else {
 		family = unix.AF_INET6
 		options = []option{
-			{unix.IPPROTO_IPV6, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_DO},
+			{unix.IPPROTO_IPV6, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_PROBE},
 			{unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_IF, e.Index},
 			{unix.IPPROTO_IPV6, unix.IPV6_FREEBIND, 1},   // the address may still be tentative
 			{unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_RX, 1}, // RoCE peers send a UDP checksum of 0
