@@ -27,6 +27,7 @@ type transmission struct {
 	state   packetState
 	resent  bool
 	bundled bool // it left in a segmented send, and not as its first packet
+	trial   bool // that was to see whether such sends work again
 	behind  bool // others of the QP were ahead of it, and could have filled a queue
 }
 

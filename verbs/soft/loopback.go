@@ -20,16 +20,15 @@ type loopLink struct {
 	lengths ring.Ring[int]
 	read    int // offset in data of the first packet not yet received
 
-	// singly has the hosts that segmented sends do not reach, until retryAt.
-	singly  map[netip.Addr]bool
-	retryAt time.Time
+	// singly has the hosts that segmented sends do not reach, and when each is next due a trial.
+	singly map[netip.Addr]time.Time
 }
 
 func (l *loopLink) pending() bool { return l.lengths.Len() > 0 }
 
 // Send reports whether the packet shares a segmented send with the one before.
 func (l *loopLink) Send(dst netip.Addr, h *roce.Header, payload []byte) (bundled bool) {
-	if dst != l.self && (l.singly == nil || !l.singly[dst]) {
+	if dst != l.self && !l.sendsSingly(dst) {
 		l.Link.Send(dst, h, payload)
 		return l.Bundled()
 	}
@@ -48,21 +47,16 @@ func (l *loopLink) SendAlone(dst netip.Addr, h *roce.Header, payload []byte) {
 	l.lengths.Push(len(l.data) - start)
 }
 
-// unbundle has packets for dst sent one by one, for at most singlyFor.
-func (l *loopLink) unbundle(now time.Time, dst netip.Addr) {
-	if l.singly == nil {
-		l.singly, l.retryAt = map[netip.Addr]bool{}, now.Add(singlyFor)
-	}
-	if len(l.singly) < maxQPs {
-		l.singly[dst] = true
-	}
+func (l *loopLink) sendsSingly(dst netip.Addr) bool {
+	return len(l.singly) > 0 && !l.singly[dst].IsZero()
 }
 
-func (l *loopLink) Flush(now time.Time) {
-	if l.singly != nil && now.After(l.retryAt) {
-		l.singly = nil
+// unbundle has packets for dst sent one by one, and puts off its next trial.
+func (l *loopLink) unbundle(now time.Time, dst netip.Addr) {
+	if l.singly == nil || len(l.singly) == maxQPs {
+		l.singly = map[netip.Addr]time.Time{}
 	}
-	l.Link.Flush(now)
+	l.singly[dst] = now.Add(trialEvery)
 }
 
 func (l *loopLink) Receive(now time.Time, p *underlay.Packet) bool {

@@ -129,6 +129,7 @@ func (q *rc) transmit(now time.Time) (cost int) {
 		}
 	}
 	w.wake(at, q.rtt.minRTT)
+	cost += q.tryOffload(now, at)
 	for cost < turnBytes && q.canTransmit() {
 		if w.due > at {
 			q.device.paced.Set(&q.pacer, q.epoch.Add(w.due+paceStep))

@@ -12,9 +12,10 @@ import (
 const (
 	// enoughEchoes must be answered, while a large packet never is, to blame its size.
 	enoughEchoes = 3
-	// enoughStrikes in a row blame segmented sends, which are tried again after singlyFor.
+	// enoughStrikes in a row blame segmented sends. Then trialBytes are sent so again every trialEvery.
 	enoughStrikes = 6
-	singlyFor     = 10 * time.Minute
+	trialBytes    = 32 << 10
+	trialEvery    = 10 * time.Second
 )
 
 // watch tells two faults of the underlay from plain loss, by which packets go missing.
@@ -31,6 +32,7 @@ type watch struct {
 	suspect bool
 	size    uint16
 	strikes int
+	passed  bool // a packet of a trial has cleared them
 
 	finding *advice.Finding
 }
@@ -61,6 +63,7 @@ func (w *watch) arrived(t *transmission) {
 	switch {
 	case t.bundled:
 		w.suspect, w.strikes = false, 0
+		w.passed = w.passed || t.trial
 	case w.suspect && t.size >= w.size:
 		w.suspect = false
 		w.strikes++
@@ -76,13 +79,38 @@ func (w *watch) answered() {
 }
 
 func (q *rc) checkOffload(now time.Time) {
-	if q.watch.strikes < enoughStrikes {
+	w, link := &q.watch, q.device.link
+	if w.passed {
+		w.passed = false
+		delete(link.singly, q.peer)
+	}
+	if w.strikes < enoughStrikes {
 		return
 	}
-	q.watch.strikes = 0
-	q.device.link.unbundle(now, q.peer)
+	w.strikes = 0
+	if link.sendsSingly(q.peer) {
+		return // they were trials
+	}
+	link.unbundle(now, q.peer)
 	q.watch.finding = &advice.Finding{Text: fmt.Sprintf("single packets reach the peer and segmented sends do not, so it gets them one by one, "+
 		"which is slower: try `ethtool -K %s tx-udp-segmentation off`", q.device.port.Name)}
+}
+
+// tryOffload sends new packets in one segmented send, if a trial of those is due, and returns its cost. It may overfill the
+// window. Single packets must be ready to follow, which show its loss within a round trip and without a timeout.
+func (q *rc) tryOffload(now time.Time, at time.Duration) (cost int) {
+	link, packets := q.device.link, trialBytes/q.mtu
+	if !link.sendsSingly(q.peer) || !now.After(link.singly[q.peer]) || q.rnr != flowing || !q.canTransmit() || q.flight.count[lost] > 0 ||
+		q.tail.Sub(q.high) < packets+reorderPackets || q.window.size < 2*packets || q.flight.Len()+2*packets > maxAhead {
+		return 0
+	}
+	delete(link.singly, q.peer)
+	for range packets {
+		cost += q.emit(at, q.flight.Len(), false)
+		q.device.lastSent.trial = true
+	}
+	link.unbundle(now, q.peer)
+	return cost
 }
 
 // unproven reports whether the oldest packet may be too large for the path.

@@ -85,10 +85,22 @@ func TestBrokenSegmentationIsLeftOut(t *testing.T) {
 			if filled := b.flow(200 * ms)[0] / hundredMbit; filled < 0.8 || len(s.findings) != 1 || s.findings[0].PathMTU != 0 {
 				t.Fatalf("filled %.2f, ended with %v, found %v", filled, s.failure, s.findings)
 			}
-			b.Runs = netsim.RunsArrive
-			b.run(singlyFor)
-			if s.Flush(b.now); s.link.singly != nil {
-				t.Error("segmentation is not tried again")
+			for _, runs := range []netsim.Runs{c.runs, netsim.RunsArrive} {
+				b.Runs = runs
+				s.link.singly[s.qp.peer] = b.now // as after trialEvery
+				resent := s.retransmits
+				var rate float64
+				for range 400 {
+					if rate += b.flow(ms)[0] / 400; s.qp.rtt.backoffs > 0 {
+						t.Fatal("the trial has cost a timeout")
+					}
+				}
+				if rate < 0.7*hundredMbit {
+					t.Errorf("the flow fills %.2f around the trial", rate/hundredMbit)
+				}
+				if broken := runs == c.runs; s.link.sendsSingly(s.qp.peer) != broken || s.retransmits > resent != broken || len(s.findings) != 1 {
+					t.Errorf("after a trial where runs are %v: resent %d, found %v, and sends singly to %v", runs, s.retransmits-resent, s.findings, s.link.singly)
+				}
 			}
 		})
 	}

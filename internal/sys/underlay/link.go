@@ -56,7 +56,7 @@ type Link interface {
 	// TooLarge returns the least payload that was refused as too large for the route
 	// to dst since the last call, or 0.
 	TooLarge(dst netip.Addr) int
-	// OffloadError returns, once, why the link has given up segmented sends.
+	// OffloadError returns, once, why the link first had to do without segmented sends.
 	OffloadError() error
 }
 

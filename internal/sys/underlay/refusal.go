@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"net/netip"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -15,10 +16,16 @@ import (
 // maxTooLarge bounds the hosts that a refusal is remembered for. A QP that misses its own soon causes another.
 const maxTooLarge = 1024
 
+// refusedFor is how long segmented sends are left out after the kernel has refused one. A try loses nothing.
+const refusedFor = 5 * time.Second
+
 // refusals is what the kernel's errors have taught, until the engine asks.
 type refusals struct {
 	tooLarge map[netip.Addr]int
 	offload  error
+
+	everRefused bool      // a segmented send
+	segmentAt   time.Time // when they are tried again, or zero
 }
 
 // TooLarge implements [Link].
@@ -41,9 +48,10 @@ func (u *UDP) refused(r *run, m *message, errno unix.Errno) {
 		cause := errno
 		errno = u.sendSingly(r, m)
 		if errno == 0 {
-			if u.out.segment {
-				u.out.segment, u.offload = false, cause
+			if !u.everRefused {
+				u.offload = cause
 			}
+			u.out.segment, u.everRefused, u.segmentAt = false, true, time.Now().Add(refusedFor)
 			return
 		}
 	}
@@ -54,6 +62,13 @@ func (u *UDP) refused(r *run, m *message, errno unix.Errno) {
 			u.tooLarge = map[netip.Addr]int{}
 		}
 		u.tooLarge[r.dst] = min(cmp.Or(u.tooLarge[r.dst], r.payload), r.payload)
+	}
+}
+
+// retryOffload turns segmented sends on again, when that is due.
+func (u *UDP) retryOffload(now time.Time) {
+	if !u.segmentAt.IsZero() && now.After(u.segmentAt) {
+		u.out.segment, u.segmentAt = true, time.Time{}
 	}
 }
 

@@ -84,6 +84,23 @@ func testRefusedRun(t *testing.T, _ *host.Pair, a, b *UDP, qpn verbs.QPN) {
 	}
 }
 
+func TestRefusedOffloadIsTriedAgain(t *testing.T) {
+	_, a, b := listenOnPair(t)
+	for n, refuses := range []int{1, 1, 0} {
+		succeed(t, a.sources[0].set(option{unix.SOL_SOCKET, unix.SO_NO_CHECK, refuses}))
+		a.Flush(time.Now().Add(2 * refusedFor))
+		sendRun(a, b, roce.FirstRCQPN)
+		var id uint16 // which counts up within a segmented send
+		for range runSizes {
+			p, _ := receive(t, b)
+			id, _ = b.in.icrc.Check(p.Data[:len(p.Data)+roce.ICRCLen])
+		}
+		if err := a.OffloadError(); (id == 0) != (refuses == 1) || (err != nil) != (n == 0) {
+			t.Errorf("the last packet of run %d has ID %d, and the link says %v", n, id, err)
+		}
+	}
+}
+
 func TestRunThatIsTooLargeKeepsTheOffload(t *testing.T) { fromEachPort(t, testRunTooLarge) }
 
 func testRunTooLarge(t *testing.T, pair *host.Pair, a, b *UDP, qpn verbs.QPN) {

@@ -149,7 +149,10 @@ func (o *outbox) point(b []byte) {
 }
 
 // Flush implements [Link].
-func (u *UDP) Flush(time.Time) { u.transmit() }
+func (u *UDP) Flush(now time.Time) {
+	u.transmit()
+	u.retryOffload(now)
+}
 
 func (u *UDP) transmit() {
 	o := &u.out
