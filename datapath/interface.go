@@ -209,6 +209,11 @@ func (i *Interface) SetHosts(h Hosts, socket relay.Socket) {
 	i.do(func(now time.Time, l *link) { l.setHosts(now, h, socket) })
 }
 
+// SetTunnels tells the interface which UDP tunnels the host's kernel ends. It segments the packets of all others.
+func (i *Interface) SetTunnels(t tuntap.Tunnels) {
+	i.do(func(time.Time, *link) { i.team.SetTunnels(t) })
+}
+
 // ApplyCensus passes on a census of the host's sockets, of which ours says whether they use this interface.
 func (i *Interface) ApplyCensus(began time.Time, sockets []srq.Socket, ours func(srq.Socket) bool) error {
 	return i.team.ApplyCensus(began, sockets, ours)

@@ -26,20 +26,32 @@ func samePackets(a, b []packet.IP) bool {
 	return slices.EqualFunc(a, b, func(p, q packet.IP) bool { return bytes.Equal(p, q) })
 }
 
+// tunnelsAt returns those of a host that the packets of [gso.Shapes] are for.
+func tunnelsAt(port uint16) tuntap.Tunnels {
+	t := tuntap.Tunnels{Ports4: map[uint16]bool{port: true}, Ports6: map[uint16]bool{port: true}, Addrs: map[netip.Addr]bool{}}
+	for _, shape := range gso.Shapes() {
+		t.Addrs[shape.Build(8, 8).IP.Dst()] = true
+	}
+	return t
+}
+
 func TestUDPAndTunnelsCrossWholeOnlyWhereAgreed(t *testing.T) {
 	lacking := func(kinds packet.Offloads) func(*settings) { return func(s *settings) { s.lacks = kinds } }
 	for name, c := range map[string]struct {
 		receiver    func(*settings)
-		udp, tunnel bool // cross whole
+		port        uint16 // of its kernel's tunnel
+		udp, tunnel bool   // come whole
 	}{
-		"agreed":       {asIs, true, true},
-		"Linux 6.12":   {lacking(packet.OffloadTunnel), true, false},
-		"Linux 6.1":    {lacking(packet.OffloadTunnel | packet.OffloadUDP), false, false},
-		"refused":      {noOffload, false, false},
-		"as datagrams": {func(s *settings) { s.Mode = Datagram }, false, false},
+		"agreed":       {asIs, 4789, true, true},
+		"to a program": {asIs, 4790, true, false},
+		"Linux 6.12":   {lacking(packet.OffloadTunnel), 4789, true, false},
+		"Linux 6.1":    {lacking(packet.OffloadTunnel | packet.OffloadUDP), 4789, false, false},
+		"refused":      {noOffload, 4789, false, false},
+		"as datagrams": {func(s *settings) { s.Mode = Datagram }, 4789, false, false},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r, a, b := pair(t, asIs, c.receiver)
+			b.ifc.SetTunnels(tunnelsAt(c.port))
 			a.send(b, 0, 1, 100)
 			r.run(2 * time.Second)
 			for _, shape := range gso.Shapes() {

@@ -110,6 +110,9 @@ func (s space) stack(link *netlink.LinkAttrs) []int {
 	return indexes
 }
 
+// anyLink is an index that stands for all.
+const anyLink = 0
+
 // addresses lists what some links have of one family: with RTM_GETADDR the
 // addresses that work, and with RTM_GETMULTICAST the groups.
 func (s space) addresses(kind, family int, indexes ...int) (found []netip.Addr, err error) {
@@ -126,7 +129,7 @@ func (s space) addresses(kind, family int, indexes ...int) (found []netip.Addr, 
 		}
 		for _, answer := range answers {
 			got := nl.DeserializeIfAddrmsg(answer)
-			if got.Index != header.Index || got.Family != header.Family || got.Flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_OPTIMISTIC) == unix.IFA_F_TENTATIVE {
+			if got.Index != header.Index && index != anyLink || got.Family != header.Family || got.Flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_OPTIMISTIC) == unix.IFA_F_TENTATIVE {
 				continue
 			}
 			attrs, _ := nl.ParseRouteAttrAsMap(answer[got.Len():])

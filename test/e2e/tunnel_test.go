@@ -2,11 +2,13 @@ package e2e
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -70,21 +72,23 @@ func transferSegmented(from, to *node, addr string, size, length int) {
 }
 
 // crossAllTunnels sends TCP and segmented UDP of both families through VXLAN of both, with its checksums and without.
-// It returns how many of those eight UDP sends came to b's TAP in fewer frames than they had datagrams.
-func crossAllTunnels(a, b *node) (whole int) {
+// It requires that the UDP sends come to b's TAP in fewer frames than they have datagrams, or that none does.
+func crossAllTunnels(a, b *node, whole bool) {
 	for id, c := range []struct{ from, to, options string }{
 		{a.v4, b.v4, "udpcsum"}, {a.v4, b.v4, "noudpcsum"}, {a.v6, b.v6, ""}, {a.v6, b.v6, "udp6zerocsumtx udp6zerocsumrx"},
 	} {
 		v4, v6 := vxlan(id+1, a, b, c.from, c.to, c.options)
 		for _, addr := range []string{v4, v6} {
 			transfer(a, b, addr, units.MiB)
-			if arrivesWhole(a, b, addr) {
-				whole++
-			}
+			lab.Eventually(a.t, patience, func() error { // the daemon may have yet to hear of the tunnel
+				if arrivesWhole(a, b, addr) != whole {
+					return fmt.Errorf("a send to %s through %+v should come whole: %v", addr, c, whole)
+				}
+				return nil
+			})
 		}
 	}
 	b.checksumsWereRight()
-	return whole
 }
 
 func arrivesWhole(a, b *node, addr string) bool {
@@ -119,13 +123,7 @@ func TestUDPAndTunnelOffloadsNeedBothEnds(t *testing.T) {
 			}
 			transferSegmented(a, b, b.v4, 1, 64)
 			transferSegmented(a, b, b.v4, 4000, 65507) // the most that UDP holds
-			want := 0
-			if c.agreed && a.offers(tunnelOffload) {
-				want = 8
-			}
-			if whole := crossAllTunnels(a, b); whole != want {
-				t.Errorf("%d sends in tunnels came whole, not %d", whole, want)
-			}
+			crossAllTunnels(a, b, c.agreed && a.offers(tunnelOffload))
 		})
 	}
 }
@@ -150,16 +148,71 @@ func TestSegmentedSendsToAGroup(t *testing.T) {
 	}
 }
 
-// The router is no end of the tunnel, and its next link has no offloads.
-func TestLinuxSegmentsTheTunnelThatItForwards(t *testing.T) {
+// The router has a tunnel on the same port, but is no end of this one.
+func TestTunnelThatIsForwardedIsSegmented(t *testing.T) {
 	t.Parallel()
 	a, router, far := behindARouter(t)
+	router.run("ip link add own up type vxlan id 9 dstport 5001")
 	v4, v6 := vxlan(1, a, far, a.v4, behindRouter, "udpcsum")
-	transfer(a, far, v4, 4*units.MiB)
+	transfer(a, far, v4, units.MiB)
 	transferSegmented(a, far, v6, 1000, 50000)
-	if mean := router.meanFrame(); mean > 1514 != a.offers(tunnelOffload) {
+	if mean := router.meanFrame(); mean > 1514 {
 		t.Errorf("frames reached the router with %d bytes on average", mean)
 	}
 	transferSegmented(a, far, behindRouter, 1000, 50000)
 	far.checksumsWereRight()
+}
+
+// relayTunnel has a program on n take the datagrams at a port, and send them on to the next, where a kernel's tunnel can check
+// what they hold. It returns the size of the largest so far.
+func relayTunnel(n *node, addr string, port int) (largest *atomic.Int64) {
+	socket := open(n, func() (*net.UDPConn, error) {
+		return net.ListenUDP("udp", &net.UDPAddr{IP: net.ParseIP(addr), Port: port})
+	})
+	lab.Check(n.t, socket.SetReadBuffer(4*units.MiB))
+	largest = new(atomic.Int64)
+	go func() {
+		buffer := make([]byte, 1<<16)
+		for {
+			size, err := socket.Read(buffer)
+			if err != nil {
+				return
+			}
+			largest.Store(max(largest.Load(), int64(size)))
+			_, _ = socket.WriteToUDP(buffer[:size], &net.UDPAddr{IP: net.ParseIP(addr), Port: port + 1}) // TCP makes up for a loss
+		}
+	}()
+	return largest
+}
+
+func TestTunnelThatEndsInAProgram(t *testing.T) {
+	t.Parallel()
+	a, b := jumbo.pair(t, "", "")
+	for n, ends := range [][2]string{{a.v4, b.v4}, {a.v6, b.v6}} {
+		id := 2*n + 1
+		v4, _ := vxlan(id, a, b, ends[0], ends[1], "")
+		transfer(a, b, v4, units.MiB)
+
+		// A program takes the kernel's place, and the kernel's end moves to the next port.
+		mac := strings.Fields(b.run(fmt.Sprint("ip -brief link show vx", id)))[2]
+		b.run(fmt.Sprint("ip link del vx", id))
+		b.run(fmt.Sprintf("ip link add vx%d address %s up mtu 1400 type vxlan id %[1]d dstport %[3]d nolearning remote %s", id, mac, 5001+id, ends[0]))
+		b.run(fmt.Sprintf("bridge fdb replace %s dev vx%d dst %s port %d", strings.Fields(a.run(fmt.Sprint("ip -brief link show vx", id)))[2], id, ends[0], 5000+id))
+		b.run(fmt.Sprintf("ip addr add %s/24 dev vx%d", v4, id))
+		lab.Eventually(t, patience, func() error { // Linux closes the old socket a moment later
+			if out := b.run(fmt.Sprint("ss -Hlnu sport = :", 5000+id)); out != "" {
+				return errors.New(out)
+			}
+			return nil
+		})
+		largest := relayTunnel(b, ends[1], 5000+id)
+		a.run(fmt.Sprint("ip neigh flush dev vx", id))
+		a.ping(v4)
+		transfer(a, b, v4, units.MiB)
+		const vxlanAndEthernet = 8 + 14
+		if size := largest.Load(); size != 1400+vxlanAndEthernet {
+			t.Errorf("the largest datagram that the program read has %d bytes", size)
+		}
+	}
+	b.checksumsWereRight()
 }

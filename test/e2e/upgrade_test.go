@@ -47,11 +47,33 @@ func TestUpgradeSegmentsUDPAndTunnelsForTheRelease(t *testing.T) {
 	nodes := jumbo.hosts(t, 2)
 	a, b := nodes[0].start(""), nodes[1]
 	b.startRelease()
-	if crossAllTunnels(a, b) != 0 || arrivesWhole(a, b, b.v4) || arrivesWhole(b, a, a.v4) {
+	crossAllTunnels(a, b, false)
+	if arrivesWhole(a, b, b.v4) || arrivesWhole(b, a, a.v4) {
 		t.Error("a segmented send came whole")
 	}
 	if bad := b.status().Drops["bad_message"]; bad != 0 {
 		t.Errorf("the release has refused %d messages", bad)
+	}
+}
+
+// The release replies to no probe, so it gets what any path carries.
+func TestUpgradeSendsEverySizeToTheRelease(t *testing.T) {
+	t.Parallel()
+	for _, mtu := range []int{9000, 1500} {
+		t.Run(fmt.Sprint("MTU ", mtu), func(t *testing.T) {
+			t.Parallel()
+			nodes := jumbo.hosts(t, 2)
+			a, b := nodes[0], nodes[1]
+			a.segmentsItself()
+			b.run(fmt.Sprint("ip link set eth0 mtu ", mtu))
+			a.start("--mode datagram")
+			b.startRelease("--mode", "datagram")
+			spreadAll(t, nodes)
+			everySizeArrives(a, b)
+			everySizeArrives(b, a)
+			transfer(a, b, b.v4, 2*units.MiB)
+			transfer(b, a, a.v4, 2*units.MiB)
+		})
 	}
 }
 

@@ -31,6 +31,7 @@ type host struct {
 	in, out tuntap.Header
 	written bool // a frame was, in this turn
 	samples *samples
+	tunnels tuntap.Tunnels
 	// gro holds TCP segments until the turn's arrivals have all been taken. It is nil without offloads.
 	gro *gro.Coalescer
 }
@@ -102,6 +103,8 @@ func (l *Link) receiveMessage(now time.Time, c *Conn, wire []byte) {
 		l.account.Drops[drop.BadMessage]++
 	case l.index != 0 && dhcp4.IsMessage(ip):
 		l.handOff(0, handoff{step: toHost, eth: eth}, ip)
+	case a.work.InnerNetwork != 0:
+		l.deliverTunnelled(now, c.peer, eth, a)
 	default:
 		l.deliverIP(now, c.peer, eth, a)
 	}
