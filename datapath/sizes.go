@@ -28,7 +28,7 @@ func (l *link) baseMTU() int {
 func (l *link) newPaths(c *control) *pathmtu.Paths {
 	config := pathmtu.Config{
 		Peers: l.peers, Max: l.owner.port.info.MTU, Log: l.log,
-		Changed: func(p *neigh.Peer, more bool) { l.conns.PathMTUChanged(p, more) }, Narrowest: l.team.SetNarrowest,
+		Changed: func(p *neigh.Peer) { l.conns.PathMTUChanged(p) }, Narrowest: l.team.SetNarrowest,
 	}
 	if l.probesPaths() {
 		config.Send = func(now time.Time, to verbs.Source, message []byte, size int) {
@@ -40,7 +40,9 @@ func (l *link) newPaths(c *control) *pathmtu.Paths {
 	return pathmtu.New(config)
 }
 
+// newLessons starts with a host that believes nothing, since its TAP may have been served before.
 func (l *link) newLessons(tap TAP) *pathmtu.Lessons {
+	l.jobs.Start(func() { _ = tap.ForgetPathMTUs() }, func(time.Time) {}) // if that fails, it is said when it matters
 	return pathmtu.NewLessons(pathmtu.LessonsConfig{
 		Peers: l.peers,
 		Dial: func(now time.Time, p *neigh.Peer) {
@@ -49,10 +51,14 @@ func (l *link) newLessons(tap TAP) *pathmtu.Lessons {
 			}
 		},
 		MTU: func(now time.Time, p *neigh.Peer) int {
-			if s := l.conns.Status(now, p); s.State == conn.Connected {
+			switch s := l.conns.Status(now, p); s.State {
+			case conn.Connected:
 				return s.MTU
+			case conn.Datagram:
+				return l.datagramMTU()
+			default:
+				return 0
 			}
-			return 0
 		},
 		Forget: func() {
 			var err error

@@ -40,12 +40,18 @@ func (r *rig) deliver(from, to *node, dst netip.Addr, size int, wait time.Durati
 	return len(to.inbox)
 }
 
-// isProbe reports whether a packet is a probe or its reply.
-func isProbe(p underlay.Packet) bool {
+// inBandPayload returns what a packet carries in-band, if anything.
+func inBandPayload(p underlay.Packet) []byte {
 	var h roce.Header
 	wire, err := h.Parse(p.Data)
-	return err == nil && h.Opcode == roce.UDSend && h.DestQPN != verbs.GSIQPN && tx.Type(wire) == packet.InBandCM && wire[tx.HeaderLen] >= 0x80
+	if err != nil || h.Opcode != roce.UDSend || h.DestQPN == verbs.GSIQPN || tx.Type(wire) != packet.InBandCM {
+		return nil
+	}
+	return wire[tx.HeaderLen:]
 }
+
+// isProbe reports whether a packet is a probe or its reply.
+func isProbe(p underlay.Packet) bool { return inBandPayload(p) != nil && inBandPayload(p)[0] >= 0x80 }
 
 // flow sends a large packet each 100 ms, and requires that all arrive. It returns the longest that one took.
 func (r *rig) flow(t *testing.T, a, b *node, d time.Duration) (slowest time.Duration) {
@@ -220,7 +226,7 @@ func TestHostForgetsTooBigWhenItsCauseEnds(t *testing.T) {
 			r, a, b := pair(t, asIs, c.before)
 			r.until(t, a, b)
 			r.run(2 * time.Second)
-			a.inbox = nil
+			a.inbox, a.forgettings = nil, 0
 			a.send(b, 0, 1, 30000)
 			r.run(20 * time.Second)
 			told := slices.ContainsFunc(a.inbox, func(p packet.IP) bool { return int(binary.BigEndian.Uint16(p[26:])) == c.mtu })
@@ -242,17 +248,17 @@ func TestHostForgetsTooBigWhenItsCauseEnds(t *testing.T) {
 	}
 }
 
-func TestHostForgetsThatASlowPeerWasTakenForAKernel(t *testing.T) {
+func TestHostForgetsThatAPeerWasTakenForAKernel(t *testing.T) {
 	inBand := func(s *settings) { s.cm = InBand }
 	r, a, b := pair(t, inBand, inBand)
-	b.frozen = true
-	a.send(b, 0, 1, 100)
-	r.run(2 * time.Second)
-	a.send(b, 0, 1, 30000)
-	if r.run(time.Second); a.dropped(drop.TooBig) != 1 {
-		t.Fatalf("the host was not told: %+v", a.peer(b))
+	r.Filter, a.forgettings = func(p underlay.Packet) bool { return inBandPayload(p) == nil }, 0
+	for end := r.now.Add(10 * time.Second); a.dropped(drop.TooBig) == 0; r.run(100 * ms) {
+		if a.send(b, 0, 1, 30000); r.now.After(end) {
+			t.Fatalf("the host was not told: %+v", a.peer(b))
+		}
+		b.send(a, 0, 1, 100)
 	}
-	b.frozen = false
+	r.Filter = nil
 	if r.run(time.Minute); a.forgettings != 1 || r.deliver(a, b, b.ip, 30000, 10*ms) != 1 {
 		t.Errorf("it has forgotten %d times, and the peer is %+v", a.forgettings, a.peer(b))
 	}

@@ -153,9 +153,6 @@ func usableReply(private []byte) bool {
 	return peer.ReceiveMTU > encapLen
 }
 
-// ForgetVetoes has the next request to a port start afresh.
-func (m *Manager) ForgetVetoes(port verbs.GID) { m.core.ForgetVetoes(port) }
-
 // Dial asks a peer for a connection. A Replied or a Closed event follows. In
 // between, the manager tries both service IDs and follows the peer's vetoes and
 // redirects, which it remembers for ten minutes.

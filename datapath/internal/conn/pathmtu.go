@@ -23,8 +23,7 @@ func (c *conn) wantedMTU() verbs.MTU {
 	return min(c.path.MTU, cmp.Or(c.peer.service.tuning.PathMTU, c.path.MTU))
 }
 
-// checkPath has the path of a connection that is in use probed, if that may allow a larger MTU.
-// A peer's veto may be for its device, and so end too.
+// checkPath has the path of a connection that is in use probed, if that may allow a larger MTU or name the cause of a veto.
 func (c *conn) checkPath(now time.Time) {
 	if p := c.peer; max(c.terms.Params.Path.MTU, p.PathMTU) < c.wantedMTU() {
 		p.service.config.Paths.Check(now, p.Peer, pathmtu.ForConnection)
@@ -38,10 +37,7 @@ func (c *conn) misfits() bool {
 }
 
 // PathMTUChanged replaces the connections that no longer suit the path to a peer.
-func (s *Service) PathMTUChanged(known *neigh.Peer, more bool) {
-	if more {
-		s.manager.cm.ForgetVetoes(known.Address.GID)
-	}
+func (s *Service) PathMTUChanged(known *neigh.Peer) {
 	for _, c := range s.peers[known].conns() {
 		if c.ready && c.misfits() {
 			c.qp.Retire()

@@ -19,7 +19,7 @@ const (
 // LessonsConfig describes [Lessons].
 type LessonsConfig struct {
 	Peers *neigh.Table
-	// Dial asks a peer for a connection, if it has none and may be asked. MTU returns that of its connection, or 0.
+	// Dial asks a peer for a connection, if it has none and may be asked. MTU returns what it takes now, or 0 while that is open.
 	Dial func(time.Time, *neigh.Peer)
 	MTU  func(time.Time, *neigh.Peer) int
 	// Forget has the host forget the path MTUs that it has learned.

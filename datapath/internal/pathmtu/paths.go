@@ -49,7 +49,7 @@ type Config struct {
 	// Send sends a message in-band, padded to size bytes if it is shorter. It is nil where a subnet manager gives the MTUs.
 	Send func(now time.Time, to verbs.Source, message []byte, size int)
 	// Changed says that the path to a peer carries more or less than it did, and Narrowest what the narrowest of all carries.
-	Changed   func(p *neigh.Peer, more bool)
+	Changed   func(*neigh.Peer)
 	Narrowest func(verbs.MTU)
 	Log       *slog.Logger
 }
@@ -202,8 +202,8 @@ func (ps *Paths) set(p *path, mtu verbs.MTU) {
 	ps.recount(p.PathMTU, mtu)
 	p.PathMTU = mtu
 	p.Publish()
-	if is := ps.assumed(p); is != was {
-		ps.config.Changed(p.Peer, is > was)
+	if ps.assumed(p) != was {
+		ps.config.Changed(p.Peer)
 	}
 }
 

@@ -1,7 +1,6 @@
 package ibcm
 
 import (
-	"maps"
 	"slices"
 	"time"
 
@@ -168,9 +167,4 @@ func (ls negotiations) open(now time.Time, key negotiatedKey) *negotiated {
 		ls[key] = l
 	}
 	return l
-}
-
-// ForgetVetoes drops all that a port's REJs have asked for.
-func (m *Manager) ForgetVetoes(port verbs.GID) {
-	maps.DeleteFunc(m.negotiations, func(key negotiatedKey, _ *negotiated) bool { return key.gid == port })
 }

@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/tuntap"
 )
 
@@ -21,9 +22,10 @@ type attachment struct {
 	ended              context.Context // whose cause is why the datapath has ended it
 	end                context.CancelCauseFunc
 
-	want    *want // as it was last applied
-	helpers sync.WaitGroup
-	stop    context.CancelFunc // nil before start
+	want     *want           // as it was last applied
+	offloads packet.Offloads // that the TAP has
+	helpers  sync.WaitGroup
+	stop     context.CancelFunc // nil before start
 }
 
 // newAttachment gives an interface its address on a port, and returns the defaults that follow for its TAP.
@@ -59,7 +61,8 @@ func (a *attachment) serve(i *iface, noCarrier bool) error {
 	if err := a.filterARP(a.port.info); err != nil {
 		return err
 	}
-	offloads, err := a.tap.SetOffload(!a.want.Interface.NoOffload)
+	var err error
+	a.offloads, err = a.tap.SetOffload(!a.want.Interface.NoOffload)
 	if err != nil {
 		return err
 	}
@@ -73,7 +76,7 @@ func (a *attachment) serve(i *iface, noCarrier bool) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	err = a.ifc.Serve(datapath.Attachment{
-		TAP: a.tap, Queues: queues, Link: a.link, Backpressure: a.tap.Backpressure(), Offloads: offloads,
+		TAP: a.tap, Queues: queues, Link: a.link, Backpressure: a.tap.Backpressure(), Offloads: a.offloads,
 		Hosts: &a.want.hosts, Relay: a.port.relay.Load(), Known: a.known,
 	})
 	if err == nil {
@@ -96,6 +99,7 @@ func (a *attachment) start() {
 	s, _ := a.status() // it fails if the port is ending
 	a.log.Info("ready", "mac", s.MAC, "mtu", s.MTU, "mode", s.Mode, "provider", s.Provider, "device", s.Device, "gid", s.GID, "qpn", s.QPN, "workers", len(s.Workers))
 	a.helpers.Go(func() { a.takeCensuses(ctx) })
+	a.helpers.Go(func() { a.followTunnels(ctx) })
 	a.helpers.Go(func() { a.doubtNames(ctx) })
 	a.helpers.Go(func() {
 		a.end(a.ifc.Wait())
