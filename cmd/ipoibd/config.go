@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	maxInterfaces = 256
+	maxInterfaces = daemon.MaxInterfaces
 	maxListed     = 4096 // values of one key
 )
 

@@ -13,7 +13,7 @@ import (
 
 type demoCommand struct {
 	Flows      flowCount     `default:"8" placeholder:"N" help:"TCP connections at the peak, 1 to 256 (${default})."`
-	Duration   time.Duration `default:"6s" placeholder:"D" help:"How long they send, 1s to 10m (${default})."`
+	Duration   seconds       `short:"D" default:"6s" placeholder:"D" help:"How long they send, 1s to 10m (${default})."`
 	Congestion string        `placeholder:"NAME" help:"Their congestion control, such as cubic (the kernel's default)."`
 	Stall      time.Duration `placeholder:"D" help:"Once a second, keep the receiver from delivering for this long, up to 500ms."`
 	Tuning     tuning        `embed:""`
@@ -31,7 +31,7 @@ Examples:
 
 func (d *demoCommand) Validate() error {
 	switch {
-	case d.Duration < time.Second || d.Duration > 10*time.Minute:
+	case time.Duration(d.Duration) < time.Second || time.Duration(d.Duration) > 10*time.Minute:
 		return errors.New("--duration is out of range: use 1s to 10m")
 	case d.Stall < 0 || d.Stall > 500*time.Millisecond:
 		return errors.New("--stall is out of range: use up to 500ms")
@@ -44,6 +44,6 @@ func (d *demoCommand) Run(ctx context.Context) error {
 		return host.RerunInUserNamespace(ctx)
 	}
 	return demo.Run(ctx, os.Stdout, demo.Config{
-		Flows: int(d.Flows), Duration: d.Duration, Congestion: strings.ToLower(d.Congestion), Stall: d.Stall, Interface: d.Tuning.config(),
+		Flows: int(d.Flows), Duration: time.Duration(d.Duration), Congestion: strings.ToLower(d.Congestion), Stall: d.Stall, Interface: d.Tuning.config(),
 	})
 }

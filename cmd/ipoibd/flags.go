@@ -21,18 +21,18 @@ import (
 type tuning struct {
 	Mode    datapath.Mode `default:"connected" placeholder:"MODE" predictor:"mode" help:"connected (the default), or datagram for UD alone."`
 	PKey    verbs.PKey    `name:"pkey" default:"0xffff" placeholder:"KEY" help:"Partition, like 0x8001 (${default})."`
-	PathMTU verbs.MTU     `placeholder:"N" help:"Largest packet on a connection, 256 to 4096 (what the device carries)."`
-	Queues  queueCount    `placeholder:"N" help:"Workers, each with a queue of the TAP: 1, 2, 4, 8 or 16 (one for each CPU, up to 8)."`
+	PathMTU verbs.MTU     `short:"m" placeholder:"N" help:"Largest packet on a connection, 256 to 4096 (what the device carries)."`
+	Queues  queueCount    `short:"q" placeholder:"N" help:"Workers, each with a queue of the TAP: 1, 2, 4, 8 or 16 (one for each CPU, up to 8)."`
 
 	NoTCPOffload bool `name:"no-tcp-offload" help:"Turn off the offloads of TCP, UDP and tunnels: the hosts cut every segment, and make and check its checksums."`
 
 	SRQPolicy srq.Policy  `group:"Receive buffers" default:"credits" placeholder:"POLICY" predictor:"srq-policy" help:"credits (the default) grants ipoibd senders the buffers that they may fill, and follows the open TCP windows of others; windows follows those of all; clamp shrinks them to fit --srq-memory; fixed keeps --srq-size."`
-	SRQSize   bufferCount `group:"Receive buffers" placeholder:"N" help:"The fixed count, or each worker's floor, in buffers of 64KiB (256)."`
+	SRQSize   bufferCount `short:"r" aliases:"rx-depth" group:"Receive buffers" placeholder:"N" help:"The fixed count, or each worker's floor, in buffers of 64KiB (256)."`
 	SRQMemory byteSize    `group:"Receive buffers" default:"256MiB" placeholder:"SIZE" help:"Most memory for them (${default})."`
 
 	RNRTimer   verbs.RNRTimer `group:"Retries" default:"${rnr_timer}" placeholder:"D" help:"How long senders wait when this host has no buffer: a time, or a code (${default})."`
 	RNRRetry   verbs.Retries  `group:"Retries" default:"${rnr_retry}" placeholder:"N" help:"Such waits before a connection is replaced, 0 to 6 (${default})."`
-	AckTimeout verbs.Timeout  `group:"Retries" placeholder:"D" help:"Least wait for an ACK: a time, or a code (what suits the device)."`
+	AckTimeout verbs.Timeout  `short:"u" aliases:"qp-timeout" group:"Retries" placeholder:"D" help:"Least wait for an ACK: a time, or a code (what suits the device)."`
 	Retry      verbs.Retries  `group:"Retries" default:"${retry}" placeholder:"N" help:"Resends before a connection is replaced, 0 to 6 (${default})."`
 }
 
@@ -54,8 +54,8 @@ func (t *tuning) config() datapath.Config {
 
 // interfaceFlags describes one interface. Each flag is also a key of the config file.
 type interfaceFlags struct {
-	Name     string         `arg:"" optional:"" default:"ibcm0" help:"Name of the interface (${default})."`
-	Device   string         `placeholder:"DEV" predictor:"device" help:"An Ethernet interface or local IP address (embedded engine), or an RDMA port such as mlx5_0:1."`
+	Name     string         `arg:"" optional:"" default:"ibcm0" help:"Name of the interface, before any flag (${default})."`
+	Device   string         `short:"d" aliases:"ib-dev" placeholder:"DEV" predictor:"device" help:"An Ethernet interface or local IP address (embedded engine), or an RDMA port such as mlx5_0:1."`
 	Addr     []netip.Prefix `placeholder:"CIDR" help:"Address for the interface; also brings it up. Repeatable."`
 	MTU      ipMTU          `placeholder:"N" help:"IP MTU (65520; in datagram mode, what one datagram holds)."`
 	Keep     bool           `help:"Leave the interface, with its addresses and routes, at exit."`
@@ -66,7 +66,7 @@ type interfaceFlags struct {
 	Allow        []allowed `group:"Embedded engine" placeholder:"PREFIX" help:"Also accept packets from this network or host, beside the device's subnets and the peers. Repeatable."`
 	NoUDPOffload bool      `group:"Embedded engine" help:"Do without UDP GSO and GRO, for a NIC whose segmentation breaks RoCE's checksum."`
 
-	GIDIndex *gidIndex            `group:"Cards" placeholder:"N" help:"Entry of the port's GID table (the RoCEv2 one of its primary address)."`
+	GIDIndex *gidIndex            `short:"x" group:"Cards" placeholder:"N" help:"Entry of the port's GID table (the RoCEv2 one of its primary address)."`
 	CM       datapath.CMTransport `group:"Cards" default:"auto" placeholder:"WAY" predictor:"cm" help:"How connections are managed: in-band; qp1, which on a card shuts out the kernel's RDMA connections; or auto (the default) for in-band on a card and qp1 on the embedded engine."`
 
 	Pathd        portGID `group:"InfiniBand" placeholder:"GID" help:"Ask the path cache service on this port before the subnet administrator."`

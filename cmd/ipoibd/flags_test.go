@@ -122,7 +122,7 @@ func TestDemoSpellings(t *testing.T) {
 		{"--flows", "010", "--duration", "3S", "--stall", "50 MS"},
 	} {
 		c, err := parse(append([]string{"demo"}, args...)...)
-		if d := c.Demo; err != nil || d.Flows != 10 || d.Duration != 3*time.Second || d.Stall != 50*time.Millisecond {
+		if d := c.Demo; err != nil || d.Flows != 10 || time.Duration(d.Duration) != 3*time.Second || d.Stall != 50*time.Millisecond {
 			t.Errorf("%q: got %+v, %v", args, d, err)
 		}
 	}

@@ -20,7 +20,7 @@ import (
 )
 
 type commands struct {
-	Version kong.VersionFlag `help:"Print the version."`
+	Version kong.VersionFlag `short:"V" help:"Print the version."`
 
 	Run    runCommand    `cmd:"" help:"Run interfaces in the foreground."`
 	Check  checkCommand  `cmd:"" help:"Print the settings that a config file means."`
@@ -64,13 +64,9 @@ func newParser[T any](flags *T) *kong.Kong {
 }
 
 func main() {
-	args := os.Args[1:]
-	if len(args) == 0 || args[0] == "help" {
-		args = append(args[min(1, len(args)):], "--help")
-	}
 	parser := newParser(&commands{})
 	completeIfAsked(parser)
-	parsed, err := parser.Parse(args)
+	parsed, err := parser.Parse(usualWords(parser.Model, os.Args[1:]))
 	if err != nil {
 		exit(exitUsage, fmt.Errorf("%w (see --help)", err))
 	}

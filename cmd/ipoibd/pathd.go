@@ -9,7 +9,8 @@ import (
 )
 
 type pathdCommand struct {
-	Device string `placeholder:"DEV" predictor:"device" help:"The port to serve on, like mlx5_0:1 (the first active InfiniBand port)."`
+	Device string `short:"d" aliases:"ib-dev" placeholder:"DEV" predictor:"device" help:"The port to serve on, like mlx5_0:1 (the first active InfiniBand port)."`
+	Port   ibPort `embed:""`
 	// A pointer, so that an empty name is not taken for the wish to have no key.
 	KeyFile *string  `placeholder:"FILE" predictor:"file" help:"File with the key that hosts need to subscribe: 64 bits in hex (no key)."`
 	Log     logFlags `embed:""`
@@ -23,6 +24,8 @@ Examples:
 	(umask 077; openssl rand -hex 8 >/etc/ipoibd.key)
 	ipoibd pathd --device mlx5_0:1 --key-file /etc/ipoibd.key`
 }
+
+func (c *pathdCommand) Validate() error { return c.Port.addTo(&c.Device) }
 
 func (c *pathdCommand) Run(ctx context.Context) (err error) {
 	var key pathd.Key

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/signal"
@@ -15,6 +17,7 @@ import (
 
 type runCommand struct {
 	interfaceFlags
+	Port   ibPort      `group:"Cards" embed:""`
 	Config string      `group:"The daemon" placeholder:"FILE" predictor:"file" help:"Run the interfaces of this TOML file, and read it again on SIGHUP."`
 	Daemon daemonFlags `group:"The daemon" embed:""`
 
@@ -34,8 +37,14 @@ Examples:
 }
 
 func (r *runCommand) Validate(parsed *kong.Context) error {
+	if err := checkNamePlace(parsed); err != nil {
+		return err
+	}
 	if r.Config == "" {
-		return r.validate()
+		return cmp.Or(r.validate(), r.Port.addTo(&r.Device))
+	}
+	if r.Port.IBPort != 0 {
+		return errors.New("--ib-port cannot go with --config: write the port in the file's device, like mlx5_0:1")
 	}
 	for _, step := range parsed.Path {
 		if step.Flag != nil {

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/alecthomas/kong"
 
@@ -30,6 +31,8 @@ type (
 	gidIndex    int
 	flowCount   int
 	queueCount  int
+	portNumber  int
+	seconds     time.Duration // for which a bare number will do
 )
 
 const minMTU = 68 // RFC 791
@@ -41,7 +44,7 @@ func valueReaders() []kong.Option {
 		reads(verbs.ParsePKey), reads(verbs.ParseMTU), reads(verbs.ParseRNRTimer), reads(verbs.ParseAckTimeout),
 		reads(srq.ParsePolicy), reads(parseRetries), reads(parseMTU), reads(arg.SRQMemory[byteSize]), reads(parsePrefix), reads(parseNeighbor),
 		reads(arg.Between[bufferCount](1, arg.MaxSRQMemory/srq.SlotSize)), reads(arg.Between[gidIndex](0, 255)),
-		reads(arg.Between[queueCount](1, tuntap.MaxQueues)),
+		reads(arg.Between[queueCount](1, tuntap.MaxQueues)), reads(arg.Between[portNumber](1, 255)), reads(parseSeconds),
 		reads(parseAllowed), reads(parseListenAddress), reads(arg.OneOf(map[string]logFormat{"text": textLog, "json": jsonLog}, "text or json")),
 		reads(arg.OneOf(map[string]slog.Level{
 			"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "warning": slog.LevelWarn, "error": slog.LevelError,
@@ -76,6 +79,14 @@ func parseRetries(text string) (verbs.Retries, error) {
 		err = errors.New("7 can mean forever, which would hide a stuck peer instead of replacing its connection: use 0 to 6")
 	}
 	return verbs.Retries(n), err
+}
+
+func parseSeconds(text string) (seconds, error) {
+	if _, err := strconv.ParseFloat(text, 64); err == nil {
+		text += "s"
+	}
+	d, err := arg.Duration(text)
+	return seconds(d), err
 }
 
 func parseMTU(text string) (ipMTU, error) {

@@ -98,7 +98,7 @@ func TestBadValues(t *testing.T) {
 		{"--peer 2001:db8::2", "cannot be reached", "address family"},
 		{"--gid-index 1", "for RDMA ports", "--device"},
 		{"--frobnicate", "unknown flag", "--help"},
-		{"sixteen-letters-0", "cannot name an interface", "15 bytes"},
+		{"ib-sixteen-long0", "cannot name an interface", "15 bytes"},
 	} {
 		n.refuses(runArgs("--device eth0 "+c.flags), c.cause, c.cure)
 	}
