@@ -13,6 +13,9 @@ import (
 
 const cloneDevice = "/dev/net/tun"
 
+// ErrBusy is wrapped by Open and CheckName for a TAP that has a program.
+var ErrBusy = errors.New("is in use by a running program")
+
 // attach gives d the only queue of found, or of a new TAP if that is nil.
 func (d *Device) attach(c *Config, found *netlink.Tuntap) (_ *netlink.Tuntap, err error) {
 	name, exists := c.Name, found != nil
@@ -88,7 +91,7 @@ func errOtherKind(name, kind string) error {
 }
 
 func errBusy(name string) error {
-	return fmt.Errorf("%s is in use by a running program, perhaps another ipoibd: stop that, or choose another name", name)
+	return fmt.Errorf("%s %w, perhaps another ipoibd: stop that, or choose another name", name, ErrBusy)
 }
 
 // claim opens the first queue, which decides the format of all. water cannot ask

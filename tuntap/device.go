@@ -41,6 +41,8 @@ type Config struct {
 	// Keep leaves a device that Open made in place, with its addresses and routes,
 	// after Close or a crash. One that was there before Open always stays.
 	Keep bool
+	// Existing has Open fail with [ErrGone] rather than make a device.
+	Existing bool
 	// NoCarrier leaves the cable unplugged until SetCarrier.
 	NoCarrier bool
 	// Speed, if set, gives what SetSpeed is to show. It is asked in Open and just before
@@ -115,7 +117,10 @@ func Open(c Config) (_ *Device, err error) {
 	// The kernel lets anyone join a multi-queue TAP that is in use, and splits the
 	// frames between them. Look first, so as to take none from a live daemon.
 	found, err := findTAP(c.Name, 0)
-	if err == nil || errors.As(err, new(netlink.LinkNotFoundError)) {
+	absent := errors.As(err, new(netlink.LinkNotFoundError))
+	if absent && c.Existing {
+		err = ErrGone
+	} else if err == nil || absent {
 		err = d.open(&c, found)
 	}
 	if err != nil {

@@ -5,6 +5,7 @@ package ib
 import (
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/test/lab"
@@ -75,4 +76,25 @@ func TestPartition(t *testing.T) {
 			lab.Check(t, equal(d.status().Peers[0].Transport, datapath.RC))
 		})
 	}
+}
+
+func TestChildReachesTheKernelsChild(t *testing.T) {
+	s := newSubnet(t, defaultPartition, "Second=0x0001, ipoib : ALL=full;")
+	parent := s.a.daemon("")
+	k := s.b.kernelInPartition(0x8001, datapath.Datagram)
+	s.a.run("ip addr del %v/24 dev ibcm0; ip tuntap add ibcm0.8002 mode tap", parent.ip4)
+	child := &daemon{iface: s.a.newIface("ibcm0.8001", 3), process: parent.process}
+	s.a.run("set -e; ip tuntap add %s mode tap; ip addr add %v/24 dev %[1]s; ip link set %[1]s up", child.name, child.ip4)
+	t.Logf("a large ping passes after %v", child.timePing(k, time.Now))
+	lab.Check(t, equal(child.status().Subnet.PKey, 0x8001))
+
+	lacking := &daemon{iface: s.a.newIface("ibcm0.8002", 4)}
+	await(t, func() error {
+		return contains(lacking.status().CarrierReason, "P_Key 0x8002 is not in the port's table")
+	})
+	s.a.run("ip link del %s; ip link del %s; ip addr add %v/24 dev ibcm0", child.name, lacking.name, parent.ip4)
+	s.b.run("ip link del %s", k.name)
+	peer := s.b.newIface("ib0", 12)
+	peer.configure(datapath.Datagram)
+	parent.reach(peer.ip4, small)
 }

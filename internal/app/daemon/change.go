@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 
 	"github.com/ipoibd/ipoibd/datapath"
@@ -101,6 +102,14 @@ func (c *change) obstructed(w *want) bool {
 
 // bring gives w its TAP and, if it can run, its place on a port.
 func (c *change) bring(w *want) error {
+	if w.iface == nil && w.parent != nil { // its maker may still have it open
+		if err := c.setTAP(w, w.portless()); err != nil {
+			if !errors.Is(err, tuntap.ErrGone) {
+				c.left = append(c.left, unserved{c.taps[w.Name], w.given, err})
+			}
+			return nil
+		}
+	}
 	var err error
 	switch a := w.attachment(); {
 	case w.why != nil:
@@ -111,7 +120,7 @@ func (c *change) bring(w *want) error {
 	default:
 		err = c.attach(w)
 	}
-	if err != nil && !w.fresh {
+	if err != nil && !w.strict {
 		w.iface.retry.failed(err)
 	}
 	if err := w.fail(err); err != nil || w.why == nil {
@@ -120,15 +129,18 @@ func (c *change) bring(w *want) error {
 	if a := w.attachment(); a != nil {
 		a.detach()
 	}
-	// Without a port there is no link address, and so no MAC or datagram MTU but what the TAP has.
-	made := tuntap.Config{}
+	return w.fail(c.setTAP(w, w.portless()))
+}
+
+// portless returns the defaults of a TAP that has no port, and so no link address or datagram MTU.
+func (w *want) portless() (made tuntap.Config) {
 	if w.iface != nil {
 		made = w.iface.made
 	} else if w.Interface.Mode != datapath.Datagram {
 		made.DefaultMTU = datapath.MaxMTU
 	}
 	made.NoCarrier = true
-	return w.fail(c.setTAP(w, made))
+	return made
 }
 
 // portFor returns the port at w's place, which it opens if there is none.
@@ -177,6 +189,9 @@ func (c *change) attach(w *want) error {
 // setTAP gives w a TAP that is as it says, with the defaults of made.
 func (c *change) setTAP(w *want, made tuntap.Config) error {
 	made.Name, made.MTU, made.Addrs = w.Name, w.MTU, w.Addrs
+	if w.parent != nil {
+		made.Existing, made.DefaultMTU = true, cmp.Or(w.parent.MTU, made.DefaultMTU)
+	}
 	if w.iface != nil {
 		undo, err := w.iface.change(made)
 		if err == nil {
@@ -194,7 +209,9 @@ func (c *change) setTAP(w *want, made tuntap.Config) error {
 func (c *change) commit() {
 	for _, i := range slices.Clone(c.ifaces) {
 		if c.wantOf(i) == nil {
-			if i.config != nil {
+			if i.config != nil && i.config.parent != nil && !i.tap.Persists() {
+				i.log.Info("the interface was deleted")
+			} else if i.config != nil {
 				i.log.Info("the interface is removed")
 			}
 			if err := c.closeIface(i); err != nil {
@@ -206,7 +223,11 @@ func (c *change) commit() {
 	c.setThreads()
 	c.sightings = c.seen
 	listed := map[names.Name]bool{}
+	c.setUnserved(c.left)
 	for _, w := range c.wants {
+		if w.iface == nil {
+			continue
+		}
 		w.iface.commit(w)
 		for _, name := range w.names() {
 			listed[name] = true

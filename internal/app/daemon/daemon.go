@@ -29,6 +29,8 @@ type Config struct {
 	PathdKeyFile string
 	pathdKey     pathd.Key
 
+	parent *Config // of a child, whose TAP somebody else has made
+
 	Interface datapath.Config
 	// Log is for Start. A group has one of its own.
 	Log *slog.Logger

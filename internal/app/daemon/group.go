@@ -10,6 +10,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/app/control"
+	"github.com/ipoibd/ipoibd/tuntap"
 )
 
 var errEnded = errors.New("the daemon has ended")
@@ -29,9 +30,10 @@ type Group struct {
 	err       error // of releasing things
 
 	// These are written under both locks, so that a report never waits for a change.
-	mu     sync.Mutex
-	ports  ports
-	ifaces []*iface
+	mu       sync.Mutex
+	ports    ports
+	ifaces   []*iface
+	unserved []unserved
 }
 
 // StartGroup makes the interfaces in the calling thread's network namespace. Those that cannot run yet
@@ -140,13 +142,14 @@ func (g *Group) heal() (waiting bool) {
 	if len(g.ifaces) == 0 && !closed(g.ended) {
 		close(g.ended)
 	}
-	return err != nil || slices.ContainsFunc(g.ifaces, (*iface).needsLooking)
+	// A program that closes a TAP causes no event.
+	return err != nil || slices.ContainsFunc(g.unserved, func(u unserved) bool { return errors.Is(u.why, tuntap.ErrBusy) }) || slices.ContainsFunc(g.ifaces, (*iface).needsLooking)
 }
 
 // configs returns what the operator has last asked for, less the interfaces that have been deleted since.
 func (g *Group) configs() (all []*Config) {
 	for _, i := range g.ifaces {
-		if i.config != nil {
+		if i.config != nil && i.config.parent == nil {
 			all = append(all, i.config)
 		}
 	}
@@ -176,13 +179,16 @@ func (g *Group) launch() {
 // Report returns the status of every interface. It is for any goroutine.
 func (g *Group) Report() (control.Report, error) {
 	g.mu.Lock()
-	ifaces := slices.Clone(g.ifaces)
+	ifaces, unserved := slices.Clone(g.ifaces), g.unserved
 	g.mu.Unlock()
 	r := control.Report{Interfaces: []datapath.Status{}}
 	for _, i := range ifaces {
 		if s, ok := i.status(); ok {
 			r.Interfaces = append(r.Interfaces, s)
 		}
+	}
+	for _, u := range unserved {
+		r.Interfaces = append(r.Interfaces, portlessStatus(u.link, u.config, u.why))
 	}
 	if closed(g.ended) {
 		return r, errEnded

@@ -94,8 +94,8 @@ func (g *Group) openIface(made tuntap.Config) (*iface, error) {
 // It is for an interface that has waited since then, or has had an interim address.
 func (i *iface) takeDefaults(w *want, made tuntap.Config) {
 	if i.lastAt.Name == "" || !w.fresh && w.at.Outranks(i.lastAt) {
-		i.tap.SetDefaults(made.DefaultMAC, made.DefaultMTU)
 		i.made.DefaultMTU = cmp.Or(i.made.DefaultMTU, made.DefaultMTU)
+		i.tap.SetDefaults(made.DefaultMAC, i.made.DefaultMTU)
 	}
 }
 
@@ -190,15 +190,19 @@ func (i *iface) status() (s datapath.Status, ok bool) {
 		s, _ = a.status()
 	}
 	if !s.OnPort() {
-		s = datapath.Status{
-			Name: link.Name, Device: config.Device, MAC: link.MAC, MTU: link.MTU, PKey: config.Interface.PKey, Mode: config.Interface.Mode,
-			Waiting: true, CarrierReason: cmp.Or(why, errRebuilding).Error(), SRQ: srq.Stats{Policy: config.Interface.SRQ.Policy},
-			Drops: map[string]uint64{}, PortDrops: map[string]uint64{}, Traffic: map[datapath.Transport]datapath.Traffic{datapath.RC: {}, datapath.UD: {}},
-			Peers: []datapath.PeerStatus{}, Guests: []datapath.GuestStatus{}, Workers: []datapath.WorkerStatus{},
-		}
+		s = portlessStatus(link, config, cmp.Or(why, errRebuilding))
 	}
 	s.UnresolvedPeers = unresolved(i.cache, listed)
 	return s, true
+}
+
+func portlessStatus(link tuntap.Link, c *Config, why error) datapath.Status {
+	return datapath.Status{
+		Name: link.Name, Device: c.Device, MAC: link.MAC, MTU: link.MTU, PKey: c.Interface.PKey, Mode: c.Interface.Mode,
+		Waiting: true, CarrierReason: why.Error(), SRQ: srq.Stats{Policy: c.Interface.SRQ.Policy},
+		Drops: map[string]uint64{}, PortDrops: map[string]uint64{}, Traffic: map[datapath.Transport]datapath.Traffic{datapath.RC: {}, datapath.UD: {}},
+		Peers: []datapath.PeerStatus{}, Guests: []datapath.GuestStatus{}, Workers: []datapath.WorkerStatus{},
+	}
 }
 
 // close removes the TAP, unless it is to be kept.

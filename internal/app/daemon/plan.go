@@ -22,11 +22,11 @@ type want struct {
 	Config
 	given *Config // as the operator gave it
 	index int     // of that, among the others
-	// fresh says that the interface has not had this config before. The operator is then
-	// there to hear of a fault, and to mend it. Otherwise an interface with a fault waits.
-	fresh bool
-	iface *iface // nil until it has one
-	why   error  // it cannot run now
+	// fresh says that the interface has not had this config before, and strict that the operator has just given
+	// it, and so is there to hear of a fault and to mend it. Otherwise an interface with a fault waits.
+	fresh, strict bool
+	iface         *iface // nil until it has one
+	why           error  // it cannot run now
 
 	at           provider.Location // the last that it had, if it has none now
 	settings     portSettings
@@ -40,7 +40,7 @@ type want struct {
 // A reload may add an interface that waits, but does not make one wait that runs.
 func (w *want) fail(err error) error {
 	runs := w.iface != nil && w.iface.attached() != nil
-	if err == nil || !w.fresh || !runs && errors.As(err, new(provider.NotYet)) {
+	if err == nil || !w.strict || !runs && errors.As(err, new(provider.NotYet)) {
 		w.why = cmp.Or(w.why, err)
 		return nil
 	}
@@ -62,15 +62,18 @@ type plan struct {
 	*Group
 	wants []*want
 	seen  map[spelling]sighting
+	taps  map[string]tuntap.Link // of the children that are new
+	left  []unserved
 }
 
 func (g *Group) plan(configs []*Config) (*plan, error) {
-	p := &plan{Group: g, seen: map[spelling]sighting{}}
-	for n, c := range configs {
+	p := &plan{Group: g, seen: map[spelling]sighting{}, taps: map[string]tuntap.Link{}}
+	for n, c := range p.addChildren(configs) {
 		w := &want{Config: *c, given: c, index: n, iface: g.named(c.Name)}
 		w.fresh = w.iface == nil || w.iface.config != c
+		w.strict = w.fresh && c.parent == nil
 		w.Interface.Workers = cmp.Or(c.Interface.Workers, defaultWorkers(c.Interface.SRQ))
-		w.workersGiven, w.Interface.FixedMTU = c.Interface.Workers != 0, c.MTU != 0
+		w.workersGiven, w.Interface.FixedMTU = c.Interface.Workers != 0 && c.parent == nil, cmp.Or(c.parent, c).MTU != 0
 		if err := w.fail(p.locate(w)); err != nil {
 			return nil, err
 		}
@@ -78,8 +81,11 @@ func (g *Group) plan(configs []*Config) (*plan, error) {
 	}
 	p.awaitNames()
 
-	// Of two that turn out to conflict, one that runs there comes first.
-	stays := func(w *want) bool { a := w.attachment(); return !w.fresh && a != nil && a.port.place == w.at.Place }
+	// Of two that turn out to conflict, one that runs there comes first, but a child yields to any that is configured.
+	stays := func(w *want) bool {
+		a := w.attachment()
+		return w.parent == nil && !w.fresh && a != nil && a.port.place == w.at.Place
+	}
 	sharing := map[provider.Place][]*Config{}
 	for _, first := range []bool{true, false} {
 		for _, w := range p.wants {
@@ -105,7 +111,7 @@ func (w *want) attachment() *attachment {
 }
 
 func (p *plan) locate(w *want) error {
-	if w.iface == nil {
+	if w.iface == nil && w.parent == nil {
 		if err := tuntap.CheckName(w.Name); err != nil {
 			return inSetting("name", err)
 		}
@@ -143,7 +149,7 @@ func (p *plan) awaitNames() {
 	for _, w := range p.wants {
 		for _, name := range w.names() {
 			_, _ = p.cache.Addrs(name)
-			fresh = fresh || w.fresh
+			fresh = fresh || w.strict
 		}
 	}
 	if fresh {
@@ -175,7 +181,7 @@ func (p *plan) check(w *want, others []*Config) error {
 
 // fit returns why an open port will not do for w. A path MTU that the device has ceased to carry gives way.
 func (w *want) fit(p *port) error {
-	if !w.fresh {
+	if !w.strict {
 		w.Interface.PathMTU = min(w.Interface.PathMTU, p.info.MTU)
 	}
 	if err := p.Check(w.Interface); err != nil {

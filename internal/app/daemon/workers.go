@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"runtime"
+	"slices"
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/app/provider"
@@ -24,29 +25,33 @@ func defaultWorkers(receive srq.Config) int {
 	return min(cpus, maxDefaultWorkers, receive.FullParts())
 }
 
-// fitMemory halves the workers on cards until the limit on locked memory has room for them, or there is one.
-// Those of an interface that goes on as it is stay.
+// fitMemory shares out the memory that cards may lock: first to the interfaces that go on as they
+// are, then to the other configured ones together, and then to one child after another.
 func (p *plan) fitMemory() error {
-	var running, changing []*want
+	var running []*want
+	batches := [][]*want{nil}
 	for _, w := range p.wants {
-		if w.why != nil {
-			continue
-		}
-		running = append(running, w)
-		if a := w.attachment(); a != nil && !w.fresh && a.port.place == w.at.Place {
+		switch a := w.attachment(); {
+		case w.why != nil:
+		case a != nil && !w.fresh && a.port.place == w.at.Place:
 			w.Interface.Workers = a.want.Interface.Workers
-		} else if w.at.Provider == verbs.IBV {
-			changing = append(changing, w)
+			running = append(running, w)
+		case w.at.Provider != verbs.IBV:
+			running = append(running, w)
+		case w.parent == nil:
+			batches[0] = append(batches[0], w)
+		default:
+			batches = append(batches, []*want{w})
 		}
 	}
-	for limit := verbs.MaxQueues / 2; limit > 0 && len(changing) > 0; limit /= 2 {
-		err := checkMemory(running)
-		if err == nil {
-			break
+	for _, batch := range batches {
+		short := fitWorkers(batch, running)
+		if short == nil {
+			running = append(running, batch...)
 		}
-		for _, w := range changing {
-			if w.Interface.UsableWorkers() > limit {
-				w.Interface.Workers, w.fewerWorkers = limit, cmp.Or(w.fewerWorkers, err)
+		for _, w := range batch {
+			if err := w.fail(short); err != nil {
+				return err
 			}
 		}
 	}
@@ -54,15 +59,23 @@ func (p *plan) fitMemory() error {
 	for _, w := range running {
 		w.memory = int(datapath.MaxMemory(ports[w.at.Place]...))
 	}
-	if len(ports) < 2 && len(p.ports) == 0 { // a port checks its own needs as it opens
-		return nil
-	}
-	for _, w := range changing {
-		if err := w.fail(checkMemory(running)); err != nil {
-			return err
+	return nil
+}
+
+// fitWorkers halves the workers of some interfaces until there is room for them beside others, or each has one.
+func fitWorkers(some, others []*want) (short error) {
+	for limit := verbs.MaxQueues / 2; len(some) > 0; limit /= 2 {
+		short = checkMemory(slices.Concat(others, some))
+		if short == nil || limit == 0 {
+			break
+		}
+		for _, w := range some {
+			if w.Interface.UsableWorkers() > limit {
+				w.Interface.Workers, w.fewerWorkers = limit, cmp.Or(w.fewerWorkers, short)
+			}
 		}
 	}
-	return nil
+	return short
 }
 
 func byPort(wants []*want) map[provider.Place][]datapath.Config {
