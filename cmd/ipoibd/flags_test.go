@@ -174,7 +174,7 @@ func TestRefusalsNameFlagAndCure(t *testing.T) {
 		"demo --flows 0":                          "1 to 256",
 		"demo --flows many":                       "1 to 256",
 		"demo --duration 11m":                     "1s to 10m",
-		"demo --duration 6":                       "like 50ms",
+		"demo --duration six":                     "like 50ms",
 		"demo --stall 1s":                         "500ms",
 		"demo --srq-size 17 --srq-memory 1048576": "above --srq-memory 1MiB",
 	} {
