@@ -188,6 +188,14 @@ func TestDatagramsFollowThePath(t *testing.T) {
 	})
 }
 
+func TestFirstDatagramCrossesAHopBelowTheBase(t *testing.T) {
+	r, a, b := pair(t, inDatagramMode, inDatagramMode)
+	r.MTU = 576
+	if pieces := r.deliver(a, b, b.ip, 900, 10*ms); pieces != 2 {
+		t.Errorf("it came in %d pieces", pieces)
+	}
+}
+
 func TestLossIsNoNarrowPath(t *testing.T) {
 	r, a, b := pair(t, inDatagramMode, inDatagramMode)
 	r.until(t, a, b)

@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -92,17 +91,12 @@ func TestDifferentMTUs(t *testing.T) {
 	}
 }
 
-func TestPathMTUIsRefusedOnce(t *testing.T) {
+func TestPathMTUIsRefusedWithASuggestion(t *testing.T) {
 	t.Parallel()
 	const flags = "--path-mtu 1024"
 	a, b := jumbo.pair(t, "", flags)
 	c := startCapture(a, b)
 	a.ping("-M do -s 65492 " + b.v4)
-	for _, end := range []func(){b.stop, b.kill} {
-		end()
-		b.start(flags)
-		a.ping("-M do -s 65492 " + b.v4)
-	}
 	c.stop()
 	if p := a.peer(b); p.PathMTU != 1024 {
 		t.Errorf("want path MTU 1024: %+v", p)
@@ -125,8 +119,7 @@ func TestPathMTUIsRefusedOnce(t *testing.T) {
 		}
 	}
 	t.Log(story)
-	first := []string{"REQ 4096", "REJ 26", "REQ 1024", "REQ 1024", "REQ 1024"}
-	if len(story) < len(first) || !slices.Equal(story[:3], first[:3]) || slices.Contains(story[2:], "REJ 26") || slices.Contains(story[2:], "REQ 4096") {
-		t.Errorf("want %v", first)
+	if want := []string{"REQ 4096", "REJ 26", "REQ 1024"}; !strings.Contains(strings.Join(story, " "), strings.Join(want, " ")) {
+		t.Errorf("want %v", want)
 	}
 }

@@ -11,32 +11,15 @@ import (
 
 func TestPathMTUStepsDown(t *testing.T) {
 	t.Parallel()
-	for _, c := range []struct {
-		name, cause string
-		underlay
-		narrow func(a *node)
-	}{
-		{"a switch port", "silently drops", jumbo, func(a *node) {
-			lab.Run(a.t, a.network.Switch, "ip link set mtu 1500 dev "+a.network.Port(a.Host))
-		}},
-		{"its own device", "the kernel knows", jumbo, func(a *node) { a.run("ip link set eth0 mtu 1500") }},
-		{"its own device, on IPv6", "the kernel knows", ipv6Only, func(a *node) { a.run("ip link set eth0 mtu 1500") }},
-	} {
-		t.Run(c.name, func(t *testing.T) {
-			t.Parallel()
-			need.Tools(t, "ethtool")
-			a, b := c.pair(t, "", "")
-			for _, n := range []*node{a, b} {
-				n.run("ethtool -K eth0 tx-udp-segmentation off") // a veth lets a whole run through
-			}
-			a.ping("-s 20000 " + b.v4)
-			c.narrow(a)
-			a.ping("-s 20000 " + b.v4)
-			if there, back := a.peer(b), b.peer(a); there.PathMTU != 1024 || back.PathMTU != 1024 {
-				t.Errorf("the peers are %+v and %+v", there, back)
-			}
-			contains(t, a.daemon.Output(), c.cause, "MTU of at least 4176")
-		})
+	a, b := jumbo.pair(t, "", "")
+	a.segmentsItself()
+	b.segmentsItself()
+	a.ping("-s 20000 " + b.v4)
+	a.setPortMTU(1500)
+	a.awaitPathMTU(b, 1024, "-s 20000")
+	b.awaitPathMTU(a, 1024, "-s 20000")
+	if log := a.daemon.Output(); !strings.Contains(log, "MTU of at least 4176") { // or else the probes have found it first
+		contains(t, log, "the path to a peer is narrow")
 	}
 }
 

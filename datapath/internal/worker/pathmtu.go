@@ -37,11 +37,12 @@ func (p *peer) pathMTU(now time.Time) (sure, likely int) {
 	return min(likely, cmp.Or(s.BaseMTU, likely)), likely
 }
 
-// awaitsProbe reports whether m, which no connection takes, waits for a probe that may spare it being split.
-// A peer that does not reply costs one such wait.
+// awaitsProbe reports whether m, which no connection takes, waits for a probe: the path's
+// first, or one that may spare it being split. A peer that does not reply costs one such wait.
 func (q *sendQueue) awaitsProbe(now time.Time, m *tx.Message) bool {
 	p := q.peer
-	if sure, likely := p.pathMTU(now); min(m.Largest(), likely) <= sure || m.Control || !q.mustSegment(now, m) {
+	sure, likely := p.pathMTU(now)
+	if !p.link.dependsOnPath(m) || p.PathMTU != 0 && min(m.Largest(), likely) <= sure || !q.mustSegment(now, m) {
 		return false
 	}
 	if p.probeDue.IsZero() {
