@@ -62,13 +62,16 @@ func (d *Device) Change(from, to Config) (undo func(), err error) {
 	if to.MTU == from.MTU && mtu == cmp.Or(from.MTU, from.DefaultMTU) {
 		mtu = 0
 	}
-	if mtu == 0 && slices.Equal(from.Addrs, to.Addrs) {
+	if mtu == 0 && slices.Equal(from.Addrs, to.Addrs) && (from.wantsUp() || !to.Up) {
 		return func() {}, nil
 	}
 	s := &setup{netlink: new(netlink.Handle)} // which opens a socket for each request
 	undo = func() { _ = d.Do(func() error { s.revert(); return nil }) }
 	if err := d.within(func(_ space, link *netlink.LinkAttrs) error {
 		s.link = &netlink.Device{LinkAttrs: *link}
+		if !from.wantsUp() {
+			return s.apply(&Config{MTU: mtu, Addrs: to.Addrs, Up: to.Up, NoCarrier: true}, defaults{})
+		}
 		return s.change(mtu, from.Addrs, to.Addrs)
 	}); err != nil {
 		undo()
@@ -78,9 +81,6 @@ func (d *Device) Change(from, to Config) (undo func(), err error) {
 }
 
 func (s *setup) change(mtu int, from, to []netip.Prefix) error {
-	if len(from) == 0 { // the first addresses bring the link up
-		return s.apply(&Config{MTU: mtu, Addrs: to, NoCarrier: true}, defaults{})
-	}
 	// Routes go with the last address, and without this setting, a subnet's addresses with its first.
 	_ = os.WriteFile(sysctlPath(s.link.Attrs().Name, "ipv4", "promote_secondaries"), []byte("1"), 0)
 	if err := s.setMTU(mtu); err != nil {

@@ -38,6 +38,8 @@ type Config struct {
 	// Addrs are added to any that the device has. If there are some, the link is
 	// brought up, and they work when Open returns.
 	Addrs []netip.Prefix
+	// Up brings the link up even if there are none.
+	Up bool
 	// Keep leaves a device that Open made in place, with its addresses and routes,
 	// after Close or a crash. One that was there before Open always stays.
 	Keep bool

@@ -47,7 +47,7 @@ func (s *setup) apply(c *Config, fallback defaults) error {
 		return err
 	}
 	if was.Flags&net.FlagUp == 0 {
-		if len(c.Addrs) == 0 {
+		if !c.wantsUp() {
 			return nil
 		}
 		if !s.macFollows {
@@ -160,3 +160,5 @@ func (s *setup) awaitRunning() {
 		}
 	}
 }
+
+func (c *Config) wantsUp() bool { return c.Up || len(c.Addrs) > 0 }

@@ -57,6 +57,7 @@ type interfaceFlags struct {
 	Name     string         `arg:"" optional:"" default:"ibcm0" help:"Name of the interface, before any flag (${default})."`
 	Device   string         `short:"d" aliases:"ib-dev" placeholder:"DEV" predictor:"device" help:"An Ethernet interface or local IP address (embedded engine), or an RDMA port such as mlx5_0:1."`
 	Addr     []netip.Prefix `placeholder:"CIDR" help:"Address for the interface; also brings it up. Repeatable."`
+	LinkUp   bool           `help:"Bring the interface up even without --addr, as the parent of macvlans needs."`
 	MTU      ipMTU          `placeholder:"N" help:"IP MTU (65520; in datagram mode, what one datagram holds)."`
 	Keep     bool           `help:"Leave the interface, with its addresses and routes, at exit."`
 	Peer     []string       `placeholder:"HOST" help:"Send this host a copy of all broadcasts, where the Ethernet or the card has no multicast. Repeatable; the host's own address is ignored."`
@@ -98,7 +99,7 @@ func (r *interfaceFlags) config() daemon.Config {
 		allow = append(allow, a.Prefix)
 	}
 	return daemon.Config{
-		Name: r.Name, Addrs: r.Addr, MTU: int(r.MTU), Keep: r.Keep,
+		Name: r.Name, Addrs: r.Addr, MTU: int(r.MTU), Keep: r.Keep, Up: r.LinkUp,
 		Device: r.Device, GIDIndex: (*int)(r.GIDIndex), Peers: peers, Allow: allow, NoOffload: r.NoUDPOffload, CM: r.CM,
 		Pathd: verbs.GID(r.Pathd), PathdKeyFile: r.PathdKeyFile,
 		Interface: ifc,

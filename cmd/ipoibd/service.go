@@ -103,7 +103,7 @@ func (v *service) listen(addresses []listenAddress) (opened []*metrics.Server, e
 
 func (v *service) serveMetrics(servers []*metrics.Server) {
 	for _, server := range servers {
-		go server.Serve(v.group.Report)
+		go server.Serve(v.group.Report, v.group.Ping)
 	}
 }
 

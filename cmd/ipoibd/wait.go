@@ -33,5 +33,5 @@ func awaitInterfaces(ctx context.Context, s *settings, group *daemon.Group) {
 func (r *interfaceFlags) settled(s *datapath.Status) bool {
 	_, notAddr := netip.ParseAddr(strings.TrimSpace(r.Device))
 	interim := s.Subnet == nil && s.GID.Addr().IsLinkLocalUnicast() && notAddr != nil && r.GIDIndex == nil
-	return s.OnPort() && !interim && (s.Carrier || len(r.Addr) == 0)
+	return s.OnPort() && !interim && (s.Carrier || len(r.Addr) == 0 && !r.LinkUp)
 }

@@ -188,7 +188,7 @@ func (c *change) attach(w *want) error {
 
 // setTAP gives w a TAP that is as it says, with the defaults of made.
 func (c *change) setTAP(w *want, made tuntap.Config) error {
-	made.Name, made.MTU, made.Addrs = w.Name, w.MTU, w.Addrs
+	made.Name, made.MTU, made.Addrs, made.Up = w.Name, w.MTU, w.Addrs, w.Up
 	if w.parent != nil {
 		made.Existing, made.DefaultMTU = true, cmp.Or(w.parent.MTU, made.DefaultMTU)
 	}

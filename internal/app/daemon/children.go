@@ -26,7 +26,7 @@ var asKernelWrites = regexp.MustCompile(`^[[:xdigit:]]{4}$`)
 // childOf returns the config of the TAP named PARENT.PKEY: its parent's, less what belongs to one interface.
 func childOf(parent *Config, name string) (_ *Config, err error) {
 	c := *parent
-	c.parent, c.Name, c.Addrs, c.MTU, c.Keep, c.Interface.Neighbors = parent, name, nil, 0, false, nil
+	c.parent, c.Name, c.Addrs, c.Up, c.MTU, c.Keep, c.Interface.Neighbors = parent, name, nil, false, 0, false, nil
 	key := strings.TrimPrefix(name, parent.Name+".")
 	if asKernelWrites.MatchString(key) {
 		key = "0x" + key

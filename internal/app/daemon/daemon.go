@@ -17,6 +17,7 @@ type Config struct {
 	Addrs []netip.Prefix
 	MTU   int // 0 for what suits the mode
 	Keep  bool
+	Up    bool // even without Addrs
 
 	Device    string
 	GIDIndex  *int           // cards only

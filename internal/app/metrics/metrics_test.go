@@ -61,7 +61,7 @@ func serve(t *testing.T, failure error, all ...datapath.Status) *Server {
 	ended := make(chan struct{})
 	go func() {
 		defer close(ended)
-		s.Serve(func() (control.Report, error) { return control.Report{Interfaces: all}, failure })
+		s.Serve(func() (control.Report, error) { return control.Report{Interfaces: all}, failure }, func() error { return failure })
 	}()
 	t.Cleanup(func() { s.Close(); <-ended })
 	return s
@@ -273,7 +273,7 @@ func TestCloseBeforeServeFreesThePort(t *testing.T) {
 	again, err := Listen(s.listener.Addr().String())
 	check(t, err)
 	again.Close()
-	s.Serve(nil) // returns
+	s.Serve(nil, nil) // returns
 }
 
 func TestTheManualHasEveryMetricAndSoundRules(t *testing.T) {

@@ -1,4 +1,4 @@
-// Package metrics serves a daemon's report to Prometheus.
+// Package metrics serves a daemon's report to Prometheus, and its health to probes.
 package metrics
 
 import (
@@ -24,7 +24,7 @@ const (
 	writeTimeout = 10 * time.Second
 )
 
-// Server answers GET /metrics.
+// Server answers GET /metrics, /livez and /readyz.
 type Server struct {
 	listener net.Listener
 	http     *http.Server
@@ -44,13 +44,16 @@ func Listen(address string) (*Server, error) {
 	return s, nil
 }
 
-// Serve answers until Close.
-func (s *Server) Serve(report func() (control.Report, error)) {
+// Serve answers until Close. ping is to return once each of the daemon's loops has had a turn.
+func (s *Server) Serve(report func() (control.Report, error), ping func() error) {
+	report = control.Pace(report)
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collector(control.Pace(report)), buildInfo(),
+	registry.MustRegister(collector(report), buildInfo(),
 		collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
+	mux.Handle("GET /livez", probe(ping))
+	mux.Handle("GET /readyz", probe(func() error { return readiness(report) }))
 	mux.Handle("GET /{$}", http.RedirectHandler("/metrics", http.StatusFound))
 	s.http.Handler = mux
 	_ = s.http.Serve(s.listener) // it waits out a want of descriptors, and so ends only at Close
