@@ -123,8 +123,10 @@ func OpenAt(endpoint underlay.Endpoint, c Config) (*Device, error) {
 	d, err := New(link, c.Peers, rand.Uint64())
 	if err != nil {
 		_ = link.Close()
+		return nil, err
 	}
-	return d, err
+	link.AnswerProbes(d.responder())
+	return d, nil
 }
 
 // PathMTU returns the largest path MTU that an Ethernet of that MTU carries. It is not valid if there is none.
@@ -135,6 +137,9 @@ func PathMTU(linkMTU int) verbs.MTU {
 	}
 	return mtu
 }
+
+// LinkMTU returns the least MTU of an Ethernet that carries a path MTU.
+func LinkMTU(path verbs.MTU) int { return path.Bytes() + linkOverhead }
 
 // New starts the engine on any link. Its GUID, RC QPNs and first PSNs follow from seed.
 func New(link underlay.Link, peers []netip.Addr, seed uint64) (*Device, error) {

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/internal/base/drop"
+	"github.com/ipoibd/ipoibd/internal/wire/probe"
 	"github.com/ipoibd/ipoibd/internal/wire/roce"
 )
 
@@ -50,7 +51,7 @@ func (in *inbox) pending() bool { return len(in.rest) > 0 || in.next < in.count 
 
 // Receive implements [Link]. It reads each socket once for each Wait, so that a
 // flood cannot keep the caller from its other work.
-func (u *UDP) Receive(_ time.Time, p *Packet) bool {
+func (u *UDP) Receive(now time.Time, p *Packet) bool {
 	in := &u.in
 	for in.pending() || u.read() {
 		if len(in.rest) == 0 {
@@ -64,6 +65,9 @@ func (u *UDP) Receive(_ time.Time, p *Packet) bool {
 			continue
 		}
 		id, ok := in.icrc.Check(packet)
+		if probe.Is(packet) && u.takeProbe(now, in.dst, packet, ok) {
+			continue
+		}
 		if !ok {
 			u.drops[drop.BadICRC]++
 			continue

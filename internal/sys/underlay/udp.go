@@ -44,6 +44,7 @@ type UDP struct {
 	drops        drop.Counts
 	out          outbox
 	in           inbox
+	probes       probes
 	refusals
 	congestion
 }
@@ -90,8 +91,10 @@ func (u *UDP) mergeArrivals(s *socket) {
 func (u *UDP) Endpoint() Endpoint { return u.endpoint }
 
 // Burst implements [Link], by the buffers that the kernel granted.
-func (u *UDP) Burst() int {
-	m := u.sockets[0].memory()
+func (u *UDP) Burst() int { return u.sockets[0].burst() }
+
+func (s *socket) burst() int {
+	m := s.memory()
 	return int(min(m[unix.SK_MEMINFO_RCVBUF], m[unix.SK_MEMINFO_SNDBUF])) / bufferPerPayload
 }
 
@@ -166,6 +169,7 @@ func (u *UDP) Close() (err error) {
 	_ = unix.Munmap(u.in.buffers) // it fails only if there are none
 	u.sockets, u.in, u.congestion = nil, inbox{}, congestion{}
 	clear(u.sources[:])
+	u.probes.close()
 	u.home.Close()
 	return err
 }
