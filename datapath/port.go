@@ -134,9 +134,12 @@ func (p *Port) allWorkers() []*worker.Worker {
 func (p *Port) Loops() int { return 1 + len(p.allWorkers()) }
 
 // Check returns why the port cannot serve such an interface, as far as that is known without trying.
-func (p *Port) Check(c Config) error {
-	if c.PathMTU > p.info.MTU {
-		return fmt.Errorf("path MTU %v is above the %v that %s carries: lower it, or raise the MTU of the network", c.PathMTU, p.info.MTU, p.info.Name)
+func (p *Port) Check(c Config) error { return CheckPathMTU(c.PathMTU, p.info) }
+
+// CheckPathMTU returns why a port cannot carry a path MTU, or nil.
+func CheckPathMTU(mtu verbs.MTU, port verbs.Port) error {
+	if mtu > port.MTU {
+		return fmt.Errorf("path MTU %v is above the %v that %s carries: lower it, or raise the MTU of the network", mtu, port.MTU, port.Name)
 	}
 	return nil
 }

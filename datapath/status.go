@@ -49,6 +49,8 @@ type Status struct {
 	Guests    []GuestStatus         `json:"guests"`
 	Workers   []WorkerStatus        `json:"workers"`
 
+	// Hosts is nil unless it is on a port on Ethernet.
+	Hosts *HostsStatus `json:"hosts,omitempty"`
 	// UnresolvedPeers are the listed names that have no address yet.
 	UnresolvedPeers []UnresolvedPeer `json:"unresolved_peers,omitempty"`
 
@@ -58,6 +60,13 @@ type Status struct {
 
 // OnPort reports whether the interface has a port. Without one it has no link address, no peers and no counts.
 func (s *Status) OnPort() bool { return s.GID != verbs.GID{} }
+
+// HostsStatus is [Hosts] as it is in force, with the hosts of the neighbours that were given.
+type HostsStatus struct {
+	Networks  []netip.Prefix `json:"networks,omitempty"`
+	Peers     []netip.Addr   `json:"peers,omitempty"`
+	Neighbors []netip.Addr   `json:"neighbors,omitempty"`
+}
 
 // UnresolvedPeer is a name, and what came of its last lookup.
 type UnresolvedPeer struct {

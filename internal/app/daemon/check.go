@@ -66,7 +66,7 @@ func (c *Config) check() (setting string, _ error) {
 		return "mtu", tap.Check()
 	}
 	for _, peer := range c.Peers {
-		if err := checkPeer(peer); err != nil {
+		if err := CheckPeer(peer); err != nil {
 			return "peer", err
 		}
 	}

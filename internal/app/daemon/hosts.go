@@ -25,8 +25,8 @@ const (
 // hostName matches what a resolver could know. An IP address with a slip in it does not end as a name does.
 var hostName = regexp.MustCompile(`^([\w-]{1,63}\.)*[\w-]*[A-Za-z_][\w-]*\.?$`)
 
-// checkPeer returns why a listed peer can never be a host.
-func checkPeer(peer string) error {
+// CheckPeer returns why a listed peer can never be a host.
+func CheckPeer(peer string) error {
 	const longestName = 254
 	addr, err := netip.ParseAddr(peer)
 	switch {

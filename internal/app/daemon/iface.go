@@ -40,6 +40,7 @@ type iface struct {
 	mu      sync.Mutex
 	config  *Config // nil until it is first committed
 	names   []names.Name
+	hosts   *datapath.HostsStatus
 	link    tuntap.Link // as setLink was last told
 	links   links
 	current *attachment // nil while it waits, or is being rebuilt
@@ -123,7 +124,7 @@ func (i *iface) commit(w *want) {
 	}
 	i.mu.Lock()
 	waited := i.why != nil
-	i.config, i.names, i.why = w.given, w.names(), w.why
+	i.config, i.names, i.hosts, i.why = w.given, w.names(), w.hostsStatus(), w.why
 	i.mu.Unlock()
 	if w.why != nil && !waited {
 		_ = i.tap.SetCarrier(false) // if the TAP is gone, its watcher finds out
@@ -181,13 +182,14 @@ func (i *iface) listed() []names.Name {
 // status is for any goroutine. It has none for an interface that a reload may yet take back.
 func (i *iface) status() (s datapath.Status, ok bool) {
 	i.mu.Lock()
-	a, config, link, listed, why := i.current, i.config, i.link, i.names, i.why
+	a, config, link, listed, hosts, why := i.current, i.config, i.link, i.names, i.hosts, i.why
 	i.mu.Unlock()
 	if config == nil {
 		return s, false
 	}
 	if a != nil {
 		s, _ = a.status()
+		s.Hosts = hosts
 	}
 	if !s.OnPort() {
 		s = portlessStatus(link, config, cmp.Or(why, errRebuilding))
