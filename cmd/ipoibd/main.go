@@ -25,7 +25,7 @@ type commands struct {
 	Run    runCommand    `cmd:"" help:"Run interfaces in the foreground."`
 	Check  checkCommand  `cmd:"" help:"Print the settings that a config file means."`
 	Status statusCommand `cmd:"" help:"Show the interfaces of this network namespace."`
-	Doctor doctorCommand `cmd:"" help:"Show what would stop it from running here, and the cure."`
+	Doctor doctorCommand `cmd:"" help:"Show what would stop it from running here or reaching a peer, and the cure."`
 	Path   pathCommand   `cmd:"" help:"Ask an InfiniBand subnet for the path to a port."`
 	Pathd  pathdCommand  `cmd:"" help:"Run the path cache service of an InfiniBand subnet."`
 	Demo   demoCommand   `cmd:"" help:"Run two hosts on this machine, with TCP between them."`

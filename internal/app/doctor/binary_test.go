@@ -56,13 +56,13 @@ func (u user) doctor(t *testing.T, h *host.Host, args ...string) (string, bool) 
 	return regexp.MustCompile(" +").ReplaceAllString(p.Output(), " "), err == nil
 }
 
-// runs reports whether the daemon gets ready.
+// runs reports whether the daemon gets ready, rather than ending or waiting.
 func (u user) runs(t *testing.T, h *host.Host, device string) bool {
 	t.Helper()
 	p := u.start(t, h, "run", "--device", device)
 	ready := func() bool { return strings.Contains(p.Output(), "msg=ready") }
 	lab.Eventually(t, time.Minute, func() error {
-		if p.Ended() || ready() {
+		if p.Ended() || ready() || strings.Contains(p.Output(), "waiting for the device") {
 			return nil
 		}
 		return errors.New("run has neither started nor ended")
@@ -105,13 +105,17 @@ func TestVerdictAgreesWithRun(t *testing.T) {
 		{"the least MTU", root, do("ip link set eth0 mtu 336"), "eth0", true, "warn MTU: path MTU 256"},
 		{"less than that", root, do("ip link set eth0 mtu 335"), "eth0", false, "at least 336"},
 		{"no carrier", root, func(t *testing.T, p *host.Pair) { lab.Run(t, p.B, "ip link set eth0 down") }, "eth0", true, "warn Carrier"},
-		{"a daemon has the UDP port", root, func(t *testing.T, p *host.Pair) { lab.Daemon(t, p.A, "first --device eth0") }, "eth0", false, "the ipoibd that runs first"},
-		{"a daemon has it on another address", root, func(t *testing.T, p *host.Pair) { lab.Daemon(t, p.A, "first --device eth0") }, "2001:db8::1", true, "ok Running: first on eth0"},
+		{"a daemon has the UDP port on another address", root, func(t *testing.T, p *host.Pair) { lab.Daemon(t, p.A, "first --device eth0") }, "2001:db8::1", true, "ok Running: first on eth0"},
 		{"another program has it", root, func(t *testing.T, p *host.Pair) {
 			var conn net.PacketConn
 			lab.Check(t, p.A.Do(func() (err error) { conn, err = net.ListenPacket("udp4", ":4791"); return err }))
 			t.Cleanup(func() { _ = conn.Close() })
 		}, "eth0", false, "ss -ulpn"},
+		{"a port of a bridge", root, func(t *testing.T, p *host.Pair) {
+			for _, command := range []string{"link add br0 up type bridge", "addr flush dev eth0", "link set eth0 master br0", "addr add 192.0.2.1/24 dev br0"} {
+				lab.Run(t, p.A, "ip "+command)
+			}
+		}, "eth0", true, "ok Address: 192.0.2.1 on br0"},
 		{"no TAP driver", withTUN("", ""), nil, "eth0", false, "modprobe tun"},
 		{"nobody", nobody, nil, "eth0", false, "FAIL Rights"},
 		{"nobody with CAP_NET_ADMIN", withTUN("666", asNobody+" --inh-caps +net_admin --ambient-caps +net_admin"), nil, "eth0", true, "warn eBPF"},

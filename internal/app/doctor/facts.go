@@ -1,7 +1,8 @@
-// Package doctor tells what would stop `ipoibd run` on this host, and the cure.
+// Package doctor tells what would stop `ipoibd run` on this host, or keep it from another, and the cure.
 //
 // It gathers facts by making the calls that `run` makes, as far as they leave
-// nothing behind and send nothing, and then judges them without further I/O.
+// nothing behind, and then judges them without further I/O. Only the test of a
+// peer sends anything.
 package doctor
 
 import (
@@ -17,6 +18,10 @@ type facts struct {
 	host    hostFacts
 	cards   []cardFacts
 	engines []engineFacts
+
+	file       string // if one is examined, with its interfaces
+	interfaces []interfaceFacts
+	peer       *peerFacts
 }
 
 // hostFacts bear on every device.
@@ -37,9 +42,11 @@ type engineFacts struct {
 	endpoint underlay.Endpoint
 	carrier  bool
 
-	claimed error // by a card; if set, the rest is unknown
-	udp     error // if set, the rest is unknown
-	tooThin error // likewise
+	running string // an interface of the daemon that has the UDP port, if one has
+	rival   bool   // that daemon is not the one that is examined
+	claimed error  // by a card; if set, the rest is unknown
+	udp     error  // if set, the rest is unknown
+	tooThin error  // likewise
 	pathMTU verbs.MTU
 	burst   int
 }
@@ -49,7 +56,8 @@ type cardFacts struct {
 	name     string
 	port     ibv.PortInfo // zero if the name stands for no active port
 	gid      ibv.GIDEntry
-	notFound error // of the port, or of its GID
+	notFound error  // of the port, or of its GID
+	running  string // an interface that a daemon has on it
 
 	// open decides. The others tell of faults that it would meet only after its first.
 	open               error
@@ -58,7 +66,8 @@ type cardFacts struct {
 	memlock            uint64 // the limit, in bytes
 	maxMemory          int64
 	pathMTU            verbs.MTU // 0 unless it opened
-	noSRQ, noMulticast error
+	noSRQ, noMulticast error     // unless the settings do without
+	partitions         error
 
 	umad error
 }

@@ -17,14 +17,21 @@ import (
 )
 
 func (f facts) judge() Report {
-	r := Report{host: f.host.judge()}
+	r := Report{host: f.host.judge(), file: f.file}
 	for _, c := range f.cards {
 		r.devices = append(r.devices, c.judge(f.host))
 	}
 	for _, e := range f.engines {
 		r.devices = append(r.devices, e.judge(f.host))
 	}
-	if len(r.devices) == 0 {
+	for _, i := range f.interfaces {
+		r.interfaces = append(r.interfaces, i.judge())
+	}
+	if f.peer != nil {
+		r.peer = f.peer.judge()
+	}
+	r.excuseRunning()
+	if len(r.devices)+len(r.interfaces) == 0 {
 		r.host.add(fail, "Devices", "no RDMA port, and no interface but loopback: load the network card's driver, or try `ipoibd demo`, which needs none")
 	}
 	return r
@@ -52,7 +59,11 @@ func (h hostFacts) judge() section {
 		s.add(ok, "Kernel IPoIB", "the ARP filter loads, which keeps %s from answering for ipoibd's addresses", names)
 	}
 	for _, d := range h.daemons {
-		s.add(ok, "Running", "%s on %s; another needs a name of its own", d.Name, d.Device)
+		if d.Waiting {
+			s.add(warn, "Running", "%s waits: %s", d.Name, d.CarrierReason)
+		} else {
+			s.add(ok, "Running", "%s on %s; another needs a name of its own", d.Name, d.Device)
+		}
 	}
 	return s
 }
@@ -78,12 +89,15 @@ func (e engineFacts) judge(h hostFacts) section {
 		s.add(fail, "UDP port", "%v", e.claimed)
 		return s
 	}
-	holder := slices.IndexFunc(h.daemons, func(d datapath.Status) bool { return d.Provider == verbs.Soft && d.GID.Addr() == link.Addr })
-	if e.udp != nil && holder >= 0 {
-		s.add(fail, "UDP port", "4791 is held by the ipoibd that runs %s: stop that one, or give another address", h.daemons[holder].Name)
+	use := "is free"
+	switch {
+	case e.rival:
+		s.add(fail, "UDP port", "4791 is held by the ipoibd that runs %s, which is not in the file: reload that one with the file, stop it, or give another address", e.running)
 		return s
+	case e.running != "":
+		s.running, use = true, "is held by the ipoibd that runs "+e.running
 	}
-	if !s.require("UDP port", e.udp, "4791 is free; firewalls must let it in") {
+	if !s.require("UDP port", e.udp, "4791 %s; firewalls must let it in", use) {
 		return s
 	}
 	if e.tooThin != nil {
@@ -120,7 +134,7 @@ func (s *section) judgeMTU(path verbs.MTU, netDevice string) {
 }
 
 func (c cardFacts) judge(h hostFacts) section {
-	s := section{name: c.name, kind: "RDMA port"}
+	s := section{name: c.name, kind: "RDMA port", running: c.running != ""}
 	p := c.port
 	s.require("Port", c.notFound, "%s is %s, with GID %d (%v)", p.Name(), p.State, c.gid.Index, c.gid.GID.Addr())
 	if p.Device == "" {
@@ -138,12 +152,19 @@ func (c cardFacts) judge(h hostFacts) section {
 	explained := c.notFound != nil
 	explained = !s.require("Library", c.library, "libibverbs loads") || explained
 	explained = !s.require("Device file", p.Verbs.Err, "%s", p.Verbs.Path) || explained
-	explained = !s.require("Locked memory", c.memory, "%s; the default settings lock up to %s, and more with many peers", c.describeMemlock(), size(c.maxMemory+ibv.QueueMemory)) || explained
+	if c.running != "" && c.memory != nil { // the daemon has its own limit, and its own settings
+		s.add(warn, "Locked memory", "this user could not start it: %v", c.memory)
+		return s
+	}
+	explained = !s.require("Locked memory", c.memory, "%s; the settings lock up to %s, and more with many peers", c.describeMemlock(), size(c.maxMemory+ibv.QueueMemory)) || explained
 	switch {
 	case c.open == nil:
 		s.judgeMTU(c.pathMTU, p.NetDevice)
 		if c.noSRQ != nil {
 			s.add(fail, "SRQ", "%v", c.noSRQ)
+		}
+		if c.partitions != nil {
+			s.add(fail, "Partition", "%v", c.partitions)
 		}
 		if c.noMulticast != nil {
 			s.add(fail, "Multicast", "%v", c.noMulticast)

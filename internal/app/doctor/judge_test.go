@@ -46,7 +46,7 @@ mlx5_0:1 (RDMA port)
     ok    Link layer:     Ethernet, RoCE on eth1
     ok    Library:        libibverbs loads
     ok    Device file:    /dev/infiniband/uverbs0
-    ok    Locked memory:  no limit; the default settings lock up to 402MiB, and more with many peers
+    ok    Locked memory:  no limit; the settings lock up to 402MiB, and more with many peers
     ok    MTU:            path MTU 4096
     ok    CM:             in-band, which leaves QP 1 to the kernel
 eth0 (embedded engine)
@@ -93,10 +93,9 @@ func TestJudgement(t *testing.T) {
 		{"no carrier", func(_ *h, _ *c, e *e) { e.carrier = false }, "warn Carrier", "cable of eth0", both},
 		{"UDP port taken", func(_ *h, _ *c, e *e) { e.udp = fault }, "FAIL UDP port", "cure", card},
 		{"UDP port a card's", func(_ *h, _ *c, e *e) { e.claimed = fault }, "FAIL UDP port", "cure", card},
-		{"UDP port ours", func(h *h, _ *c, e *e) {
-			e.udp = fault
-			h.daemons = []datapath.Status{{Name: "other", Provider: verbs.Soft}, {Name: "ibcm7", Provider: verbs.Soft, GID: verbs.GIDFromAddr(e.endpoint.Addr)}}
-		}, "FAIL UDP port", "the ipoibd that runs ibcm7", card},
+		{"UDP port ours", func(_ *h, _ *c, e *e) { e.running = "ibcm7" }, "", "ipoibd runs on eth0.", "eth0 mlx5_0:1"},
+		{"UDP port ours, and no rights", func(h *h, _ *c, e *e) { h.netAdmin, e.running = false, "ibcm7" }, "warn Rights", "ipoibd runs on eth0.", engine},
+		{"UDP port another ipoibd's", func(_ *h, _ *c, e *e) { e.running, e.rival = "ibcm7", true }, "FAIL UDP port", "the ipoibd that runs ibcm7", card},
 		{"tiny MTU", func(_ *h, _ *c, e *e) { e.tooThin = fault }, "FAIL MTU", "cure", card},
 		{"small MTU", func(_ *h, _ *c, e *e) { e.pathMTU = verbs.MTU1024 }, "warn MTU", "ip link set eth0 mtu 9000", both},
 		{"small buffers", func(_ *h, _ *c, e *e) { e.burst = 104 << 10 }, "warn Socket buffers", "net.core.rmem_max=8388608 net.core.wmem_max=8388608`", both},
@@ -116,6 +115,7 @@ func TestJudgement(t *testing.T) {
 			"FAIL Library, FAIL Device file, FAIL Locked memory", "cure", engine},
 		{"a limit that is enough", func(_ *h, c *c, _ *e) { c.memlock = 512 << 20 }, "", "the limit is 512MiB", both},
 		{"no SRQ", func(_ *h, c *c, _ *e) { c.noSRQ = fault }, "FAIL SRQ", "cure", engine},
+		{"no such partition", func(_ *h, c *c, _ *e) { c.partitions = fault }, "FAIL Partition", "cure", engine},
 		{"no multicast", func(_ *h, c *c, _ *e) { c.noMulticast = fault }, "FAIL Multicast", "cure", engine},
 		{"exempt from the limit", func(_ *h, c *c, _ *e) { c.memlock = 8 << 20 }, "", "CAP_IPC_LOCK lifts the limit of 8MiB", both},
 		{"only opening tells", func(_ *h, c *c, _ *e) { c.open = fault }, "FAIL Driver", "cure", engine},
@@ -146,7 +146,7 @@ func TestJudgement(t *testing.T) {
 				t.Errorf("want the faults %q and the words %q in:\n%s", tc.faults, tc.says, text)
 			}
 			ready := tc.usable != neither
-			if got := strings.Join(r.usable(), " "); got != tc.usable || (r.Err() == nil) != ready || strings.Contains(text, "Ready") != ready {
+			if got := strings.Join(r.usable(), " "); got != tc.usable || (r.Err() == nil) != ready || strings.HasSuffix(text, ".\n") != ready {
 				t.Errorf("usable are %q with error %v, want %q:\n%s", got, r.Err(), tc.usable, text)
 			}
 		})

@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -13,7 +12,7 @@ type grade string
 const (
 	ok   grade = "ok"
 	warn grade = "warn" // it runs, but less well
-	fail grade = "FAIL" // it does not start
+	fail grade = "FAIL" // it does not start, or does not reach the peer as it should
 )
 
 type finding struct {
@@ -22,10 +21,11 @@ type finding struct {
 	text  string // for a fault, the cause and the cure
 }
 
-// section holds the findings about the host, or about one device.
+// section holds the findings about the host, a device, an interface or the peer.
 type section struct {
 	name, kind string
 	findings   []finding
+	running    bool // a daemon has the device
 }
 
 func (s *section) add(g grade, topic, format string, args ...any) {
@@ -50,30 +50,70 @@ func (s section) failed() bool {
 type Report struct {
 	host    section
 	devices []section
+	// unfit says that this user could start no daemon, though one runs.
+	unfit bool
+
+	file       string
+	interfaces []section
+	peer       section // without findings if none was tested
 }
 
-// usable names the devices on which `run` would start.
-func (r Report) usable() (names []string) {
+// excuseRunning makes warnings of the host's faults if a daemon runs on one of the devices, as it has been started with other rights.
+func (r *Report) excuseRunning() {
+	r.unfit = r.host.failed()
+	if !slices.ContainsFunc(r.devices, func(d section) bool { return d.running }) {
+		return
+	}
+	for i, f := range r.host.findings {
+		if f.grade == fail {
+			r.host.findings[i] = finding{warn, f.topic, "this user could not start it: " + f.text}
+		}
+	}
+}
+
+// names returns the devices without a fault on which a daemon runs, or else those on which one would start.
+func (r Report) names(running bool) (names []string) {
 	for _, d := range r.devices {
-		if !r.host.failed() && !d.failed() {
+		if !d.failed() && d.running == running && (running || !r.unfit) {
 			names = append(names, d.name)
 		}
 	}
 	return names
 }
 
-// Err returns nil if `run` would start on one of the devices.
-func (r Report) Err() error {
-	if len(r.usable()) > 0 {
-		return nil
+func (r Report) usable() []string { return slices.Concat(r.names(true), r.names(false)) }
+
+func (r Report) sections() []section {
+	all := slices.Concat([]section{r.host}, r.devices, r.interfaces)
+	if len(r.peer.findings) > 0 {
+		all = append(all, r.peer)
 	}
-	return errors.New("`ipoibd run` would not start: see the lines marked " + string(fail))
+	return all
+}
+
+// starts reports whether `run` would start all of the file, or without a file on one of the devices.
+func (r Report) starts() bool {
+	if r.file == "" {
+		return len(r.usable()) > 0
+	}
+	return !r.host.failed() && !slices.ContainsFunc(slices.Concat(r.devices, r.interfaces), section.failed)
+}
+
+// Err returns nil if `run` would start or has started, and the path to the peer has no fault.
+func (r Report) Err() error {
+	switch {
+	case r.peer.failed():
+		return fmt.Errorf("the path to %s has a fault: see the lines marked %s", r.peer.name, fail)
+	case !r.starts():
+		return fmt.Errorf("`ipoibd run` would not start: see the lines marked %s", fail)
+	}
+	return nil
 }
 
 // String returns the report as an operator reads it, with one line to a finding.
 func (r Report) String() string {
 	var text strings.Builder
-	for _, s := range append([]section{r.host}, r.devices...) {
+	for _, s := range r.sections() {
 		if s.kind != "" {
 			s.name += " (" + s.kind + ")"
 		}
@@ -82,8 +122,20 @@ func (r Report) String() string {
 			fmt.Fprintf(&text, "    %-4s  %-15s %s\n", f.grade, f.topic+":", f.text)
 		}
 	}
-	if names := r.usable(); len(names) > 0 {
-		fmt.Fprintf(&text, "Ready for `ipoibd run --device` with %s.\n", strings.Join(names, " or "))
+	running, free := r.names(true), r.names(false)
+	switch {
+	case r.Err() != nil:
+	case len(r.peer.findings) > 0:
+		fmt.Fprintf(&text, "No fault was found on the path to %s.\n", r.peer.name)
+	case r.file != "":
+		fmt.Fprintf(&text, "Ready for `ipoibd run --config %s`.\n", r.file)
+	default:
+		if len(running) > 0 {
+			fmt.Fprintf(&text, "ipoibd runs on %s.\n", strings.Join(running, " and "))
+		}
+		if len(free) > 0 {
+			fmt.Fprintf(&text, "Ready for `ipoibd run --device` with %s.\n", strings.Join(free, " or "))
+		}
 	}
 	return text.String()
 }
