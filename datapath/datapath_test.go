@@ -25,7 +25,6 @@ const (
 	peerQueue, maxUnresolved         = 768, 64
 	maxClaims, maxSnooped, paceSlots = 256, 1024, 64
 	evictionTries                    = 16
-	answerBurst, answerEvery         = 4096, ms
 	questionEvery                    = 250 * time.Microsecond
 	minRefusal, maxRepair            = time.Second, 2 * time.Second
 	minPathMTUHold, handleLife       = 10 * time.Minute, time.Minute

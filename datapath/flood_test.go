@@ -42,22 +42,13 @@ func crowdAround(t *testing.T, adjust func(*settings)) (*crowd, *node) {
 }
 
 func TestFloodOfRequestsThatAreNeverConfirmed(t *testing.T) {
-	const halfOpen, flood = 256, 3 * answerBurst
+	const halfOpen, flood = 256, 12000
 	c, old := crowdAround(t, asIs)
-	answers := 0
-	c.Filter = func(p underlay.Packet) bool {
-		if c.byAddr[p.Dst] != nil {
-			answers++
-		}
-		return c.byAddr[p.Dst] == nil
-	}
-	began, qps := c.now, c.hub.card.qps()
+	c.Filter = func(p underlay.Packet) bool { return c.byAddr[p.Dst] == nil }
+	qps := c.hub.card.qps()
 	c.admit(flood)
 	if made, refused := c.hub.card.qps()-qps, c.hub.dropped(drop.PeerLimit); made != halfOpen || refused < flood-halfOpen {
 		t.Errorf("%d QPs were made, and %d requests refused", made, refused)
-	}
-	if most := answerBurst + 1 + int(c.now.Sub(began)/answerEvery); answers > most {
-		t.Errorf("%d answers went out, of at most %d", answers, most)
 	}
 	c.carries(t, old, func() { c.admit(10) })
 }

@@ -32,9 +32,7 @@ func (l *link) newPaths(c *control) *pathmtu.Paths {
 	}
 	if l.probesPaths() {
 		config.Send = func(now time.Time, to verbs.Source, message []byte, size int) {
-			if c.limits.MayAnswer(now, to.GID) {
-				l.team.SendProbe(message, size, ud.Destination{Path: c.subnet.Back(to, l.terms.PKey), QPN: to.QPN, QKey: l.terms.QKey})
-			}
+			l.team.SendProbe(message, size, ud.Destination{Path: c.subnet.Back(to, l.terms.PKey), QPN: to.QPN, QKey: l.terms.QKey})
 		}
 	}
 	return pathmtu.New(config)

@@ -112,8 +112,8 @@ func TestFloodsLeavePeersWorking(t *testing.T) {
 		mib     int64
 	}{
 		"stray packets":       {(*stranger).strayPacket, "unknown_qp", 1, 64},
-		"connection requests": {(*stranger).request, "peer_limit", 121, 64},
-		"ARP senders":         {(*stranger).arpRequest, "peer_limit", 16384, 160},
+		"connection requests": {(*stranger).request, "peer_limit", 121, 96},
+		"ARP senders":         {(*stranger).arpRequest, "peer_limit", 16384, 192},
 	} {
 		t.Run(name, func(t *testing.T) {
 			nodes := jumbo.hosts(t, 3)

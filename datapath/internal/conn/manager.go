@@ -137,8 +137,6 @@ func (m *Manager) sendMADs(now time.Time) {
 		switch via := m.serviceAt(r.Via); {
 		case partition != nil && !partition.config.Peers.Gate.Admits(r.Path.DGID):
 			partition.config.Drops[drop.NotAllowed]++ // whoever named that host was not it
-		case !m.config.Limits.MayAnswer(now, r.Path.DGID):
-			m.config.Drops[drop.PeerLimit]++
 		case r.Via == verbs.GSIQPN:
 			m.gsi.Send(&out.MAD, to, out.Final)
 		case via != nil: // or else it repeats the farewell of an interface that has gone

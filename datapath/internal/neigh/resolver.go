@@ -132,10 +132,6 @@ func (r *Resolver) unicast(now time.Time, eth packet.Ethernet, said arp.Message,
 		s.src, s.dst = packet.IP(body).Src(), packet.IP(body).Dst()
 	}
 	r.sentTo(now, p, s)
-	if p.Resolved() && !r.peers.limits.MayAnswer(now, p.Address.GID) {
-		r.peers.drops[drop.PeerLimit]++
-		return
-	}
 	p.Subscribe(0)
 	r.peers.team.Send(eth, body)
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/fabric/pathd"
 	"github.com/ipoibd/ipoibd/internal/app/provider"
+	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -137,7 +138,7 @@ func (p *plan) look(c *Config) sighting {
 	switch {
 	case err == nil:
 		return sighting{Location: at, first: cmp.Or(s.first, time.Now())}
-	case p.ports.at(s.Place) != nil && s.Present():
+	case p.ports.at(s.Place) != nil && s.Present() && !errors.Is(err, underlay.ErrNoUplink): // which the device's own carrier does not show
 		err = nil
 	}
 	s.err = err

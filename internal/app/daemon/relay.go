@@ -22,6 +22,9 @@ func (p *port) openRelay(w *want) error {
 		number = relay.CardPort
 	}
 	own := underlay.Endpoint{Addr: p.info.GID.Addr(), Name: p.info.Name, Index: p.info.NetDevice}
+	if found, err := underlay.Find(own.Addr.String()); err == nil && found.Index == own.Index {
+		own = found // with its subnet and its VRF
+	}
 	socket, err := underlay.ListenPlain(own, number)
 	switch {
 	case errors.Is(err, unix.EADDRINUSE):

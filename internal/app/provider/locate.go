@@ -31,6 +31,7 @@ type Place struct {
 	// On Ethernet, these are the index of the network interface, and the path MTU that fits in that.
 	NetDevice int
 	MTU       verbs.MTU
+	siblings  underlay.Siblings // the embedded engine's
 }
 
 // Location is a place with the way to open it.
@@ -67,6 +68,7 @@ func (p Place) Present() bool {
 // A port that was at last keeps its address while it can, since peers know it by that. Without it, it takes
 // none of a worse kind, which they would not reach. It moves to a better kind from a link-local address,
 // and from any other until it has settled: at boot, DHCP's may follow that of a router's advertisement.
+// A floating address is kept only until there is another.
 func Locate(c Config, last Location, settled bool) (Location, error) {
 	locate := locateEngine
 	if ibv.IsDevice(c.Device) {
@@ -75,6 +77,7 @@ func Locate(c Config, last Location, settled bool) (Location, error) {
 	best, held, err := locate(c, last)
 	was, now := kindOf(last.GID.Addr()), kindOf(best.GID.Addr())
 	switch {
+	case held.endpoint.Floating && err == nil && !best.endpoint.Floating && now <= was: // the host's own address has come
 	case held.Name != "" && (err != nil || now >= was || settled && was != linkLocalIPv6 && was != linkLocalIPv4):
 		return held, nil
 	case err == nil && last.Name != "" && best.LinkLayer == verbs.Ethernet && now > was:
@@ -142,7 +145,7 @@ func locateEngine(c Config, last Location) (best, held Location, err error) {
 }
 
 func engineAt(e underlay.Endpoint) Location {
-	return Location{Place: Place{verbs.Soft, e.Name, verbs.GIDFromAddr(e.Addr), verbs.Ethernet, e.Index, soft.PathMTU(e.MTU)}, endpoint: e}
+	return Location{Place: Place{verbs.Soft, e.Name, verbs.GIDFromAddr(e.Addr), verbs.Ethernet, e.Index, soft.PathMTU(e.MTU), e.Siblings}, endpoint: e}
 }
 
 // canName reports whether a host could ever have a device of that name or address.

@@ -22,11 +22,7 @@ type Route struct {
 
 // FindRoute looks up the way that an endpoint's packets take, and sends nothing.
 func FindRoute(from underlay.Endpoint, to netip.Addr) (r Route) {
-	options := netlink.RouteGetOptions{SrcAddr: from.Addr.AsSlice()}
-	if to.IsLinkLocalUnicast() {
-		options.OifIndex = from.Index
-	}
-	routes, err := netlink.RouteGetWithOptions(to.AsSlice(), &options)
+	routes, err := netlink.RouteGetWithOptions(to.AsSlice(), from.RouteOptions(to))
 	if err != nil {
 		return Route{Err: err}
 	}

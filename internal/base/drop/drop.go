@@ -20,6 +20,7 @@ const (
 	NotAllowed
 	// The transport, sending.
 	SendFailed
+	HostUnreachable
 	// The connection manager.
 	BadMAD
 	StrayMAD
@@ -57,6 +58,7 @@ var names = [count]string{
 	OutOfSequence:       "out_of_sequence",
 	NotAllowed:          "not_allowed",
 	SendFailed:          "send_failed",
+	HostUnreachable:     "host_unreachable",
 	BadMAD:              "bad_mad",
 	StrayMAD:            "stray_mad",
 	BadFrame:            "bad_frame",

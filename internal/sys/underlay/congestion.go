@@ -17,24 +17,24 @@ const (
 	// runOverhead is about what Linux charges for a send beyond its bytes.
 	runOverhead = 1 << 10
 
-	// A queue that has not moved at stuckChecks checks, stuckEvery apart, is not a slow link's. Linux
-	// charges a socket for what waits for ARP too, and a host that is down must not hold up all others.
-	// So for ignoreFor after that, datagrams are not held.
+	// A queue that has not moved at stuckChecks checks, stuckEvery apart, is not a slow link's. It
+	// may be waiting for ARP, for a host that was resolved a moment ago.
 	stuckEvery  = 20 * time.Millisecond
 	stuckChecks = 4
-	ignoreFor   = 10 * time.Second
 )
 
 // congestion holds datagrams back for a slow link, since they have no window to do that. They leave by
 // a socket of their own, whose memory says how many of them the host has yet to transmit.
 type congestion struct {
-	datagrams *socket // nil but on queue 0
-	unchecked int     // bytes
-	queued    uint32  // at the last check
+	// Both are nil but on queue 0. The second takes the datagrams for hosts that may be absent.
+	datagrams, unresolved *socket
 
-	checkAt     time.Time // zero unless the link is congested
-	unmoved     int       // checks in a row
-	ignoreUntil time.Time
+	unchecked int    // bytes
+	queued    uint32 // at the last check
+
+	checkAt time.Time // zero unless the link is congested
+	unmoved int       // checks in a row
+	stuck   bool      // datagrams are not held, until the queue is short again
 }
 
 // Congested implements [Link].
@@ -48,10 +48,8 @@ func (c *congestion) check(now time.Time) {
 	if c.queued != before || c.queued < datagramQueue {
 		c.unmoved = 0
 	}
-	if c.unmoved >= stuckChecks {
-		c.unmoved, c.ignoreUntil = 0, now.Add(ignoreFor)
-	}
-	if c.queued >= datagramQueue && !now.Before(c.ignoreUntil) {
+	c.stuck = c.queued >= datagramQueue && (c.stuck || c.unmoved >= stuckChecks)
+	if c.queued >= datagramQueue && !c.stuck {
 		c.checkAt = now.Add(stuckEvery)
 	}
 }
@@ -65,12 +63,16 @@ func (c *congestion) watch(fds []unix.PollFd, deadline time.Time) ([]unix.PollFd
 }
 
 // woken takes the outcome of a wait that watch has added to.
-func (c *congestion) woken(fds []unix.PollFd) {
+func (c *congestion) woken(fds []unix.PollFd, n *neighbors) {
 	if !c.Congested() {
 		return
 	}
+	events := fds[len(fds)-1].Revents
+	if events&unix.POLLERR != 0 {
+		n.readStamps(c.datagrams)
+	}
 	switch now := time.Now(); {
-	case fds[len(fds)-1].Revents != 0:
+	case events&unix.POLLOUT != 0:
 		c.checkAt, c.queued = time.Time{}, 0
 	case !now.Before(c.checkAt):
 		c.check(now)

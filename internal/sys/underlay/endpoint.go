@@ -9,7 +9,6 @@ import (
 	"strings"
 
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 )
 
 // ErrNoDevice is wrapped by Find for a name that no interface has.
@@ -21,32 +20,39 @@ type Endpoint struct {
 	Name  string
 	Index int
 	MTU   int
+	// Routed says that the interface carries nothing, as lo does. MTU is then that of the uplinks.
+	Routed bool
+	// Subnet has the hosts that are reached by this interface, whichever the routes prefer. It may be zero.
+	Subnet netip.Prefix
+	Siblings
+	// VRF is the index of the one that the interface is in, or 0.
+	VRF int
+	// Floating says that the address is one that moves between hosts.
+	Floating bool
 }
 
-// Find resolves an interface's name or one of the host's addresses, in the
-// calling thread's namespace. Of an interface's addresses it takes the primary
-// IPv4 one, else a global IPv6 one, else the link-local one.
+// Find resolves an interface's name or one of the host's addresses, in the calling thread's namespace. Of an
+// interface's addresses it takes an IPv4 one, else a global IPv6 one, else the link-local one, and of those the one most likely to stay.
 func Find(device string) (Endpoint, error) {
 	device = strings.TrimSpace(device)
-	links, err := netlink.LinkList()
+	list, err := netlink.LinkList()
 	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
 		return Endpoint{}, fmt.Errorf("list network interfaces: %w", err)
 	}
-	addrs, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
-	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+	addrs, err := listAddresses()
+	if err != nil {
 		return Endpoint{}, fmt.Errorf("list addresses: %w", err)
 	}
-	slices.SortStableFunc(addrs, func(a, b netlink.Addr) int { return rank(a) - rank(b) })
 
 	wanted, notAddr := netip.ParseAddr(device)
 	var names []string
-	for _, link := range links {
+	for _, link := range list {
 		l := link.Attrs()
 		names = append(names, l.Name)
 		named := l.Name == device || slices.Contains(l.AltNames, device)
-		at := slices.IndexFunc(addrs, func(a netlink.Addr) bool {
-			return a.LinkIndex == l.Index &&
-				(named || addrOf(a) == wanted.Unmap().WithZone("") && (wanted.Zone() == "" || wanted.Zone() == l.Name))
+		at := slices.IndexFunc(addrs, func(a address) bool {
+			return a.link == l.Index &&
+				(named || a.addr == wanted.Unmap().WithZone("") && (wanted.Zone() == "" || wanted.Zone() == l.Name))
 		})
 		switch {
 		case !named && at < 0:
@@ -56,7 +62,7 @@ func Find(device string) (Endpoint, error) {
 		case at < 0:
 			return Endpoint{}, fmt.Errorf("%s has no IP address, which RoCEv2 needs: run `ip addr add ADDRESS/LENGTH dev %s`", l.Name, l.Name)
 		}
-		return Endpoint{Addr: addrOf(addrs[at]), Name: l.Name, Index: l.Index, MTU: l.MTU}, nil
+		return describe(link, addrs[at], list, addrs)
 	}
 	if notAddr == nil {
 		return Endpoint{}, fmt.Errorf("no interface here has the address %v: give --device one that `ip addr` shows", wanted)
@@ -67,27 +73,22 @@ func Find(device string) (Endpoint, error) {
 	return Endpoint{}, fmt.Errorf("%w %q: give --device one of %s", ErrNoDevice, device, strings.Join(names, ", "))
 }
 
-func addrOf(a netlink.Addr) netip.Addr {
-	addr, _ := netip.AddrFromSlice(a.IP)
-	return addr.Unmap()
-}
-
-// rank orders addresses by how well they serve as a lasting GID.
-func rank(a netlink.Addr) int {
-	var r int
-	switch addr := addrOf(a); {
-	case a.Flags&unix.IFA_F_DADFAILED != 0: // another host has it
-		r = 8
-	case addr.Is6() && addr.IsLinkLocalUnicast():
-		r = 6
-	case addr.Is6():
-		r = 4
-	case a.Scope != unix.RT_SCOPE_UNIVERSE: // such as zeroconf's, which the kernel lists first
-		r = 2
+func describe(link netlink.Link, a address, list []netlink.Link, addrs []address) (_ Endpoint, err error) {
+	all, l := links{}, link.Attrs()
+	for _, other := range list {
+		all[other.Attrs().Index] = other
 	}
-	// For IPv6 the secondary flag means a temporary address.
-	if a.Flags&(unix.IFA_F_SECONDARY|unix.IFA_F_DEPRECATED) != 0 {
-		r++
+	e := Endpoint{Addr: a.addr, Name: l.Name, Index: l.Index, MTU: l.MTU, VRF: all.vrfOf(link)}
+	switch {
+	case !carriesNothing(link):
+		e.Subnet, e.Floating = a.subnet, a.floats(addrs)
+		e.Siblings = findSiblings(e, addrs)
+	case !a.addr.IsLoopback():
+		e.Routed = true
+		e.MTU, err = all.routedMTU(e)
 	}
-	return r
+	if err != nil {
+		return Endpoint{}, err
+	}
+	return e, nil
 }

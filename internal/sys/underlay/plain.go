@@ -1,28 +1,32 @@
 package underlay
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"os"
-	"syscall"
-
-	"golang.org/x/sys/unix"
+	"sync"
 )
 
 // Plain is a UDP socket on any port, whose packets have the IP headers that an
 // ICRC assumes. One goroutine may receive while another sends.
 type Plain struct {
-	conn  *net.UDPConn
-	raw   syscall.RawConn
-	self  netip.AddrPort
-	index int
+	conn     *net.UDPConn
+	endpoint Endpoint
+	self     netip.AddrPort
+
+	mu sync.Mutex // against Close
+	// sender has the same port. It is apart because Go's poller would take its timestamps for errors.
+	sender    *socket
+	neighbors neighbors
+	single    single
 }
 
 // ListenPlain opens a port of e, or any free one for 0, in the calling thread's
 // namespace. Its error wraps EADDRINUSE if the port is taken.
 func ListenPlain(e Endpoint, port uint16) (*Plain, error) {
-	s, err := openSocket(e, e.Addr, unicastBuffer, func(s *socket) error { return s.bind(port) })
+	s, err := openSocket(e, e.Addr, unicastBuffer, func(s *socket) error { return s.bindFirst(port) })
 	if err != nil {
 		return nil, err
 	}
@@ -32,21 +36,27 @@ func ListenPlain(e Endpoint, port uint16) (*Plain, error) {
 	if err != nil {
 		return nil, fmt.Errorf("use a UDP socket on %s: %w", e.Name, err)
 	}
-	p := &Plain{conn: conn.(*net.UDPConn), index: e.Index}
+	p := &Plain{conn: conn.(*net.UDPConn), endpoint: e}
 	p.self = netip.AddrPortFrom(e.Addr, conn.LocalAddr().(*net.UDPAddr).AddrPort().Port())
-	p.raw, _ = p.conn.SyscallConn() // it fails only if there is no socket
+	p.neighbors.init(e.Addr)
+	p.sender, err = openSocket(e, e.Addr, unicastBuffer, func(s *socket) error { return s.bindNext(p.self.Port()) })
+	if err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
 	return p, nil
 }
 
 // Self returns what the socket is bound to.
 func (p *Plain) Self() netip.AddrPort { return p.self }
 
-// Send never waits: it fails if the socket is full.
-func (p *Plain) Send(to netip.AddrPort, packet []byte) (err error) {
-	if closed := p.raw.Control(func(fd uintptr) { err = unix.Sendto(int(fd), packet, 0, sockaddr(to, p.index)) }); closed != nil {
-		return closed
+// Send never waits: it fails if the socket is full, and with EHOSTUNREACH for a host that is absent. The packet is not empty.
+func (p *Plain) Send(to netip.AddrPort, packet []byte) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.sender == nil {
+		return net.ErrClosed
 	}
-	return err
+	return p.single.send(p.sender, &p.endpoint, &p.neighbors, to, packet)
 }
 
 // Receive waits for a packet, or until Close.
@@ -56,4 +66,12 @@ func (p *Plain) Receive(buffer []byte) (from netip.AddrPort, packet []byte, err 
 }
 
 // Close closes the socket.
-func (p *Plain) Close() error { return p.conn.Close() }
+func (p *Plain) Close() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	err := p.conn.Close()
+	if p.sender != nil {
+		err, p.sender = errors.Join(err, p.sender.close()), nil
+	}
+	return err
+}

@@ -54,7 +54,7 @@ func (u *UDP) sendReply(r *probe.Reply) (err error) {
 		}
 		s = u.probes.source
 	}
-	return unix.Sendto(s.fd, r.Packet(s.name()), 0, sockaddr(r.To, s.scope))
+	return new(single).send(s, &u.endpoint, &u.neighbors, r.To, r.Packet(s.name()))
 }
 
 func (p *probes) close() {
@@ -65,14 +65,17 @@ func (p *probes) close() {
 }
 
 // Asker is a non-blocking UDP socket on a free source port, whose packets leave as the engine's do. Its owner polls and reads FD.
-type Asker struct{ s *socket }
+type Asker struct {
+	s        *socket
+	endpoint Endpoint
+}
 
 // OpenAsker opens one on e, in the calling thread's namespace.
 func OpenAsker(e Endpoint) (Asker, error) {
 	s, err := openSocket(e, e.Addr, unicastBuffer, func(s *socket) error {
 		return cmp.Or(s.bindSource(), s.set(option{unix.SOL_SOCKET, unix.SO_DETACH_FILTER, 0}))
 	})
-	return Asker{s}, err
+	return Asker{s, e}, err
 }
 
 // FD returns the socket's descriptor.
@@ -86,7 +89,7 @@ func (a Asker) Burst() int { return a.s.burst() }
 
 // Send never waits.
 func (a Asker) Send(to netip.AddrPort, packet []byte) error {
-	return unix.Sendto(a.s.fd, packet, 0, sockaddr(to, a.s.scope))
+	return new(single).send(a.s, &a.endpoint, nil, to, packet)
 }
 
 // Close closes the socket.

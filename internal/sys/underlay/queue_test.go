@@ -107,7 +107,7 @@ func TestNoOtherDaemonJoinsTheGroup(t *testing.T) {
 // A NIC's GRO picks a socket of the port by a hash, and not by the steering program. A veth would not show that.
 func TestEverySocketOfThePortMergesArrivals(t *testing.T) {
 	_, u, _ := listenOnPair(t)
-	for n, s := range []*socket{u.sockets[0], u.datagrams, openQueues(t, u, 2)[1].sockets[0]} {
+	for n, s := range []*socket{u.sockets[0], u.datagrams, u.unresolved, openQueues(t, u, 2)[1].sockets[0]} {
 		if on, err := unix.GetsockoptInt(s.fd, unix.IPPROTO_UDP, unix.UDP_GRO); on != 1 {
 			t.Errorf("socket %d: UDP_GRO is %d: %v", n, on, err)
 		}

@@ -19,14 +19,14 @@ const (
 
 // inbox holds the result of one recvmmsg, and walks it packet by packet.
 type inbox struct {
-	icrc      roce.ICRC
+	checker
 	messages  [receiveMessages]message
 	envelopes [receiveMessages]envelope
 	vectors   [receiveMessages]unix.Iovec
 	buffers   []byte // mapped, so that a link that is idle costs no memory
 
 	next, count int // messages walked, and read
-	src, dst    netip.Addr
+	from, to    netip.Addr
 	rest        []byte // of the message being walked
 	segment     int
 }
@@ -56,6 +56,7 @@ func (u *UDP) Receive(now time.Time, p *Packet) bool {
 	for in.pending() || u.read() {
 		if len(in.rest) == 0 {
 			in.openMessage()
+			u.neighbors.hear(in.from)
 		}
 		n := min(in.segment, len(in.rest))
 		packet := in.rest[:n]
@@ -64,15 +65,15 @@ func (u *UDP) Receive(now time.Time, p *Packet) bool {
 			u.drops[drop.Malformed]++
 			continue
 		}
-		id, ok := in.icrc.Check(packet)
-		if probe.Is(packet) && u.takeProbe(now, in.dst, packet, ok) {
+		id, ok := in.check(packet)
+		if probe.Is(packet) && u.takeProbe(now, in.to, packet, ok) {
 			continue
 		}
 		if !ok {
 			u.drops[drop.BadICRC]++
 			continue
 		}
-		*p = Packet{Src: in.src, Dst: in.dst, Data: packet[:n-roce.ICRCLen], Foreign: id >= maxRunPackets}
+		*p = Packet{Src: in.from, Dst: in.to, Data: packet[:n-roce.ICRCLen], Foreign: id >= maxRunPackets}
 		return true
 	}
 	return false
@@ -81,8 +82,8 @@ func (u *UDP) Receive(now time.Time, p *Packet) bool {
 func (in *inbox) openMessage() {
 	m, v := &in.messages[in.next], &in.envelopes[in.next]
 	src := v.source()
-	in.src, in.rest, in.segment = src.Addr(), in.buffers[in.next*receiveBytes:][:m.n], v.segmentSize(m)
-	in.icrc.SetFlow(src, netip.AddrPortFrom(in.dst, roce.UDPPort))
+	in.from, in.rest, in.segment = src.Addr(), in.buffers[in.next*receiveBytes:][:m.n], v.segmentSize(m)
+	in.setFlow(src, netip.AddrPortFrom(in.to, roce.UDPPort))
 	v.enclose(m) // the kernel shortened its lengths
 	in.next++
 }
@@ -94,8 +95,8 @@ func (u *UDP) read() bool {
 			continue
 		}
 		s.ready = false
-		if n, errno := s.move(unix.SYS_RECVMMSG, u.in.messages[:]); errno == 0 {
-			u.in.next, u.in.count, u.in.dst = 0, n, s.addr
+		if n, errno := s.move(unix.SYS_RECVMMSG, u.in.messages[:], 0); errno == 0 {
+			u.in.next, u.in.count, u.in.to = 0, n, s.addr
 			return n > 0
 		}
 	}

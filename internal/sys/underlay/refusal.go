@@ -44,6 +44,9 @@ func (r *refusals) OffloadError() (err error) {
 // segmentation that it cannot do also stand for packets that are too large, so
 // the run is tried again one by one, and that tells which it was.
 func (u *UDP) refused(r *run, m *message, errno unix.Errno) {
+	if r.stamped {
+		u.neighbors.expect(r.dst, nil)
+	}
 	if r.packets > 1 && (errno == unix.EIO || errno == unix.EINVAL || errno == unix.EMSGSIZE) {
 		cause := errno
 		errno = u.sendSingly(r, m)
@@ -77,16 +80,17 @@ func (u *UDP) sendSingly(r *run, m *message) unix.Errno {
 	icrc := &u.out.icrc
 	icrc.SetFlow(r.source.name(), netip.AddrPortFrom(r.dst, roce.UDPPort))
 	var vector unix.Iovec
-	one := []message{*m}
+	var v envelope
+	one := make([]message, 1)
+	v.address(&one[0], &u.endpoint, netip.AddrPortFrom(r.dst, roce.UDPPort))
 	one[0].Iov = &vector
 	one[0].SetIovlen(1)
-	one[0].SetControllen(0)
 	for packet := range slices.Chunk(m.gather(), r.size) {
 		end := len(packet) - roce.ICRCLen
 		binary.LittleEndian.PutUint32(packet[end:], icrc.Sum(0, packet[:end], nil)) // each now has IP ID 0
 		vector.Base = &packet[0]
 		vector.SetLen(len(packet))
-		if _, errno := r.source.move(unix.SYS_SENDMMSG, one); errno != 0 {
+		if _, errno := r.source.move(unix.SYS_SENDMMSG, one, 0); errno != 0 {
 			return errno
 		}
 		r.packets--

@@ -35,6 +35,7 @@ type outbox struct {
 	envelopes [sendMessages]envelope
 	runs      [sendMessages]run
 	count     int
+	bundled   bool // the last packet has joined a run
 
 	vectors [sendVectors]unix.Iovec
 	used    int
@@ -46,17 +47,17 @@ type outbox struct {
 
 // run is packets to one queue of a host that the kernel takes as one. All but the last have the same size.
 type run struct {
-	source         *socket
+	usual, source  *socket // the one for its kind of packet, and the one with that port by which it leaves
 	dst            netip.Addr
 	size           int
 	packets, bytes int
 	payload        int // of the first
 	firstVector    int
-	alone          bool
+	alone, stamped bool
 }
 
-func (r *run) takes(source *socket, dst netip.Addr, size int) bool {
-	return r.source == source && r.dst == dst && !r.alone && size <= r.size && r.bytes == r.packets*r.size &&
+func (r *run) takes(usual *socket, dst netip.Addr, size int) bool {
+	return r.usual == usual && r.dst == dst && !r.alone && size <= r.size && r.bytes == r.packets*r.size &&
 		r.packets < maxRunPackets && (r.bytes+size <= maxRunBytes6 || dst.Is4() && r.bytes+size <= maxRunBytes4)
 }
 
@@ -71,12 +72,16 @@ func (u *UDP) SendAlone(dst netip.Addr, h *roce.Header, payload []byte) {
 }
 
 // Bundled implements [Link].
-func (u *UDP) Bundled() bool { return u.out.count > 0 && u.out.runs[u.out.count-1].packets > 1 }
+func (u *UDP) Bundled() bool { return u.out.bundled }
 
 func (u *UDP) queue(dst netip.Addr, h *roce.Header, payload []byte, alone bool) {
 	o := &u.out
-	if dst.Is4() != u.endpoint.Addr.Is4() {
+	o.bundled = false
+	switch {
+	case dst.Is4() != u.endpoint.Addr.Is4():
 		u.drops[drop.SendFailed]++
+		return
+	case u.endpoint.Routed && dst.IsMulticast(): // nobody else is on the interface
 		return
 	}
 	if o.count == sendMessages || o.used+3 > sendVectors || o.filled+maxFraming > len(o.arena) {
@@ -85,18 +90,25 @@ func (u *UDP) queue(dst netip.Addr, h *roce.Header, payload []byte, alone bool) 
 	headers := h.Append(o.free(), len(payload))
 	pad := roce.Pad(len(payload))
 	size := len(headers) + len(payload) + pad + roce.ICRCLen
-	source := u.sources[roce.QueueOf(h.DestQPN)]
-	if h.Opcode.IsDatagram() {
-		source = u.datagrams
-	}
+	usual := u.socketFor(dst, h)
 
-	if alone || o.count == 0 || !o.runs[o.count-1].takes(source, dst, size) {
-		o.runs[o.count] = run{source: source, dst: dst, size: size, payload: len(payload), firstVector: o.used, alone: alone}
+	cost, how := size, plainly
+	o.bundled = !alone && o.count > 0 && o.runs[o.count-1].takes(usual, dst, size)
+	if !o.bundled {
+		var source *socket
+		if source, how = u.admit(usual, dst); how == notAtAll {
+			u.drops[drop.HostUnreachable]++
+			return
+		}
+		o.runs[o.count] = run{usual: usual, source: source, dst: dst, size: size, payload: len(payload), firstVector: o.used, alone: alone, stamped: how != plainly}
 		o.count++
 		o.inArena = false
+		cost += runOverhead
 	}
 	r := &o.runs[o.count-1]
-	o.icrc.SetFlow(source.name(), netip.AddrPortFrom(dst, roce.UDPPort))
+	u.neighbors.charge(r.source, cost)
+	r.source.unsent += cost
+	o.icrc.SetFlow(usual.name(), netip.AddrPortFrom(dst, roce.UDPPort))
 	icrc := o.icrc.Sum(uint16(r.packets), headers, payload)
 	r.packets++
 	r.bytes += size
@@ -111,19 +123,32 @@ func (u *UDP) queue(dst netip.Addr, h *roce.Header, payload []byte, alone bool) 
 	trailer = append(trailer, "\x00\x00\x00"[:pad]...)
 	o.commit(binary.LittleEndian.AppendUint32(trailer, icrc))
 
-	if source == u.datagrams {
-		u.noteDatagram(r, size)
+	if usual == u.datagrams {
+		u.unchecked += cost
+	}
+	// A check for congestion takes a transmission, before which the last run may grow to its full size.
+	if how == asProbe || usual == u.datagrams && u.unchecked >= checkEvery && (!r.takes(usual, dst, size) || u.unchecked-r.bytes >= checkEvery) {
+		u.transmit()
 	}
 }
 
-// noteDatagram transmits the outbox when a check for congestion is due. The last run may first grow to its full size.
-func (u *UDP) noteDatagram(r *run, size int) {
-	u.unchecked += size
-	if r.packets == 1 {
-		u.unchecked += runOverhead
+// admit says by which socket a new run leaves, and how. RC's sockets have room to spare, so hosts are asked
+// about only while one is filling. That of the datagrams has none, so it takes no host that is in doubt.
+func (u *UDP) admit(usual *socket, dst netip.Addr) (*socket, verdict) {
+	n, datagram := &u.neighbors, usual == u.datagrams
+	if dst.IsMulticast() || !datagram && !usual.mayHold(waitingShare) {
+		return usual, plainly
 	}
-	if u.unchecked >= checkEvery && (!r.takes(r.source, r.dst, size) || u.unchecked-r.bytes >= checkEvery) {
-		u.transmit()
+	switch now := time.Now(); {
+	case !datagram && !usual.holds(now, waitingShare), n.resolved(now, dst):
+		return usual, plainly
+	case !datagram:
+		return usual, n.judge(now, dst, usual)
+	case u.stuck || !n.known(dst) || n.waiting(dst):
+		return u.unresolved, n.judge(now, dst, u.unresolved)
+	default:
+		n.ask(now, dst, usual)
+		return usual, stamped
 	}
 }
 
@@ -159,13 +184,14 @@ func (u *UDP) transmit() {
 	end := o.used
 	for i := o.count - 1; i >= 0; i-- {
 		m, v, r := &o.messages[i], &o.envelopes[i], &o.runs[i]
-		v.enclose(m)
-		v.setDestination(r.dst, u.endpoint.Index)
+		v.address(m, &u.endpoint, netip.AddrPortFrom(r.dst, roce.UDPPort))
 		if r.packets > 1 {
-			v.setSegmentSize(r.size)
-		} else {
-			m.SetControllen(0)
+			appendControl(v, m, unix.IPPROTO_UDP, unix.UDP_SEGMENT, uint16(r.size))
 		}
+		if r.stamped {
+			v.askForStamp(m)
+		}
+		r.source.unsent = 0
 		m.Iov = &o.vectors[r.firstVector]
 		m.SetIovlen(end - r.firstVector)
 		end = r.firstVector
@@ -175,20 +201,50 @@ func (u *UDP) transmit() {
 		for end < o.count && o.runs[end].source == source {
 			end++
 		}
-		n, errno := source.move(unix.SYS_SENDMMSG, o.messages[sent:end])
+		n, errno := source.move(unix.SYS_SENDMMSG, o.messages[sent:end], 0)
 		if errno == 0 {
 			sent += n
 			continue
 		}
-		if errno == unix.EAGAIN && source == u.datagrams {
-			o.runs[sent].source = u.sockets[0] // which has the same port, and a large buffer
+		if errno == unix.EAGAIN && u.overflow(&o.runs[sent]) {
 			continue
 		}
 		u.refused(&o.runs[sent], &o.messages[sent], errno)
 		sent++
 	}
+	u.collectStamps(o.runs[:o.count])
 	o.count, o.used, o.filled = 0, 0, 0
 	if u.unchecked >= checkEvery {
 		u.check(time.Now())
+	}
+}
+
+// overflow moves datagrams whose socket is full to the first, which has the same port and a large buffer. A host that was never resolved stays out.
+func (u *UDP) overflow(r *run) bool {
+	first := u.sockets[0]
+	if r.usual != u.datagrams || r.source == first || r.stamped && !u.neighbors.known(r.dst) {
+		return false
+	}
+	r.source = first
+	first.charged += r.bytes + runOverhead
+	if r.stamped {
+		u.neighbors.expect(r.dst, first)
+	}
+	return true
+}
+
+// collectStamps finds which of the runs just sent have reached the device.
+func (u *UDP) collectStamps(runs []run) {
+	var read *socket
+	for i := range runs {
+		r := &runs[i]
+		if !r.stamped || !u.neighbors.waiting(r.dst) {
+			continue
+		}
+		if r.source != read {
+			read = r.source
+			u.neighbors.readStamps(read)
+		}
+		u.stuck = u.stuck || read == u.datagrams && u.neighbors.waiting(r.dst)
 	}
 }

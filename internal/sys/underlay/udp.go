@@ -12,6 +12,7 @@ import (
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/sys/namespace"
 	"github.com/ipoibd/ipoibd/internal/sys/poll"
+	"github.com/ipoibd/ipoibd/internal/wire/roce"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -39,12 +40,14 @@ type UDP struct {
 	home         *namespace.Namespace
 	sockets      []*socket                // the unicast one, then one for each group
 	sources      [verbs.MaxQueues]*socket // what sends to each remote queue: the unicast socket, until Connect
+	bound        [verbs.MaxQueues]*socket // what does so on the subnet, if the endpoint has BindToDevice
 	fds          []unix.PollFd
 	poller       poll.BusyPoller
 	drops        drop.Counts
 	out          outbox
 	in           inbox
 	probes       probes
+	neighbors    neighbors
 	refusals
 	congestion
 }
@@ -54,7 +57,7 @@ type UDP struct {
 func Listen(e Endpoint, offload bool) (*UDP, error) { return listen(e, offload, 0) }
 
 func listen(e Endpoint, offload bool, index int) (*UDP, error) {
-	s, err := openSocket(e, e.Addr, unicastBuffer, func(s *socket) error { return s.bindQueue(index) })
+	s, err := openSocket(e, e.Addr, unicastBuffer, func(s *socket) error { return s.bindQueue(e, index) })
 	if err != nil {
 		return nil, err
 	}
@@ -68,17 +71,28 @@ func listen(e Endpoint, offload bool, index int) (*UDP, error) {
 	}
 	u.out.segment = offload && s.set(option{unix.IPPROTO_UDP, unix.UDP_SEGMENT, 0}) == nil
 	u.mergeArrivals(s)
+	u.neighbors.init(e.Addr)
 	err = u.in.init()
 	if err == nil && index == 0 {
-		u.datagrams, err = openSocket(e, e.Addr, datagramQueue, (*socket).bindShared)
+		u.datagrams, err = u.openSender(datagramQueue)
+	}
+	if err == nil && index == 0 {
+		u.unresolved, err = u.openSender(unicastBuffer)
 	}
 	if err != nil {
 		return nil, errors.Join(err, u.Close())
 	}
-	if u.datagrams != nil {
-		u.mergeArrivals(u.datagrams) // it gets none, but GRO asks whichever socket of the group a hash picks
-	}
 	return u, nil
+}
+
+// openSender adds a socket that only sends to the group on the RoCEv2 port.
+func (u *UDP) openSender(buffer int) (*socket, error) {
+	s, err := openSocket(u.endpoint, u.endpoint.Addr, buffer, func(s *socket) error { return s.bindSender(u.endpoint, roce.UDPPort) })
+	if err != nil {
+		return nil, err
+	}
+	u.mergeArrivals(s) // it gets none, but GRO asks whichever socket of the group a hash picks
+	return s, nil
 }
 
 func (u *UDP) mergeArrivals(s *socket) {
@@ -109,10 +123,14 @@ func (u *UDP) Wait(fds []unix.PollFd, deadline time.Time) error {
 	}
 	u.fds, deadline = u.watch(u.fds, deadline)
 	err := u.poller.Wait(u.fds, deadline)
-	u.woken(u.fds)
+	u.woken(u.fds, &u.neighbors)
 	copy(fds, u.fds)
 	for i, s := range u.sockets {
-		s.ready = u.fds[len(fds)+i].Revents != 0
+		events := u.fds[len(fds)+i].Revents
+		s.ready = events != 0
+		if events&unix.POLLERR != 0 {
+			u.neighbors.readStamps(s)
+		}
 	}
 	return err
 }
@@ -123,7 +141,7 @@ func (u *UDP) Join(group netip.Addr) error {
 		return fmt.Errorf("%v is not a group that %v can join", group, u.endpoint.Addr)
 	}
 	return u.home.Do(func() error {
-		s, err := openSocket(u.endpoint, group, unicastBuffer, (*socket).bindRoCE)
+		s, err := openSocket(u.endpoint, group, unicastBuffer, func(s *socket) error { return s.explainRoCE(s.bind(roce.UDPPort)) })
 		if err == nil {
 			u.mergeArrivals(s)
 			u.sockets = append(u.sockets, s)
@@ -163,13 +181,16 @@ func (u *UDP) Close() (err error) {
 	for _, s := range u.sockets {
 		err = errors.Join(err, s.close())
 	}
-	if s := u.datagrams; s != nil {
-		err = errors.Join(err, s.close())
+	for _, s := range append(u.bound[:], u.datagrams, u.unresolved) {
+		if s != nil {
+			err = errors.Join(err, s.close())
+		}
 	}
 	_ = unix.Munmap(u.in.buffers) // it fails only if there are none
 	u.sockets, u.in, u.congestion = nil, inbox{}, congestion{}
 	clear(u.sources[:])
 	u.probes.close()
+	clear(u.bound[:])
 	u.home.Close()
 	return err
 }

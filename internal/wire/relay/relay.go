@@ -12,7 +12,9 @@ package relay
 
 import (
 	"encoding/binary"
+	"errors"
 	"net/netip"
+	"syscall"
 	"time"
 
 	"github.com/ipoibd/ipoibd/internal/base/drop"
@@ -96,7 +98,10 @@ func (r *Relay) send(to netip.AddrPort, message []byte, ask bool) {
 	icrc := r.icrc.Sum(0, headers, message)
 	r.packet = append(append(headers, message...), "\x00\x00\x00"[:roce.Pad(len(message))]...)
 	r.packet = binary.LittleEndian.AppendUint32(r.packet, icrc)
-	if c.Socket.Send(to, r.packet) != nil {
+	switch err := c.Socket.Send(to, r.packet); {
+	case errors.Is(err, syscall.EHOSTUNREACH):
+		c.Drops[drop.HostUnreachable]++
+	case err != nil:
 		c.Drops[drop.SendFailed]++
 	}
 }

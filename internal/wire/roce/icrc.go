@@ -67,6 +67,9 @@ func (c *ICRC) SetFlow(src, dst netip.AddrPort) {
 	binary.BigEndian.PutUint16(c.head[udpAt+2:], dst.Port())
 }
 
+// StartRun is SetFlow for the same endpoints as before.
+func (c *ICRC) StartRun() { c.nextID = 0 }
+
 // Sum returns the ICRC of the packet that is headers, payload and zero padding,
 // in an IPv4 datagram with the given ID. IPv6 has no ID.
 func (c *ICRC) Sum(id uint16, headers, payload []byte) (crc uint32) {
@@ -108,6 +111,14 @@ func (c *ICRC) Check(packet []byte) (id uint16, ok bool) {
 	id = guess ^ bits.ReverseBytes16(uint16(field))
 	c.nextID = id + 1
 	return id, field>>16 == 0
+}
+
+// SourcePort solves for the UDP source port, as Check does for the ID, which it takes to be 0.
+func (c *ICRC) SourcePort(packet []byte) (port uint16, ok bool) {
+	end := len(packet) - ICRCLen
+	c.setHead(0, packet, len(packet))
+	field := multiply(c.sum(nil, packet[BTHLen:end])^binary.LittleEndian.Uint32(packet[end:]), rewind[udpLen+end])
+	return c.src.Port() ^ bits.ReverseBytes16(uint16(field)), field>>16 == 0
 }
 
 func (c *ICRC) setHead(id uint16, bth []byte, packetLen int) {
