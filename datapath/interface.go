@@ -124,6 +124,8 @@ type Attachment struct {
 	// Hosts and Relay are as for [Interface.SetHosts], which is left out if the first is nil.
 	Hosts *Hosts
 	Relay relay.Socket
+	// FindLoop is [tuntap.Device.FindLoop], or nil.
+	FindLoop func(self netip.Addr, hosts []netip.Addr) tuntap.Loop
 	// Known is what the TAP's last interface left.
 	Known Known
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
 	"github.com/ipoibd/ipoibd/datapath/internal/pathmtu"
 	"github.com/ipoibd/ipoibd/datapath/internal/recall"
+	"github.com/ipoibd/ipoibd/datapath/internal/reentry"
 	"github.com/ipoibd/ipoibd/datapath/internal/subnet"
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/datapath/internal/worker"
@@ -35,6 +36,7 @@ type link struct {
 	notes   notes
 	drops   drop.Counts
 	stopped bool
+	listed  []netip.Addr  // the peers of its [Hosts]
 	pairs   []recall.Pair // the resolver's, as it stopped
 	// backpressure is that of its [Attachment].
 	backpressure bool
@@ -48,6 +50,7 @@ type link struct {
 	conns    *conn.Service
 	paths    *pathmtu.Paths
 	lessons  *pathmtu.Lessons
+	reentry  *reentry.Watch
 }
 
 func newLink(c *control, i *Interface, a Attachment, record *neigh.Record) *link {
@@ -93,6 +96,7 @@ func newLink(c *control, i *Interface, a Attachment, record *neigh.Record) *link
 	if l.config.NoOffload {
 		a.Offloads = 0
 	}
+	l.reentry = l.newReentry(a)
 	l.paths, l.lessons = l.newPaths(c), l.newLessons(a.TAP)
 	l.conns = c.conns.Add(conn.ServiceConfig{
 		QPN: i.address.QPN, Team: l.team, Peers: l.peers, Member: l.member, Solicit: l.resolver.Solicit, Log: l.log, Drops: &l.drops,
@@ -126,13 +130,16 @@ func (l *link) setHosts(now time.Time, h Hosts, socket relay.Socket) {
 		for _, p := range refused {
 			l.peers.Forget(p, drop.NotAllowed)
 		}
-		l.peers.Gate = gate
+		l.peers.Gate, l.listed = gate, h.Peers
 		l.team.SetGate(gate.Admits, peers)
 	}
 	l.team.SetRelay(relay.Config{Socket: socket, Card: port.Provider != verbs.Soft, QPN: address.QPN, PKey: l.terms.PKey, QKey: l.terms.QKey, Hosts: h.Peers})
 }
 
 func (l *link) handle(now time.Time, e *worker.Event, packet []byte) {
+	if l.loops(now, e, packet) {
+		return
+	}
 	eth := e.Header.Ethernet
 	if e.Foreign {
 		l.guests.Spoke(now, eth.Src)
@@ -177,7 +184,7 @@ func (l *link) handle(now time.Time, e *worker.Event, packet []byte) {
 			l.member.GuestsChanged(true) // a virtual machine has moved here, with its groups
 		}
 		l.notes.unsupported(eth)
-	case worker.Used: // which goes to its connection
+	case worker.Used, worker.Looped: // which go to its connection, and to loops
 	}
 }
 
@@ -186,11 +193,12 @@ func (l *link) tick(now time.Time) {
 	l.guests.Tick(now)
 	l.team.Tick(now)
 	l.lessons.Tick(now)
+	l.reentry.Tick(now)
 	l.resolver.Tick(now, l.state.Up && l.state.Carrier && l.member.Reason() == "")
 }
 
 func (l *link) deadline() time.Time {
-	return timer.Earliest(l.peers.Deadline(), l.guests.Deadline(), l.resolver.Deadline(), l.team.Deadline(), l.lessons.Deadline())
+	return timer.Earliest(l.peers.Deadline(), l.guests.Deadline(), l.resolver.Deadline(), l.team.Deadline(), l.lessons.Deadline(), l.reentry.Deadline())
 }
 
 // stop tells the peers and the subnet, and has the workers read no more frames.

@@ -114,6 +114,7 @@ func (l *link) status(now time.Time) Status {
 		MAC: l.state.MAC, Address: address, GID: address.GID, QPN: address.QPN, PKey: c.PKey,
 		Mode: c.Mode, MTU: l.state.MTU, DatagramMTU: l.datagramMTU(), CM: port.control.config.CM,
 		Carrier: l.state.Carrier && l.member.Reason() == "", CarrierReason: l.member.Reason(), Subnet: l.member.Status(),
+		Loop:    l.reentry.Cause(),
 		Retries: Retries{c.RNRTimer.Code(), c.RNRRetry, l.conns.AckTimeout(), c.Retry},
 		SRQ:     srq.Stats{Policy: c.SRQ.Policy},
 		Counters: Counters{

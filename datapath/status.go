@@ -29,6 +29,8 @@ type Status struct {
 	// Waiting says that the interface lacks something beneath it, and CarrierReason says what.
 	Waiting       bool   `json:"waiting"`
 	CarrierReason string `json:"carrier_reason,omitempty"`
+	// Loop says why the port's own packets come back into the interface, while they do.
+	Loop string `json:"loop,omitempty"`
 	// DatagramMTU is the largest IP packet that UD carries in one piece.
 	DatagramMTU int         `json:"datagram_mtu"`
 	CM          CMTransport `json:"cm"`

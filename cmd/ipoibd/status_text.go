@@ -39,6 +39,9 @@ func printStatus(out io.Writer, s datapath.Status, width int) error {
 		line("MAC", s.MAC.String())
 		return text.Flush()
 	}
+	if s.Loop != "" {
+		line("Loop", s.Loop)
+	}
 	line("Device", fmt.Sprintf("%s (%s)", s.Device, engine))
 	line("Mode", fmt.Sprintf("%s, MTU %d (datagrams %d)", s.Mode, s.MTU, s.DatagramMTU))
 	line("MAC", s.MAC.String())

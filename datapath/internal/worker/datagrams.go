@@ -240,12 +240,9 @@ func (d *datagrams) complete(now time.Time, c *verbs.Completion) {
 }
 
 // gate is an interface's [verbs.Gate].
-type gate struct {
-	link   *Link
-	admits func(verbs.GID) bool
-}
+type gate struct{ link *Link }
 
-func (g gate) Admits(gid verbs.GID) bool { return g.admits(gid) }
+func (g gate) Admits(gid verbs.GID) bool { return g.link.admits(gid) }
 
 func (g gate) Refused(now time.Time, from verbs.GID) {
 	l := g.link

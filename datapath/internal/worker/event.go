@@ -49,6 +49,8 @@ const (
 	Route
 	// Refused says that the gate has kept out From.GID.
 	Refused
+	// Looped says that a packet of the network beneath, for Dst, has come out of the TAP.
+	Looped
 	// Used says that a connection has carried a message. Took, unless 0, is how long one took that had no other before it.
 	Used
 )

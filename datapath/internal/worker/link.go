@@ -53,6 +53,8 @@ type Link struct {
 	datagrams  *datagrams    // nil but on the first worker
 	rc         tx.Traffic
 	handedOver uint64
+	admits     func(verbs.GID) bool // the gate, on the embedded engine
+	loops      sample
 
 	paused  bool // while steering changes, its frames wait in the TAP
 	stopped bool // they do so for good

@@ -226,10 +226,13 @@ func (t *Team) Datagrams(f func(now time.Time, b *ud.Binding, rs *ud.Routes)) {
 
 // SetGate has the embedded engine take packets from the hosts that admits passes, and copy its multicast to peers.
 func (t *Team) SetGate(admits func(verbs.GID) bool, peers []verbs.GID) {
+	for _, l := range t.links {
+		l.order(func(time.Time) { l.admits = admits })
+	}
 	l := t.links[0]
 	l.order(func(time.Time) {
 		if qp, ok := l.datagrams.config.QP.(verbs.GatedUD); ok {
-			qp.SetGate(gate{l, admits})
+			qp.SetGate(gate{l})
 			qp.SetPeers(peers)
 		}
 	})

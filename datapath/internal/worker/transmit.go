@@ -81,6 +81,10 @@ func (l *Link) transmit(now time.Time, h *tuntap.Header, m tx.Message) {
 		m.Drop(drop.BadFrame)
 		return
 	}
+	if l.looped(now, h, ip) {
+		m.Drop(drop.Loop)
+		return
+	}
 	m.Size = len(ip)
 	home := 0 // which has the state of DHCP, and all multicast
 	if !dhcp4.IsMessage(ip) {

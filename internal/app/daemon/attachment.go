@@ -77,7 +77,7 @@ func (a *attachment) serve(i *iface, noCarrier bool) error {
 	defer a.mu.Unlock()
 	err = a.ifc.Serve(datapath.Attachment{
 		TAP: a.tap, Queues: queues, Link: a.link, Backpressure: a.tap.Backpressure(), Offloads: a.offloads,
-		Hosts: &a.want.hosts, Relay: a.port.relay.Load(), Known: a.known,
+		Hosts: &a.want.hosts, Relay: a.port.relay.Load(), Known: a.known, FindLoop: a.tap.FindLoop,
 	})
 	if err == nil {
 		a.current, a.known = a, datapath.Known{}
