@@ -41,7 +41,10 @@ func (i *Interface) Last() Status { return *cmp.Or(i.last.Load(), &Status{}) }
 
 // addWorkers adds what the workers have counted.
 func (i *Interface) addWorkers(s *Status, own, port *drop.Counts) error {
-	queued := map[packet.MAC]int{}
+	peers := make(map[packet.MAC]*PeerStatus, len(s.Peers))
+	for n := range s.Peers {
+		peers[s.Peers[n].MAC] = &s.Peers[n]
+	}
 	links, transport := i.team.Links(), i.port.device.PortCounters()
 	var rc, ud Traffic
 	var parts []srq.Stats
@@ -68,8 +71,11 @@ func (i *Interface) addWorkers(s *Status, own, port *drop.Counts) error {
 		own.Add(ours.Drops)
 		rc.Add(ours.RC)
 		ud.Add(ours.UD)
-		for mac, count := range ours.Queued {
-			queued[mac] += count
+		for _, counts := range ours.Peers {
+			if p := peers[counts.MAC]; p != nil {
+				p.Add(counts.Traffic)
+				p.Dropped, p.Queued = p.Dropped+counts.Dropped, p.Queued+counts.Queued
+			}
 		}
 		if ours.SRQError != nil {
 			s.SRQError = ours.SRQError.Error()
@@ -83,9 +89,6 @@ func (i *Interface) addWorkers(s *Status, own, port *drop.Counts) error {
 	}
 	s.Traffic, s.PortCounters = map[Transport]Traffic{RC: rc, UD: ud}, transport.PortWide
 	s.Counters.RNRNaksSent, s.Counters.RNRNaksReceived, s.Counters.Retransmits = transport.RNRNaksSent, transport.RNRNaksReceived, transport.Retransmits
-	for n := range s.Peers {
-		s.Peers[n].Queued = queued[s.Peers[n].MAC]
-	}
 	return nil
 }
 
@@ -131,6 +134,7 @@ func (l *link) peerStatus(now time.Time, p *neigh.Peer) PeerStatus {
 		MAC: p.MAC, GID: p.Address.GID, QPN: p.Address.QPN, IPs: p.IPs(), LID: l.member.LIDOf(p), Transport: UD, State: c.State,
 		PathMTU: cmp.Or(c.PathMTU, cmp.Or(p.PathMTU, l.terms.MTU).Bytes()), MTU: min(cmp.Or(c.MTU, l.datagramMTU()), l.state.MTU),
 		Outbound: c.Outbound, Inbound: c.Inbound, Connections: c.Out + c.In, LastError: p.LastError,
+		RNRRetryExceeded: p.Failures.RNRRetryExceeded, RetryExceeded: p.Failures.RetryExceeded,
 	}
 	if c.RC {
 		s.Transport = RC

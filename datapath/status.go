@@ -155,6 +155,11 @@ type PeerStatus struct {
 	PathMTU int `json:"path_mtu"`
 	MTU     int `json:"mtu"`
 	Queued  int `json:"queued"`
+	// These count from when it became known. Dropped are the packets for it that found its queue full, or waited in vain.
+	Traffic
+	Dropped          uint64 `json:"dropped"`
+	RNRRetryExceeded uint64 `json:"rnr_retry_exceeded"`
+	RetryExceeded    uint64 `json:"retry_exceeded"`
 	// Connections counts those that work, both ways.
 	Connections int `json:"connections"`
 	// Outbound is what governs our packets to it, and Inbound its packets to us. Each is nil without that connection.

@@ -22,6 +22,7 @@ contents:
   - {src: packaging/completion/ipoibd.fish, dst: /usr/share/fish/vendor_completions.d/ipoibd.fish}
   - {src: packaging/completion/ipoibd.zsh, dst: /usr/share/zsh/vendor-completions/_ipoibd, packager: deb}
   - {src: packaging/completion/ipoibd.zsh, dst: /usr/share/zsh/site-functions/_ipoibd, packager: rpm}
+  - {src: packaging/monitoring, dst: /usr/share/ipoibd/monitoring, type: tree}
   - {src: docs, dst: /usr/share/doc/ipoibd, type: tree}
 scripts:
   postinstall: packaging/scripts/installed

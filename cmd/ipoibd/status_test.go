@@ -102,6 +102,7 @@ func TestStatusTextVaries(t *testing.T) {
 		change     func(*s)
 		has, lacks string
 	}{
+		{func(s *s) { s.Peers[0].Sent.Bytes, s.Peers[0].Dropped, s.Peers[0].RetryExceeded = 2048, 3, 4 }, "2KiB sent, 0B received; 3 packets dropped, 4 QPs failed", "Down"},
 		{func(s *s) { s.Carrier = false }, "Down", "Active"},
 		{func(s *s) { s.Carrier, s.CarrierReason = false, "no SM" }, "Waiting: no SM\n", "Active"},
 		{func(s *s) { s.Subnet = &datapath.SubnetStatus{LID: 7, SMLID: 1, PKey: 1, QKey: 0xb1b, SAAnswers: true} }, "LID 7, SM LID 1, P_Key 0x0001, Q_Key 0xb1b", "silent"},

@@ -111,6 +111,9 @@ func printPeer(out io.Writer, p datapath.PeerStatus, width int) {
 		state += fmt.Sprintf("; %d packets wait", p.Queued)
 	}
 	line("Transport", state)
+	if p.Traffic != (datapath.Traffic{}) || p.Dropped > 0 {
+		line("Traffic", fmt.Sprintf("%s sent, %s received; %d packets dropped, %d QPs failed", size(p.Sent.Bytes), size(p.Received.Bytes), p.Dropped, p.RNRRetryExceeded+p.RetryExceeded))
+	}
 	if p.Outbound != nil {
 		line("Outbound", describeRetries(p.Outbound))
 	}

@@ -213,8 +213,10 @@ func (c *conn) Ended(now time.Time, how worker.Ending) {
 		return
 	case how.Status == verbs.RNRRetryExceeded:
 		s.Counters.RNRRetryExceeded++
+		p.Failures.RNRRetryExceeded++
 	case how.Status == verbs.RetryExceeded:
 		s.Counters.RetryExceeded++
+		p.Failures.RetryExceeded++
 		p.ackTimer.Exceeded(now, c.endpoint(), c.terms.Params.AckTimeout)
 		s.config.Member.Stale(now, p.Peer)
 		s.config.Paths.Check(now, p.Peer, pathmtu.ForDatagrams) // a card cannot tell a narrow hop from loss

@@ -15,7 +15,8 @@ type Peer struct {
 	worker.Peer
 	// Conns counts its connections, which keep it from being forgotten.
 	Conns int
-	// LastError is for status.
+	// Failures and LastError are for status.
+	Failures    struct{ RNRRetryExceeded, RetryExceeded uint64 }
 	LastError   string
 	LastErrorAt time.Time
 

@@ -110,6 +110,7 @@ func (d *datagrams) unicast(now time.Time, to *peer, m tx.Message) {
 		m.Drop(drop.UnknownNeighbor)
 		return
 	}
+	to.counts.Sent.Count(m.Size)
 	d.send(now, m, to.Address.GID, to.Address.QPN)
 }
 

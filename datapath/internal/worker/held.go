@@ -65,15 +65,16 @@ func (q *sendQueue) put(at int, h held) {
 		q.held = append(q.held, h)
 		q.peer.link.peers.held++
 	} else {
-		q.held[at].drop()
+		q.discard(&q.held[at])
 		q.held[at] = h
 	}
 }
 
-func (h *held) drop() {
+func (q *sendQueue) discard(h *held) {
 	if h.copy {
 		h.Free()
 	} else {
+		q.peer.counts.Dropped++
 		h.Drop(h.why)
 	}
 }
@@ -82,6 +83,7 @@ func (h *held) drop() {
 func (q *sendQueue) giveUp(m tx.Message, why drop.Reason) {
 	at, data := q.place(&m)
 	if at < 0 || q.conn != nil && q.flows.Waiting(m.Hash) > 0 {
+		q.peer.counts.Dropped++
 		m.Drop(why)
 		return
 	}
@@ -116,7 +118,7 @@ func (q *sendQueue) dropHeld(expired func(*held) bool) {
 		if !expired(&h) {
 			return false
 		}
-		h.drop()
+		q.discard(&h)
 		q.peer.link.peers.held--
 		return true
 	})

@@ -155,22 +155,36 @@ type LinkStats struct {
 	Drops      drop.Counts
 	SRQ        srq.Stats
 	SRQError   error
-	// Connections counts the RC QPs, and Queued the packets that wait for each that has any.
+	// Connections counts the RC QPs.
 	Connections int
-	Queued      map[packet.MAC]int
+	Peers       []PeerCounts
+}
+
+// PeerCounts is what a worker has counted of one peer.
+type PeerCounts struct {
+	MAC packet.MAC
+	tx.Traffic
+	// Dropped counts the packets for it that found its queue full, or waited in vain. Queued are those that wait now.
+	Dropped uint64
+	Queued  int
 }
 
 // Stats belongs on the worker.
 func (l *Link) Stats() LinkStats {
-	s := LinkStats{RC: l.rc, HandedOver: l.handedOver, Drops: l.account.Drops, Queued: map[packet.MAC]int{}}
+	s := LinkStats{RC: l.rc, HandedOver: l.handedOver, Drops: l.account.Drops, Peers: make([]PeerCounts, 0, len(l.peers.byMAC))}
 	if l.srq != nil {
 		s.SRQ, s.SRQError, s.Connections = l.srq.Stats(), l.srq.Err(), len(l.srq.users)
 	}
 	if d := l.datagrams; d != nil {
 		s.UD = tx.Traffic{Sent: d.qp.Sent, Received: d.received}
 	}
-	for q := range l.peers.backlogged {
-		s.Queued[q.peer.MAC] += q.len()
+	for mac, p := range l.peers.byMAC {
+		counts := p.counts
+		counts.MAC = mac
+		for _, q := range p.queues {
+			counts.Queued += q.len()
+		}
+		s.Peers = append(s.Peers, counts)
 	}
 	return s
 }

@@ -53,6 +53,8 @@ type peer struct {
 	queues []*sendQueue // for the classes that are this worker's; nil until needed
 	in     []*Conn      // that it has dialled
 
+	counts PeerCounts
+
 	sent, heard, large, tooBig sample
 	// probeDue is when its datagrams stop waiting for a probe. It is zero until they have begun to, since the last one that arrived.
 	probeDue time.Time
@@ -60,12 +62,11 @@ type peer struct {
 
 // peers is a link's records.
 type peers struct {
-	byMAC      map[packet.MAC]*peer
-	last       *peer // the last one found
-	lastID     srq.Peer
-	backlogged map[*sendQueue]struct{} // those with packets that have had to wait
-	ready      []*sendQueue            // those to be pumped at the end of the turn
-	held       int                     // segments, in all of them
+	byMAC  map[packet.MAC]*peer
+	last   *peer // the last one found
+	lastID srq.Peer
+	ready  []*sendQueue // those to be pumped at the end of the turn
+	held   int          // segments, in all of them
 }
 
 func (ps *peers) pump(now time.Time) {

@@ -41,6 +41,7 @@ func (c *Conn) postSend(now time.Time, packets int, wire verbs.Buffer) {
 		return
 	}
 	for range packets {
+		c.peer.counts.Dropped++
 		c.sending.PopBack().Drop(drop.ConnectionLost)
 	}
 	c.end(now, Ending{Failed: true})
@@ -56,6 +57,7 @@ func (c *Conn) sent(now time.Time, packets int, status verbs.Status) {
 		bytes += m.Size
 		if status == verbs.Success {
 			c.link.rc.Sent.Count(m.Size)
+			c.peer.counts.Sent.Count(m.Size)
 			m.Free()
 		} else {
 			c.returned = append(c.returned, m)

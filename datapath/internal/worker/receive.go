@@ -119,6 +119,7 @@ func (l *Link) open(now time.Time, p *peer, src packet.MAC, from *verbs.Source, 
 	eth, body := packet.Ethernet{Dst: l.settings.MAC, Src: src, Type: tx.Type(wire)}, wire[tx.HeaderLen:]
 	count.Count(len(body))
 	if p != nil {
+		p.counts.Received.Count(len(body))
 		p.noteHeard(now)
 	}
 	switch {

@@ -34,7 +34,7 @@ type sendQueue struct {
 	held       []held
 	heldUp     time.Duration // for which it has kept the TAP from being read, and not made up
 	ready      bool          // is in peers.ready
-	backlogged bool          // is in peers.backlogged
+	backlogged bool          // it has packets that have had to wait
 	gated      bool          // is in receiveQueue.gated
 	closed     bool
 
@@ -59,7 +59,10 @@ func (q *sendQueue) pop(now time.Time) tx.Message {
 	if q.urgent.Len() > 0 {
 		return q.urgent.Pop()
 	}
-	return q.flows.Pop(now)
+	left := q.flows.Len() - 1
+	m := q.flows.Pop(now)
+	q.peer.counts.Dropped += uint64(left - q.flows.Len())
+	return m
 }
 
 // take removes the packet that is next, for any other end than a connection.
@@ -98,6 +101,7 @@ func (q *sendQueue) send(now time.Time, m tx.Message) {
 		p.link.pressure.consider(now, q, &m)
 	}
 	if room <= 0 {
+		p.counts.Dropped++ // this one or another
 		shed := q.shed(m.Hash)
 		if !shed {
 			m.Drop(drop.QueueFull)
@@ -174,7 +178,7 @@ func (q *sendQueue) pump(now time.Time) {
 	}
 	switch {
 	case q.len() > 0 && !q.backlogged:
-		q.backlogged, l.peers.backlogged[q] = true, struct{}{}
+		q.backlogged = true
 	case q.len() == 0 && q.backlogged:
 		q.rest()
 	}
@@ -204,14 +208,10 @@ func (q *sendQueue) pump(now time.Time) {
 	}
 }
 
-// rest takes an empty queue off the worker's lists.
+// rest is for a queue that has become empty.
 func (q *sendQueue) rest() {
-	l := q.peer.link
-	l.worker.timers.Stop(&q.timer)
-	if q.backlogged {
-		q.backlogged = false
-		delete(l.peers.backlogged, q)
-	}
+	q.peer.link.worker.timers.Stop(&q.timer)
+	q.backlogged = false
 }
 
 // askForConnection asks once for each snapshot, and again if that seems lost. It returns when to look again.

@@ -56,7 +56,7 @@ func (t *Team) addLink(w *Worker, agent bridge.Agent) *Link {
 	l := &Link{worker: w, index: w.config.Index, handle: t.handle, failed: t.failed, account: w.pool.NewAccount()}
 	l.account.Reserve()
 	l.host = host{agent: agent, drops: &l.account.Drops, samples: new(samples)}
-	l.peers = peers{byMAC: map[packet.MAC]*peer{}, backlogged: map[*sendQueue]struct{}{}}
+	l.peers = peers{byMAC: map[packet.MAC]*peer{}}
 	w.links, w.fds = append(w.links, l), append(w.fds, unix.PollFd{Fd: -1})
 	t.links = append(t.links, l)
 	l.team = t.links

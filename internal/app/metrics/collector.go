@@ -22,8 +22,7 @@ func buildInfo() prometheus.Collector {
 	}, func() float64 { return 1 })
 }
 
-// collector turns a report into metrics. No label names a peer or a guest, so the
-// network has no say in how many series there are.
+// collector turns a report into metrics. The network has no say in how many series there can be.
 type collector func() (control.Report, error)
 
 // Describe names nothing, since the metrics depend on the interfaces of the moment.
@@ -129,6 +128,7 @@ func (m subject) ofInterface(s *datapath.Status) {
 		m.with("state", string(state)).put("peers", float64(peers[state]), "Peers, by the state of the connection toward them.")
 	}
 	m.put("queued_packets", float64(queued), "Packets that wait for a peer's connection.")
+	m.ofPeers(s.Peers)
 
 	for transport, t := range s.Traffic {
 		m := m.with("transport", string(transport))

@@ -1,14 +1,15 @@
 package metrics
 
 import (
+	"bytes"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
 	"net/netip"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -50,8 +51,11 @@ func sample(name string) datapath.Status {
 		Workers:   []datapath.WorkerStatus{{BusySeconds: 1.5, Connections: 2, Traffic: datapath.Traffic{Sent: datapath.Volume{Packets: 40, Bytes: 50}, Received: datapath.Volume{Packets: 1, Bytes: 2}}}},
 		Drops:     map[string]uint64{"queue_full": 138},
 		PortDrops: map[string]uint64{"queue_full": 100},
-		Peers:     []datapath.PeerStatus{{State: datapath.PeerBackoff, Queued: 4}, {State: datapath.PeerBackoff, Queued: 5}},
-		Guests:    make([]datapath.GuestStatus, 3),
+		Peers: []datapath.PeerStatus{{
+			GID: gid("192.0.2.2"), State: datapath.PeerBackoff, Queued: 9, Dropped: 4, RNRRetryExceeded: 5, RetryExceeded: 6,
+			Traffic: datapath.Traffic{Sent: datapath.Volume{Bytes: 7}, Received: datapath.Volume{Bytes: 8}},
+		}},
+		Guests: make([]datapath.GuestStatus, 3),
 	}
 }
 
@@ -108,7 +112,12 @@ guests{I} 3
 interface_info{cm="qp1",P,I,mac="02:00:00:00:00:01",mode="connected",pkey="0x8001",provider="soft",srq_policy="clamp"} 1
 mtu_bytes{I} 65520
 pathd_up{P} 1
-peers{I,state="backoff"} 2
+peer_drops_total{I,H} 4
+peer_qp_failures_total{I,H,reason="retry_exceeded"} 6
+peer_qp_failures_total{I,H,reason="rnr_retry_exceeded"} 5
+peer_receive_bytes_total{I,H} 8
+peer_transmit_bytes_total{I,H} 7
+peers{I,state="backoff"} 1
 peers{I,state="connected"} 0
 peers{I,state="connecting"} 0
 peers{I,state="datagram"} 0
@@ -156,7 +165,7 @@ worker_connections{I,worker="0"} 2
 worker_packets_total{I,worker="0"} 41`
 	text := scrape(t, sample("ibcm0"))
 	ours := series(text, "ipoibd_")
-	short := strings.NewReplacer("ipoibd_", "", `interface="ibcm0"`, "I", `device="eth0",gid="::ffff:192.0.2.1"`, "P")
+	short := strings.NewReplacer("ipoibd_", "", `interface="ibcm0"`, "I", `device="eth0",gid="::ffff:192.0.2.1"`, "P", `mac="00:00:00:00:00:00",peer="192.0.2.2"`, "H")
 	if got := short.Replace(strings.Join(ours[1:], "\n")); got != want {
 		t.Errorf("got\n%s\nwant\n%s", got, want)
 	}
@@ -210,16 +219,24 @@ func TestPortsFiguresStandOnceAndUnknownOnesNotAtAll(t *testing.T) {
 	}
 }
 
-func TestPeersAndGuestsAddNoSeries(t *testing.T) {
+func TestOneBadPeerShowsAmongThousandsInFewSeries(t *testing.T) {
 	crowded := sample("ibcm0")
-	crowded.Peers, crowded.Guests = slices.Repeat(crowded.Peers, 8192), make([]datapath.GuestStatus, 4096)
+	crowded.Peers, crowded.Guests = make([]datapath.PeerStatus, 16384), make([]datapath.GuestStatus, 4096)
 	for n := range crowded.Peers {
-		crowded.Peers[n].QPN = verbs.QPN(n)
+		p := &crowded.Peers[n]
+		p.MAC, p.Sent.Bytes = packet.MAC{2, 4: byte(n >> 8), 5: byte(n)}, uint64(n)
+		if n%8 == 0 {
+			p.LastErrorAgeSeconds = new(600.0)
+		}
 	}
+	crowded.Peers[5].GID, crowded.Peers[5].LastErrorAgeSeconds = gid("192.0.2.5"), new(2.0)
+	crowded.Peers[16383].GID = gid("192.0.2.99")
 	text := scrape(t, crowded)
-	expect(t, text, `ipoibd_peers{interface="ibcm0",state="backoff"}`, `ipoibd_peers{interface="ibcm0",state="backoff"} 16384`)
-	if many, few := len(series(text, "ipoibd_")), len(series(scrape(t, sample("ibcm0")), "ipoibd_")); many != few {
-		t.Errorf("%d series, and %d with two peers", many, few)
+	if !strings.Contains(text, `peer="192.0.2.5"`) || !strings.Contains(text, `peer="192.0.2.99"`) {
+		t.Error("the peer that has just failed, or the busiest, is left out")
+	}
+	if many, few := len(series(text, "ipoibd_")), len(series(scrape(t, sample("ibcm0")), "ipoibd_")); many != few+5*(maxPeers-1) {
+		t.Errorf("%d series, and %d with one peer", many, few)
 	}
 }
 
@@ -276,7 +293,7 @@ func TestCloseBeforeServeFreesThePort(t *testing.T) {
 	s.Serve(nil, nil) // returns
 }
 
-func TestTheManualHasEveryMetricAndSoundRules(t *testing.T) {
+func TestTheManualHasEveryMetric(t *testing.T) {
 	page, err := os.ReadFile("../../../docs/monitoring.md")
 	check(t, err)
 	names := func(text string) []string {
@@ -285,12 +302,25 @@ func TestTheManualHasEveryMetricAndSoundRules(t *testing.T) {
 	if listed, served := names(string(page)), names(scrape(t, sample("ibcm0"))); !slices.Equal(listed, served) {
 		t.Errorf("the manual names\n%s\nand the daemon\n%s", listed, served)
 	}
-	_, rules, _ := strings.Cut(string(page), "```yaml\n")
-	rules, _, found := strings.Cut(rules, "```")
-	if !found {
-		t.Fatal("no rules")
-	}
-	file := filepath.Join(t.TempDir(), "rules.yml")
-	check(t, os.WriteFile(file, []byte(rules), 0o600))
+}
+
+func TestEachAlertFiresInItsTest(t *testing.T) {
+	const file, cases = "../../../packaging/monitoring/alerts.yml", "testdata/alerts_test.yml"
 	promtool(t, "", "check", "rules", file)
+	promtool(t, "", "test", "rules", cases)
+	rules, err := os.ReadFile(file)
+	check(t, err)
+	tested, err := os.ReadFile(cases)
+	check(t, err)
+	for _, match := range regexp.MustCompile(`alert: (\w+)`).FindAllSubmatch(rules, -1) {
+		if !bytes.Contains(tested, fmt.Appendf(nil, `alertname="%s"`, match[1])) {
+			t.Errorf("%s never fires", match[1])
+		}
+	}
+	served := scrape(t, sample("ibcm0"))
+	for _, name := range regexp.MustCompile(`ipoibd_\w+`).FindAllString(string(rules), -1) {
+		if len(series(served, name+"{")) == 0 {
+			t.Errorf("the daemon has no %s", name)
+		}
+	}
 }
