@@ -30,7 +30,17 @@ func (p *peerFacts) judge() section {
 	default:
 		p.judgeEthernet(&s)
 	}
+	p.addConnections(&s)
 	return s
+}
+
+// addConnections gives what the running daemon knows, which on a card may be the only word from the peer.
+func (p *peerFacts) addConnections(s *section) {
+	for _, known := range p.local.peers {
+		if known.GID.Addr() == p.addr && known.Connections > 0 {
+			s.add(ok, "Connections", "%s has %d with it", p.local.name, known.Connections)
+		}
+	}
 }
 
 func familyOf(a netip.Addr) string {
@@ -47,7 +57,7 @@ func (p *peerFacts) judgeInfiniBand(s *section) {
 	}
 	r := p.record
 	if s.require("Path", p.noRecord, "the subnet administrator gives one to LID %d in partition %v, with MTU %v and SL %d", r.DLID, r.PKey, r.MTU, r.SL) {
-		s.add(warn, "Not tested", "on InfiniBand no packet is sent to the host, so whether its daemon runs is not known: run `ipoibd status` there")
+		s.add(warn, "Not tested", "on InfiniBand no packet is sent to the host, so whether its daemon answers is not known: run `ipoibd status` there")
 	}
 }
 

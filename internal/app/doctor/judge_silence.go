@@ -57,15 +57,18 @@ func (p *peerFacts) judgeICMP(s *section, e reach.ICMPError) {
 // addUnexplained names all that could be, and how to tell on the other host.
 func (p *peerFacts) addUnexplained(s *section) {
 	path := &p.path
-	if path.Ping.Answered {
+	switch card := errors.Is(path.Deaf, reach.ErrCard); {
+	case card && (path.Ping.Answered || !path.Route.Gateway.IsValid()):
+		s.add(warn, "Not tested", "the host is there and answers no probe, which is right if it is a card too; if it is on the embedded engine, run `ipoibd doctor --peer %v` there", p.local.gid.Addr())
+		return
+	case path.Deaf != nil && !card:
+		s.add(fail, "No answer", "no probe is answered, and the cause cannot be looked for, since %v", path.Deaf)
+		return
+	case path.Ping.Answered:
 		s.add(fail, "Firewall", "%v answers ping, and nothing on UDP port 4791: a firewall there or on the way drops that, so let it in and out, unless the next line applies", p.addr)
-	} else {
+	default:
 		s.add(fail, "No answer", "nothing at all comes back from %v. From here it cannot be told whether it is off, a firewall there or on the way drops everything, or it has no route back to %v: run `ipoibd doctor --peer %[2]v` there",
 			p.addr, p.local.gid.Addr())
-	}
-	if path.Deaf != nil {
-		s.add(warn, "Not tested", "this host's own firewall, and whether a card or an earlier release of ipoibd answers, since %v", path.Deaf)
-		return
 	}
 	s.add(warn, "Cannot tell", "a daemon that is frozen is as silent, and so is a card or an earlier release of ipoibd that refuses this host. "+
 		"In `ipoibd status` there, `not_allowed` then rises if it lacks `--peer %v`, `bad_pkey` for another partition, and `bad_icrc` for NAT", p.local.gid.Addr())

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/internal/app/reach"
 	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -150,5 +151,25 @@ func TestJudgement(t *testing.T) {
 				t.Errorf("usable are %q with error %v, want %q:\n%s", got, r.Err(), tc.usable, text)
 			}
 		})
+	}
+}
+
+// No emulated card takes the UDP port in hardware, so no lab shows this.
+func TestSilenceBetweenCardsIsNoFault(t *testing.T) {
+	router := netip.MustParseAddr("192.0.2.254")
+	for _, tc := range []struct {
+		path  reach.Path
+		fails bool
+	}{
+		{reach.Path{}, false},
+		{reach.Path{Route: reach.Route{Gateway: router}, Ping: reach.Result{Answered: true}}, false},
+		{reach.Path{Route: reach.Route{Gateway: router}}, true},
+		{reach.Path{Route: reach.Route{NoNeighbor: true}}, true},
+	} {
+		p := peerFacts{local: end{provider: verbs.IBV, gid: verbs.GIDFromAddr(netip.MustParseAddr("192.0.2.1"))}, addr: netip.MustParseAddr("203.0.113.2"), path: tc.path}
+		p.path.Deaf = reach.ErrCard
+		if s := p.judge(); s.failed() != tc.fails || s.findings[len(s.findings)-1].grade == ok {
+			t.Errorf("%+v gives %+v", tc.path, s.findings)
+		}
 	}
 }

@@ -36,6 +36,7 @@ type end struct {
 	pkey     verbs.PKey
 	hosts    *datapath.HostsStatus // nil if it is not known
 	down     bool
+	peers    []datapath.PeerStatus
 }
 
 func (e end) lists(host netip.Addr) bool {
@@ -168,8 +169,7 @@ func (f *facts) ends(r Request, host resolved) ([]end, error) {
 	}
 	best := slices.MaxFunc(all, func(a, b end) int { return rank(a) - rank(b) })
 	if other(best) || best.name == "" {
-		best.name, best.hosts, best.down, best.pkey = "", nil, false, cmp.Or(r.PKey, verbs.DefaultPKey)
-		return []end{best}, nil
+		return []end{{provider: best.provider, device: best.device, gid: best.gid, onIB: best.onIB, pkey: cmp.Or(r.PKey, verbs.DefaultPKey)}}, nil
 	}
 	return slices.DeleteFunc(all, func(e end) bool { return e.gid != best.gid || rank(e) < rank(best) }), nil
 }
@@ -178,7 +178,7 @@ func (f *facts) ends(r Request, host resolved) ([]end, error) {
 func (f *facts) knownEnds(device string) (all []end) {
 	for _, i := range f.interfaces {
 		if at := i.Place; i.Err == nil {
-			all = append(all, end{i.Name, at.Provider, at.Name, at.GID, at.LinkLayer == verbs.InfiniBand, i.Interface.PKey, i.Hosts, false})
+			all = append(all, end{i.Name, at.Provider, at.Name, at.GID, at.LinkLayer == verbs.InfiniBand, i.Interface.PKey, i.Hosts, false, nil})
 		}
 	}
 	if f.file != "" {
@@ -188,7 +188,7 @@ func (f *facts) knownEnds(device string) (all []end) {
 	_, notAddr := netip.ParseAddr(strings.TrimSpace(device))
 	for _, s := range f.host.daemons {
 		if s.OnPort() && (device == "" || s.Name == device || s.Device == at.Name && (notAddr != nil || s.GID == at.GID)) {
-			all = append(all, end{s.Name, s.Provider, s.Device, s.GID, s.Subnet != nil, s.PKey, s.Hosts, !s.Carrier})
+			all = append(all, end{s.Name, s.Provider, s.Device, s.GID, s.Subnet != nil, s.PKey, s.Hosts, !s.Carrier, s.Peers})
 		}
 	}
 	return all

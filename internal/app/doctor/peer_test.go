@@ -203,6 +203,10 @@ func TestPeerWithoutPrivilege(t *testing.T) {
 	if out, passed := nobody.doctor(t, s.here, "eth0", "--peer", "192.0.2.2"); !passed || faults(out) != "warn Not tested" || !strings.Contains(out, "CAP_NET_RAW") {
 		t.Error("a user who may not look at the way back must be told so, and no more")
 	}
+	s.do(t, noProbes)
+	if out, passed := nobody.doctor(t, s.here, "eth0", "--peer", "192.0.2.2"); passed || faults(out) != "FAIL No answer" || !strings.Contains(out, "CAP_NET_RAW") {
+		t.Error("such a user cannot know why a host is silent")
+	}
 }
 
 func TestPeerByName(t *testing.T) {
