@@ -67,7 +67,7 @@ func (p *peerFacts) addUnexplained(s *section) {
 	case path.Ping.Answered:
 		s.add(fail, "Firewall", "%v answers ping, and nothing on UDP port 4791: a firewall there or on the way drops that, so let it in and out, unless the next line applies", p.addr)
 	default:
-		s.add(fail, "No answer", "nothing at all comes back from %v. From here it cannot be told whether it is off, a firewall there or on the way drops everything, or it has no route back to %v: run `ipoibd doctor --peer %[2]v` there",
+		s.add(fail, "No answer", "nothing at all comes back from %v. From here it cannot be told whether it is off, a firewall there or on the way drops everything, a router lacks a route and does not say so, or it has no route back to %v: run `ipoibd doctor --peer %[2]v` there",
 			p.addr, p.local.gid.Addr())
 	}
 	s.add(warn, "Cannot tell", "a daemon that is frozen is as silent, and so is a card or an earlier release of ipoibd that refuses this host. "+

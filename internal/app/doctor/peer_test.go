@@ -54,7 +54,7 @@ func newSite(t *testing.T, routed bool) site {
 	return s
 }
 
-// do runs lines of the form "HOST: COMMAND". The command `run` starts a daemon,
+// do runs lines of the form "HOST: COMMAND". The command `run` starts a daemon, one after "try" may fail,
 // and one that begins with "filter FAMILY HOOK" or "nat FAMILY HOOK" adds a rule.
 func (s site) do(t *testing.T, script string) {
 	t.Helper()
@@ -69,6 +69,8 @@ func (s site) do(t *testing.T, script string) {
 			_, err := h.Run("nft", fmt.Sprintf("add table %s test; add chain %s { type %s hook %s priority 0; }; add rule %[2]s %[5]s",
 				words[1], chain, words[0], words[2], strings.Join(words[3:], " ")))
 			lab.Check(t, err)
+		case "try":
+			_, _ = h.Run(words[1], words[2:]...)
 		default:
 			lab.Run(t, h, command)
 		}
@@ -118,7 +120,10 @@ var peerCases = []peerCase{
 	{"healthy though one packet in five is lost", "between: filter bridge forward udp dport 4791 numgen inc mod 5 0 drop\n" + runBoth, "", "", "works both ways"},
 
 	{"no route", runBoth, "eth0 --peer 198.18.0.1", "FAIL Allowed here, FAIL Route", "this host has no route"},
-	{"no route at the router", listBoth + "between: ip route del 203.0.113.0/24", beyond, "FAIL Route", "the router 192.0.2.254 has no route"},
+	// A daemon's own packets could keep using up the router's allowance of ICMP errors.
+	{"no route at the router", "between: ip route del 203.0.113.0/24", beyond, "warn Allowed here, FAIL Route", "the router 192.0.2.254 has no route"},
+	{"no route at a router that has said so too often", `between: ip route del 203.0.113.0/24
+		here: try ping -c 20 -i 0.01 -W 0.1 203.0.113.2`, beyond, "warn Allowed here, FAIL Route", "the router 192.0.2.254 has no route"},
 	{"no route at the router over IPv6", listBoth6 + "between: ip route del 2001:db8:1::/64", beyond6, "FAIL Route", "the router 2001:db8::fe has no route"},
 	{"no route back", listBoth + "there: ip route del default", beyond, "FAIL No answer, warn Cannot tell", "no route back"},
 	{"no host", runHere, "eth0 --peer 192.0.2.9", "FAIL Host", "nobody on eth0 answers ARP"},
@@ -186,7 +191,7 @@ func (tc peerCase) run(t *testing.T) {
 // The cases mostly wait, so more of them run at once than there are CPUs.
 func TestPeer(t *testing.T) {
 	var cases errgroup.Group
-	cases.SetLimit(16)
+	cases.SetLimit(12)
 	for _, tc := range peerCases {
 		cases.Go(func() error {
 			t.Run(tc.name, tc.run)

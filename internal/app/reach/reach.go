@@ -25,6 +25,9 @@ const (
 	laterRounds = 4 * time.Second
 	// An ICMP error ends the first round after this long, in which a daemon that is starting can still answer.
 	afterError = time.Second
+	// A Linux router charges its "no route" twice to an allowance of one ICMP error a second. So once
+	// that is used up, it says nothing until it has been left alone for this long.
+	routerRest = 2100 * time.Millisecond
 	// maxPKeys keeps a round within a responder's allowance.
 	maxPKeys = 16
 )
@@ -79,7 +82,7 @@ type Path struct {
 	TooBig         *ICMPError
 }
 
-// Survey tests a path, in the calling thread's network namespace, in at most eight seconds.
+// Survey tests a path, in the calling thread's network namespace, in under nine seconds.
 func Survey(ctx context.Context, c Config) (Path, error) {
 	a, err := newAsker(c.From, c.To, c.Card)
 	if err != nil {
@@ -117,7 +120,7 @@ func (s *survey) greet(ctx context.Context) {
 		probes = append(probes, s.asker.probe(&results[i], s.To, probe.Question{PKey: key}))
 	}
 	began := time.Now()
-	s.asker.round(ctx, firstRound, append(s.asker.ping(&s.path.Ping, 0), probes...), func() bool {
+	s.asker.round(ctx, firstRound, slices.Concat(probes, s.asker.ping(&s.path.Ping, 0)), func() bool {
 		hopeless := s.asker.rejection != nil || results[0].Refusal != nil
 		return allAnswered(probes) || hopeless && time.Since(began) > afterError
 	})
@@ -169,15 +172,35 @@ func (s *survey) measure(ctx context.Context, limit time.Duration, largest verbs
 // search looks for a host that knows no probes, and then for a daemon on another address.
 func (s *survey) search(ctx context.Context) {
 	p := &s.path
-	if s.asker.deaf == nil && s.asker.rejection == nil && p.Probe.Refusal == nil && !p.Probe.Filtered && !p.Route.NoNeighbor {
+	if s.asker.deaf == nil && s.unexplained() {
 		s.askCM(ctx)
 	}
 	switch {
 	case p.CM.Answered && p.Ping.Answered:
 		s.measure(ctx, laterRounds/2, soft.PathMTU(s.From.MTU), nil, s.asker.ping)
 	case !p.CM.Answered:
+		rested := time.After(routerRest)
 		p.Elsewhere = s.askOtherFamily(ctx)
+		if !p.Elsewhere.IsValid() && !p.Ping.Answered && s.unexplained() {
+			s.askRouters(ctx, rested)
+		}
 	}
+}
+
+// unexplained reports whether nothing has shown yet where the questions or their answers end.
+func (s *survey) unexplained() bool {
+	p := &s.path
+	return s.asker.rejection == nil && p.Probe.Refusal == nil && !p.Probe.Filtered && !p.CM.Filtered && !p.Route.NoNeighbor
+}
+
+// askRouters sends one more question, for the ICMP error that it may draw.
+func (s *survey) askRouters(ctx context.Context, rested <-chan time.Time) {
+	select {
+	case <-ctx.Done():
+	case <-rested:
+	}
+	last := s.asker.probe(new(Result), s.To, probe.Question{PKey: s.path.PKey})
+	s.asker.round(ctx, 2*repeatEvery, []*trial{last}, func() bool { return s.asker.rejection != nil })
 }
 
 // askCM tries the default partition too, since an answer there shows that the path is open.
