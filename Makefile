@@ -4,7 +4,7 @@ NFPM := go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
 ARCHES ?= amd64 arm64
 DIST ?= dist
 
-.PHONY: build demo package test test-interop test-ib test-fabric test-race test-upgrade test-package test-long lint bench soak test-soak
+.PHONY: build demo package image test test-interop test-ib test-fabric test-race test-upgrade test-package test-long lint bench soak test-soak
 
 build:
 	CGO_ENABLED=0 go build -o bin/ipoibd ./cmd/ipoibd
@@ -12,10 +12,12 @@ build:
 demo: build
 	bin/ipoibd demo
 
-# A deb and an rpm for each of ARCHES, in DIST. Their version is the binary's, which Go takes from git, unless VERSION is set.
+# A deb and an rpm for each of ARCHES, which replace those in DIST, so that a wildcard finds one.
+# Their version is the binary's, which Go takes from git, unless VERSION is set.
 package: export STAGE := $(DIST)/stage
 package: export CGO_ENABLED := 0
 package:
+	rm -f $(DIST)/ipoibd_*.deb $(DIST)/ipoibd-*.rpm
 	mkdir -p $(STAGE)
 	go run ./cmd/ipoibd man >$(STAGE)/ipoibd.8
 	gzip -9nf $(STAGE)/ipoibd.8
@@ -27,6 +29,15 @@ package:
 		done; \
 	done
 	rm -r $(STAGE)
+
+# A container image for this machine's architecture, as an OCI archive in DIST. Needs apt and umoci.
+IMAGE ?= localhost/ipoibd:latest
+
+image: export CGO_ENABLED := 0
+image:
+	go build -buildvcs=auto -ldflags=-w -o $(DIST)/ipoibd ./cmd/ipoibd
+	packaging/build-image $(DIST)/ipoibd $(IMAGE) $(DIST)/ipoibd-image.tar
+	rm $(DIST)/ipoibd
 
 # The summary names each test that was skipped for want of a tool or a privilege.
 test:
@@ -85,7 +96,7 @@ test-soak:
 test-long:
 	go test -tags ib,long -p 1 -timeout 60m -count 1 -v -run '^TestLong' ./test/e2e ./test/ib
 
-# Builds the packages and runs what is in them, without installing. Needs root.
+# Builds the packages and the image, and runs them in containers. Needs root, and the programs in .ci/run.
 test-package:
 	go test -tags packaging -timeout 15m -count 1 -v ./test/packaging
 

@@ -1,6 +1,6 @@
 //go:build packaging
 
-// Package packaging tests what `make package` and `go install` give to a user. It installs nothing.
+// Package packaging tests what `make package`, `make image` and `go install` give to a user. It installs nothing on the machine itself.
 package packaging
 
 import (
@@ -16,6 +16,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/ipoibd/ipoibd/test/interop/rig"
 	"github.com/ipoibd/ipoibd/test/lab"
 	"github.com/ipoibd/ipoibd/test/need"
 )
@@ -33,7 +34,9 @@ const (
 // scratch is outside the checkout, and open to every user.
 var scratch string
 
-func TestMain(m *testing.M) {
+func TestMain(m *testing.M) { rig.Main(func() { runWithScratch(m) }) }
+
+func runWithScratch(m *testing.M) {
 	var err error
 	if scratch, err = os.MkdirTemp("", "ipoibd-package-"); err == nil {
 		defer func() { _ = os.RemoveAll(scratch) }()
