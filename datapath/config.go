@@ -14,6 +14,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/worker"
 	"github.com/ipoibd/ipoibd/fabric/pathd"
 	"github.com/ipoibd/ipoibd/fabric/sa"
+	"github.com/ipoibd/ipoibd/internal/base/budget"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/srq/credit"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -60,6 +61,8 @@ type PortConfig struct {
 	// Pathd, unless zero, is the GID of a path cache service to ask before the subnet administrator.
 	Pathd    verbs.GID
 	PathdKey pathd.Key
+	// Budget is the memory of the process, from which the port's pools are sized. Nil limits nothing.
+	Budget *budget.Budget
 
 	// Tests replace the clock, the randomness and the other goroutines.
 	loop   loop.Config

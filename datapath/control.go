@@ -42,7 +42,7 @@ func newControl(c PortConfig, port verbs.Port) (*control, error) {
 	} else if c.CM == AutoCM {
 		c.CM = InBand
 	}
-	return &control{Loop: l, config: c, limits: neigh.NewLimits()}, err
+	return &control{Loop: l, config: c, limits: neigh.NewLimits(c.Budget)}, err
 }
 
 // start opens the shares of QP 1, on a worker that does not run yet.

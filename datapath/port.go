@@ -82,7 +82,7 @@ func NewPort(device verbs.Device, c PortConfig) (_ *Port, err error) {
 	if err != nil {
 		p.control.Close()
 		if p.first != nil {
-			p.first.Loop.Close()
+			p.first.Abandon()
 		}
 		return nil, err
 	}
@@ -91,7 +91,7 @@ func NewPort(device verbs.Device, c PortConfig) (_ *Port, err error) {
 
 func (p *Port) newWorker(queue verbs.Queue) (*worker.Worker, error) {
 	return worker.New(worker.Config{
-		Index: len(p.workers), Queue: queue, Loop: p.config.loop, Control: p.control.Loop,
+		Index: len(p.workers), Queue: queue, Loop: p.config.loop, Control: p.control.Loop, Budget: p.config.Budget,
 		PortChanged: func(reregister bool) { p.control.subnet.PortChanged(reregister) }, Fail: p.fail,
 	})
 }

@@ -28,6 +28,9 @@ func (i *Interface) Snapshot() (Status, error) {
 	if err := i.addWorkers(&s, &own, &port); err != nil {
 		return Status{}, err
 	}
+	if b := i.port.config.Budget; b != nil {
+		s.Memory = b.Status()
+	}
 	own.Add(port)
 	s.Drops, s.PortDrops = own.ByName(), port.ByName()
 	slices.SortFunc(s.Peers, func(a, b PeerStatus) int {

@@ -8,6 +8,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/conn"
 	"github.com/ipoibd/ipoibd/datapath/internal/subnet"
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
+	"github.com/ipoibd/ipoibd/internal/base/budget"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -58,6 +59,8 @@ type Status struct {
 
 	// SendBuffers is how many of the port's hold a packet that waits or is in flight.
 	SendBuffers int `json:"send_buffers"`
+	// Memory is the whole daemon's.
+	Memory budget.Status `json:"memory,omitzero"`
 }
 
 // OnPort reports whether the interface has a port. Without one it has no link address, no peers and no counts.

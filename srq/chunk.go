@@ -24,9 +24,9 @@ func (c *chunk) size() int { return int(c.end - c.first) }
 func (p *Pool) reserve(n int) {
 	for len(p.free) < n+p.ahead {
 		switch {
-		case len(p.retiring) > 0:
+		case len(p.retiring) > 0 && p.live+p.retiring[len(p.retiring)-1].size() <= p.limit:
 			p.revive(p.retiring[len(p.retiring)-1])
-		case p.allocating || len(p.absent) == 0 || p.retry.waiting(p.now):
+		case p.allocating || !p.mayAllocate() || p.retry.waiting(p.now):
 			return
 		default:
 			allocating := p.allocate(n + p.ahead - len(p.free))
@@ -37,10 +37,15 @@ func (p *Pool) reserve(n int) {
 	}
 }
 
+// mayAllocate reports whether the limit has room for another chunk.
+func (p *Pool) mayAllocate() bool {
+	return len(p.absent) > 0 && p.claimed+p.absent[len(p.absent)-1].size() <= p.limit
+}
+
 // allocate starts one job that allocates chunks for up to n slots, and reports whether there was room for any.
 func (p *Pool) allocate(n int) bool {
 	var batch []*chunk
-	for n > 0 && len(p.absent) > 0 && len(batch) < chunksPerJob {
+	for n > 0 && p.mayAllocate() && len(batch) < chunksPerJob {
 		c := p.absent[len(p.absent)-1]
 		claimed := p.claim(c.size())
 		if !claimed {
@@ -57,8 +62,16 @@ func (p *Pool) allocate(n int) bool {
 	var regions []verbs.Region
 	var err error
 	p.allocating = true
+	slots, limit, pins := p.allocated, p.limit, p.ahead > 0
 	p.run(func() {
+		if pins { // a card takes its pages at once, and the last reading may be from before a long sleep
+			limit = int(p.share.FreshLimit() / SlotSize)
+		}
 		for _, c := range batch {
+			slots += c.size()
+			if slots > limit {
+				return
+			}
 			var r verbs.Region
 			if r, err = p.dev.Alloc(c.size() * SlotSize); err != nil {
 				return
@@ -86,6 +99,7 @@ func (p *Pool) allocate(n int) bool {
 		} else {
 			p.err, p.retry = nil, backoff{}
 		}
+		p.Fit()
 	})
 	return true
 }
@@ -127,7 +141,7 @@ func (p *Pool) retire(keep int) bool {
 	}
 	var live, leaving []*chunk
 	for i := range p.chunks {
-		if c := &p.chunks[i]; c.region != nil && c.retiring == 0 {
+		if c := &p.chunks[i]; c.region != nil && c.retiring == 0 && c.first >= p.reserved {
 			live = append(live, c)
 		}
 	}

@@ -8,32 +8,32 @@ import "encoding/binary"
 // ACK then makes room for two more.
 const minSegments = 2
 
-// budget is the buffers that the Clamp policy has to promise.
-type budget struct {
+// allowance is the buffers that the Clamp policy has to promise.
+type allowance struct {
 	capacity int64 // all that can be posted
 	reserve  int64 // the part that is kept from active flows
 }
 
-// budget keeps the floor for what no window bounds, and for the first segments
+// allowance keeps the floor for what no window bounds, and for the first segments
 // of new flows, but never lets it take more than a quarter: many flows need the
 // rest for speed, and with an eighth their probes and retransmissions drew RNR NAKs.
-func (q *Queue) budget() budget {
-	capacity := q.depth
+func (q *Queue) allowance() allowance {
+	capacity := q.capacity
 	if p := q.pool; !p.retry.until.IsZero() {
 		// Memory has run out short of the limit. One chunk more keeps the pool trying.
 		capacity = min(capacity, p.allocated+chunkSlots)
 	}
-	return budget{capacity: int64(capacity), reserve: int64(min(q.floor, capacity/4))}
+	return allowance{capacity: int64(capacity), reserve: int64(min(q.floor, capacity/4))}
 }
 
 // shared returns the slots that the active flows share. The others are not
 // sending, so they draw on the reserve first.
-func (l *ledger) shared(b budget) int64 {
+func (l *ledger) shared(b allowance) int64 {
 	return b.capacity - max(b.reserve, l.slots()-l.lists[active].total.slots)
 }
 
-// excess returns how many slots are promised beyond the budget.
-func (l *ledger) excess(b budget) int64 {
+// excess returns how many slots are promised beyond the allowance.
+func (l *ledger) excess(b allowance) int64 {
 	return max(l.lists[active].total.slots-l.shared(b), l.total().slots-b.capacity)
 }
 
@@ -43,7 +43,7 @@ func (l *ledger) excess(b budget) int64 {
 // The share is what the flows that are content leave, divided among those that
 // are clamped and f. As every flow is judged anew at each of its segments, the
 // shares settle at the max-min fair ones.
-func (l *ledger) room(f *flow, b budget) int64 {
+func (l *ledger) room(f *flow, b allowance) int64 {
 	l.recount(f, share{})
 	others, shared := &l.lists[active].total, l.shared(b)
 	fair := (shared - (others.slots - others.clampedSlots)) / (others.clamped + 1)
@@ -56,7 +56,7 @@ func (l *ledger) room(f *flow, b budget) int64 {
 
 // clamp lowers the window of s, which f has just taken in, to what f has room
 // for. advanced says whether s acknowledges anything new.
-func (l *ledger) clamp(f *flow, s *segment, b budget, advanced bool) {
+func (l *ledger) clamp(f *flow, s *segment, b allowance, advanced bool) {
 	// A duplicate ACK counts as one only if its window is the same (RFC 5681, 2).
 	duplicate := f.clamped && !advanced && s.length == 0
 	if f.clamped = false; f.scale == noScale {

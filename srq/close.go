@@ -37,6 +37,7 @@ func (q *Queue) continueClose() {
 	done := q.closed
 	q.closed = nil
 	q.srq.Destroy()
+	q.pool.share.Close()
 	var regions []verbs.Region
 	for _, c := range q.pool.chunks {
 		if c.region != nil {

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"sync/atomic"
 
+	"github.com/ipoibd/ipoibd/internal/base/budget"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -52,6 +53,8 @@ type Config struct {
 	// two limited ones do not match, and it reports false if there is none. Nil is the default P_Key.
 	LoopbackKey func() (verbs.PKey, bool)
 	Setup       Setup
+	// Budget, unless nil, may allow less than MemoryLimit. [Queue.Fit] is to follow each of its changes.
+	Budget *budget.Member
 	// Census, if set, is called from Tick when the Queue wants a census of the
 	// host's sockets. It must not block. The result goes to [Queue.ApplyCensus].
 	Census func()

@@ -130,7 +130,7 @@ type Grantor struct {
 
 // Grant posts the first buffers of a connection that a peer has dialled. It should not be answered while [Queue.Growing] is true.
 func (q *Queue) Grant(now time.Time, peer Peer) *Grantor {
-	q.ledger.setWindowed(peer, false)
+	q.setWindowed(peer, false)
 	g := &Grantor{Promise: Promise{queue: q, least: credit.Initial, grants: true}, balance: credit.NewBalance()}
 	g.open(now)
 	return g
@@ -139,8 +139,8 @@ func (q *Queue) Grant(now time.Time, peer Peer) *Grantor {
 // Withhold posts buffers for the whole windows of a peer that has dialled a connection without credits, and above
 // them the floor. That holds until the peer is forgotten or is granted some. It should not be answered while [Queue.Growing] is true.
 func (q *Queue) Withhold(now time.Time, peer Peer) {
-	q.ledger.setWindowed(peer, true)
-	q.fill(now)
+	q.setWindowed(peer, true)
+	q.Fit(now)
 }
 
 // Received takes the credit of a message, and reports whether that holds packets rather than a return of credits.
@@ -195,8 +195,8 @@ func (g *Grantor) Acknowledged(now, posted time.Time) { g.use.Trip(now, max(now.
 // Next returns how many credits are to be granted now, which it takes as done. The taken buffers should have been released.
 func (g *Grantor) Next(now time.Time) int {
 	q, credits := g.queue, g.balance.Credits()
-	// The budget's reserve is left for the first credits of connections that come or wake.
-	b := q.budget()
+	// The allowance's reserve is left for the first credits of connections that come or wake.
+	b := q.allowance()
 	windows := min(q.windowSlots(), int(b.capacity/2))
 	room := int(b.capacity-b.reserve) - windows
 	wanted := credit.Initial

@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/base/budget"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
 )
 
@@ -11,6 +12,8 @@ const (
 	// maxFlows bounds the ledger, all its parts together. When it is full a closed flow makes room, else
 	// the one that has been idle longest, else the new flow is refused.
 	maxFlows = 1 << 17
+	// From minFlows on it is also full when the heap is.
+	minFlows = 1024
 	// maxTentative bounds the flows that no peer has answered; the oldest makes
 	// room. Together they add at most tentativeSlots to the target.
 	maxTentative   = 8192
@@ -71,6 +74,7 @@ type ledger struct {
 	lists   [stages]flowList
 	most    int    // the most entries that flows has held
 	refused uint64 // flows left out or pushed out for want of room
+	budget  *budget.Budget
 
 	// windowed has the peers whose windows call for buffers. If it is nil, those of all do.
 	windowed map[Peer]struct{}
@@ -115,7 +119,7 @@ func (l *ledger) setWindowed(peer Peer, windowed bool) {
 
 // reserve takes room for a flow that is about to be added, if there is any.
 func (l *ledger) reserve() bool {
-	if l.all.Add(1) > maxFlows {
+	if all := l.all.Add(1); all > maxFlows || all > minFlows && l.budget.HeapFull() {
 		l.all.Add(-1)
 		return false
 	}
@@ -139,8 +143,8 @@ func (l *ledger) total() share {
 func (l *ledger) open() int { return len(l.flows) - l.lists[closed].len }
 
 // sent takes in a segment from the host, and returns its flow if it has one.
-// Given a budget, it clamps the segment's window to that.
-func (l *ledger) sent(now time.Time, peer Peer, s *segment, b *budget) *flow {
+// Given an allowance, it clamps the segment's window to that.
+func (l *ledger) sent(now time.Time, peer Peer, s *segment, b *allowance) *flow {
 	key := flowKey{local: s.src, remote: s.dst}
 	f := l.flows[key]
 	advanced := f == nil || s.ack != f.acked
@@ -181,6 +185,8 @@ func (l *ledger) sent(now time.Time, peer Peer, s *segment, b *budget) *flow {
 	}
 	if b != nil && !s.has(flagRST) {
 		l.clamp(f, s, *b, advanced)
+	} else if b == nil {
+		f.clamped, f.promised = false, f.edge // for when memory runs short
 	}
 	if f.peer != peer {
 		l.leavePeer(f)
@@ -311,7 +317,6 @@ func (l *ledger) forgetPeer(peer Peer) {
 	for f := l.peers[peer]; f != nil; f = f.nextPeer {
 		l.remove(f)
 	}
-	delete(l.windowed, peer)
 }
 
 func (l *ledger) deadline() time.Time {

@@ -3,9 +3,11 @@ package srq
 import (
 	"fmt"
 	"math"
+	"slices"
 	"sync/atomic"
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/base/budget"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -16,6 +18,12 @@ const SlotSize = 65536
 const (
 	chunkSlots   = 32 // 2 MiB are allocated and freed together
 	chunksPerJob = 16 // so that a large growth becomes usable in steps
+	// A pool may have this many slots whatever the budget is. Each ACK that the host sends takes a slot. A peer without
+	// credits can be slowed only by its windows, which are never under two segments, and loses its connection to one RNR NAK.
+	minSendSlots, minReceiveSlots, minWindowSlots = 2 * chunkSlots, chunkSlots, 4 * chunkSlots
+	// reserveSlots of a pool that has a budget are always in memory, and are the first to be
+	// used. So packets move, if slowly, when the host has no page to give.
+	reserveSlots = 8
 
 	// reviewPeriod is how long demand must stay low before memory is given back.
 	// That happens between one and two periods after the fall.
@@ -51,8 +59,9 @@ func (b *backoff) fail(now time.Time) {
 func (b *backoff) waiting(now time.Time) bool { return now.Before(b.until) }
 
 // Pool hands out buffers of registered memory, which it allocates in chunks as
-// demand rises and frees a few seconds after demand has fallen. It belongs to
-// the goroutine that owns its device, and lasts as long as the device.
+// demand rises and frees a few seconds after demand has fallen, or at once when
+// its share of the budget has. It belongs to the goroutine that owns its device, and
+// lasts as long as the device.
 type Pool struct {
 	dev   verbs.Queue
 	setup Setup
@@ -75,6 +84,10 @@ type Pool struct {
 	claimed, own int
 	shared       *atomic.Int64
 
+	share    *budget.Share
+	limit    int  // in slots, as the share last said
+	reserved Slot // the slots below it are the reserve
+
 	jobs       int // set-up jobs under way
 	allocating bool
 	retry      backoff
@@ -87,11 +100,11 @@ type Pool struct {
 
 // NewPool returns a pool of at most limit bytes. It allocates the first chunk
 // itself, so it can block as a set-up call does.
-func NewPool(dev verbs.Queue, limit int64, setup Setup) (*Pool, error) {
-	return newPool(dev, limit, 1, setup)
+func NewPool(dev verbs.Queue, limit int64, setup Setup, member *budget.Member) (*Pool, error) {
+	return newPool(dev, limit, 1, minSendSlots, setup, member)
 }
 
-func newPool(dev verbs.Queue, limit int64, initial int, setup Setup) (*Pool, error) {
+func newPool(dev verbs.Queue, limit int64, initial, minSlots int, setup Setup, member *budget.Member) (*Pool, error) {
 	slots := int(min(limit/SlotSize, math.MaxInt32))
 	if slots < 1 {
 		return nil, fmt.Errorf("a memory limit of %d bytes holds no buffer: allow at least 64KiB", limit)
@@ -101,7 +114,9 @@ func newPool(dev verbs.Queue, limit int64, initial int, setup Setup) (*Pool, err
 		setup:  inline,
 		chunks: make([]chunk, (slots-1)/chunkSlots+1),
 		out:    make([]bool, slots),
+		share:  member.Share(int64(minSlots)*SlotSize, int64(slots)*SlotSize),
 	}
+	p.limit = int(p.share.Limit() / SlotSize)
 	for i := len(p.chunks) - 1; i >= 0; i-- {
 		p.chunks[i] = chunk{first: Slot(i * chunkSlots), end: Slot(min((i+1)*chunkSlots, slots))}
 		p.absent = append(p.absent, &p.chunks[i])
@@ -110,13 +125,29 @@ func newPool(dev verbs.Queue, limit int64, initial int, setup Setup) (*Pool, err
 		p.ahead = chunkSlots
 	}
 	p.reserve(initial)
-	if p.live < initial {
+	if p.live < min(initial, p.limit) {
 		err := p.err
 		p.retire(0)
+		p.share.Close()
 		return nil, err
+	}
+	if member != nil {
+		p.reserved = Slot(min(reserveSlots, slots))
+		if e, ok := dev.(verbs.Elastic); ok {
+			e.KeepResident(p.chunks[0].buffer.Slice(0, int(p.reserved)*SlotSize))
+		}
 	}
 	p.setup = setup
 	return p, nil
+}
+
+// Limit returns how many slots the pool may have now.
+func (p *Pool) Limit() int { return p.limit }
+
+// Fit brings the pool to its share of the budget. A chunk beyond that is freed when its last slot comes back.
+func (p *Pool) Fit() {
+	p.limit = int(p.share.Limit() / SlotSize)
+	p.retire(p.limit)
 }
 
 // Get hands out the slot that was freed last. It fails at the limit, while a
@@ -148,7 +179,11 @@ func (p *Pool) Put(s Slot) {
 	p.used--
 	c.used--
 	if c.retiring == 0 {
-		p.free = append(p.free, s)
+		at := len(p.free)
+		for s >= p.reserved && at > 0 && p.free[at-1] < p.reserved {
+			at--
+		}
+		p.free = slices.Insert(p.free, at, s)
 		return
 	}
 	p.stranded--
@@ -215,7 +250,7 @@ func (p *Pool) Tick(now time.Time) {
 
 // starved reports whether only a failed allocation keeps the pool from having slots in hand.
 func (p *Pool) starved() bool {
-	return !p.retry.until.IsZero() && !p.allocating && len(p.absent) > 0 && len(p.free) <= p.ahead
+	return !p.retry.until.IsZero() && !p.allocating && p.mayAllocate() && len(p.free) <= p.ahead
 }
 
 // oversized reports whether a whole chunk could go if demand slots were needed.

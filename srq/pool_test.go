@@ -20,7 +20,7 @@ type poolRig struct {
 func newPoolRig(t fataler, slots int, slow bool) *poolRig {
 	r := &poolRig{t: t, dev: newFakeDevice(t, oldestFirst, slow), now: epoch}
 	var err error
-	if r.Pool, err = NewPool(r.dev, int64(slots)*SlotSize, r.dev.setup); err != nil {
+	if r.Pool, err = NewPool(r.dev, int64(slots)*SlotSize, r.dev.setup, nil); err != nil {
 		t.Fatalf("%v", err)
 	}
 	r.dev.inSetup = false

@@ -48,6 +48,7 @@ type Queue struct {
 	ledger *ledger
 
 	depth    int    // the most that can be posted
+	capacity int    // the most that the budget allows now
 	isPosted []bool // by slot
 	posted   int
 	target   int
@@ -57,7 +58,6 @@ type Queue struct {
 	floor     int
 	holdUntil time.Time // of a raised floor
 	loose     int       // messages since the last review that no window provided for
-	lowWater  int       // the SRQ's limit, or 0 for none
 	armed     bool
 
 	promises promises
@@ -103,13 +103,13 @@ func New(now time.Time, dev verbs.Queue, cfg Config) (*Queue, error) {
 	}
 	if cfg.Policy == Fixed {
 		q.depth = cfg.Size
-	} else if cfg.Size < depth {
-		q.lowWater = max(cfg.Size/2, 1)
 	}
-	if q.pool, err = newPool(dev, int64(q.depth)*SlotSize, q.retarget(), q.setup); err != nil {
+	q.capacity = q.depth
+	if q.pool, err = newPool(dev, int64(q.depth)*SlotSize, q.retarget(), q.minSlots(), q.setup, cfg.Budget); err != nil {
 		q.srq.Destroy()
 		return nil, err
 	}
+	q.capacity, q.ledger.budget = q.pool.limit, cfg.Budget.Budget()
 	q.pool.ready = func() { q.fill(q.pool.now) }
 	q.isPosted = make([]bool, q.depth)
 	q.reviewAt = now.Add(reviewPeriod)
@@ -131,7 +131,7 @@ func (q *Queue) SRQ() verbs.SRQ { return q.srq }
 // it is ready some are still being allocated, and the caller should hold the
 // packet while [Queue.Growing] is true, without presenting it again.
 //
-// Under [Clamp] it may rewrite the packet, whose TCP checksum must be complete.
+// Under [Clamp], or where memory is short, it may rewrite the packet, whose TCP checksum must be complete.
 func (q *Queue) Outbound(now time.Time, peer Peer, packet []byte) (ready bool) {
 	ready, _ = q.OutboundOffloaded(now, peer, packet, 0)
 	return ready
@@ -144,9 +144,10 @@ func (q *Queue) OutboundOffloaded(now time.Time, peer Peer, packet []byte, segme
 	if !s.parse(packet) {
 		return true, 0
 	}
-	var limit *budget
-	if q.cfg.Policy == Clamp {
-		b := q.budget()
+	var limit *allowance
+	if q.clamps(peer) {
+		b := q.allowance()
+		b.capacity -= min(int64(q.promised()), b.capacity/2)
 		limit = &b
 	}
 	f := q.ledger.sent(now, peer, &s, limit)
@@ -173,6 +174,7 @@ func (q *Queue) Inbound(now time.Time, peer Peer, packet []byte) {
 
 // ForgetPeer drops the flows of a peer that is gone, or reached only by UD.
 func (q *Queue) ForgetPeer(peer Peer) {
+	q.setWindowed(peer, false)
 	q.ledger.forgetPeer(peer)
 	q.retarget()
 }
@@ -228,7 +230,7 @@ func (q *Queue) ranLow(now time.Time) {
 	if !q.ledger.countsAny() {
 		return // it was armed for a peer that has gone
 	}
-	q.floor = min(q.floor+q.target, q.depth)
+	q.floor = max(min(q.floor+q.target, q.capacity), q.cfg.Size)
 	q.holdUntil = now.Add(floorHold)
 	q.fill(now)
 }
@@ -249,13 +251,13 @@ func (q *Queue) windowSlots() int {
 	if !q.ledger.countsAny() {
 		return 0
 	}
-	return int(min(int64(q.floor)+q.ledger.slots(), int64(q.depth)))
+	return int(min(int64(q.floor)+q.ledger.slots(), int64(q.capacity)))
 }
 
 func (q *Queue) retarget() int {
 	q.target = q.windowSlots()
 	if q.cfg.Policy == Credits {
-		q.target = min(max(q.target, spareSlots)+q.promised()+q.promises.wanted, q.depth)
+		q.target = min(max(q.target, spareSlots)+q.promised()+q.promises.wanted, max(q.capacity, min(q.promises.owed, q.depth)))
 	}
 	return q.target
 }
@@ -269,7 +271,7 @@ func (q *Queue) fill(now time.Time) {
 	p.now = now
 	short := q.retarget() - q.posted
 	q.peak = max(q.peak, q.target+q.taken())
-	arm := !q.armed && q.lowWater > 0 && q.ledger.countsAny()
+	arm := !q.armed && q.lowWater() > 0 && q.ledger.countsAny()
 	if short <= 0 && !arm || q.retry.waiting(now) {
 		return
 	}
@@ -287,7 +289,7 @@ func (q *Queue) fill(now time.Time) {
 	}
 	// Arming before the buffers are there would raise the floor twice for one cause.
 	if arm && q.posted >= q.target {
-		if err := q.srq.Arm(q.lowWater); err != nil {
+		if err := q.srq.Arm(q.lowWater()); err != nil {
 			q.refused(now, fmt.Errorf("arming the SRQ's limit: %w", err))
 			return
 		}

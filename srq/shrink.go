@@ -65,7 +65,7 @@ func (q *Queue) surplus() int {
 	if !q.draining {
 		return 0
 	}
-	return q.posted - q.loop.arrivals - max(q.keep, q.peak, q.target)
+	return q.posted - q.loop.arrivals - max(min(max(q.keep, q.peak), q.capacity), q.target)
 }
 
 // compacting reports whether compaction has use for another send. It borrows an

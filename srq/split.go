@@ -57,6 +57,7 @@ func (p *Pool) claim(slots int) bool {
 		return false
 	}
 	p.claimed += slots
+	p.share.Hold(int64(p.claimed) * SlotSize)
 	return true
 }
 

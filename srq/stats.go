@@ -20,7 +20,7 @@ type Stats struct {
 	Flows            int   `json:"flows"`
 	// FlowsRefused counts the flows left out of the ledger, or pushed out, for want of room.
 	FlowsRefused uint64 `json:"flows_refused"`
-	// ClampedFlows is how many active flows [Clamp] is holding back.
+	// ClampedFlows is how many active flows are held back, by [Clamp] or for want of memory.
 	ClampedFlows int `json:"clamped_flows"`
 	// ExcessBytes is the part of the windows that Clamp had no room for, and could
 	// not refuse. The floor covers it for as long as UncoveredBytes is 0.
@@ -31,11 +31,11 @@ type Stats struct {
 func (q *Queue) Stats() Stats {
 	total, left, floor := q.ledger.total(), q.posted-q.promises.owed, min(q.promises.shared, q.cfg.Size)
 	if q.ledger.countsAny() {
-		floor += q.floor
+		floor += min(q.floor, q.capacity)
 	}
 	var excess int64
 	if q.cfg.Policy == Clamp {
-		excess = q.ledger.excess(q.budget())
+		excess = q.ledger.excess(q.allowance())
 	}
 	return Stats{
 		Policy:           q.cfg.Policy,

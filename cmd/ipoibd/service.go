@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -12,6 +13,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/internal/app/daemon"
 	"github.com/ipoibd/ipoibd/internal/app/metrics"
+	"github.com/ipoibd/ipoibd/internal/base/budget"
 )
 
 // service is the running daemon, with what it owes to a service manager and to Prometheus.
@@ -19,6 +21,7 @@ type service struct {
 	log      *logger
 	group    *daemon.Group
 	settings *settings
+	budget   *budget.Budget
 	metrics  map[listenAddress]*metrics.Server
 }
 
@@ -30,13 +33,21 @@ func serve(ctx context.Context, s *settings, log *logger, hangups <-chan os.Sign
 	// The listeners come first, as an interface that is kept cannot be undone.
 	v := &service{log: log, settings: s, metrics: map[listenAddress]*metrics.Server{}}
 	defer v.closeMetricsBut(nil)
+	var lacks []string
+	v.budget, lacks, err = claimMemory()
+	if err != nil {
+		return err
+	}
 	opened, err := v.listen(s.daemon.Metrics)
 	if err != nil {
 		return err
 	}
-	v.group, err = daemon.StartGroup(s.configs(), log.Logger)
+	v.group, err = daemon.StartGroup(v.configs(s), log.Logger)
 	if err != nil {
 		return s.locate(err)
+	}
+	if len(lacks) > 0 {
+		log.Info("storage over this daemon can hang when memory is short", "reason", strings.Join(lacks, "; "))
 	}
 	v.serveMetrics(opened)
 
@@ -63,6 +74,14 @@ func serve(ctx context.Context, s *settings, log *logger, hangups <-chan os.Sign
 	return err
 }
 
+func (v *service) configs(s *settings) []daemon.Config {
+	configs := s.configs()
+	for i := range configs {
+		configs[i].Budget = v.budget
+	}
+	return configs
+}
+
 // reload brings the daemon to the settings that load returns.
 func (v *service) reload(load func() (*settings, error)) error {
 	s, err := load()
@@ -72,7 +91,7 @@ func (v *service) reload(load func() (*settings, error)) error {
 	opened, err := v.listen(s.daemon.Metrics)
 	v.serveMetrics(opened)
 	if err == nil {
-		err = s.locate(v.group.Apply(s.configs()))
+		err = s.locate(v.group.Apply(v.configs(s)))
 	}
 	if err != nil {
 		opened, lost := v.listen(v.settings.daemon.Metrics)

@@ -62,7 +62,7 @@ func printStatus(out io.Writer, s datapath.Status, width int) error {
 			line("SRQ error", s.SRQError)
 		}
 		line("TCP windows", describeWindows(q))
-		if q.Policy == srq.Clamp {
+		if q.Policy == srq.Clamp || q.ClampedFlows > 0 {
 			line("Clamp", fmt.Sprintf("%d flows held back, %s in excess", q.ClampedFlows, size(q.ExcessBytes)))
 		}
 		line("RNR", fmt.Sprintf("timer %v, retry %d", verbs.RNRTimerFromCode(r.RNRTimer), r.RNRRetry))
@@ -82,6 +82,9 @@ func printStatus(out io.Writer, s datapath.Status, width int) error {
 	}
 	for n, w := range s.Workers {
 		line(fmt.Sprint("Worker ", n), fmt.Sprintf("busy %.1f s; %s sent, %s received; %d QPs", w.BusySeconds, size(w.Sent.Bytes), size(w.Received.Bytes), w.Connections))
+	}
+	if s.Memory.Source != "" {
+		line("Memory", describeMemory(s.Memory))
 	}
 	line("Drops", describeDrops(s.Drops))
 	if len(s.Guests) > 0 {

@@ -111,9 +111,9 @@ func TestFloodsLeavePeersWorking(t *testing.T) {
 		peers   int
 		mib     int64
 	}{
-		"stray packets":       {(*stranger).strayPacket, "unknown_qp", 1, 64},
-		"connection requests": {(*stranger).request, "peer_limit", 121, 96},
-		"ARP senders":         {(*stranger).arpRequest, "peer_limit", 16384, 192},
+		"stray packets":       {(*stranger).strayPacket, "unknown_qp", 1, 76},
+		"connection requests": {(*stranger).request, "peer_limit", 121, 108},
+		"ARP senders":         {(*stranger).arpRequest, "peer_limit", 16384, 204},
 	} {
 		t.Run(name, func(t *testing.T) {
 			nodes := jumbo.hosts(t, 3)

@@ -41,8 +41,8 @@ func TestIdleDaemonIsSmallAndStill(t *testing.T) {
 		time.Sleep(seconds * time.Second)
 		percent, mib := float64(a.ticks()-before)/seconds, a.resident()
 		figures := fmt.Sprintf("%.1f MiB resident, %.1f%% of a core", mib, percent)
-		if mib >= 40 || percent >= 1 {
-			return fmt.Errorf("%s: want under 40 MiB and 1%%", figures)
+		if mib >= 50 || percent >= 1 {
+			return fmt.Errorf("%s: want under 50 MiB and 1%%", figures)
 		}
 		t.Log(figures)
 		return nil

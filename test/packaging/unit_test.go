@@ -64,6 +64,9 @@ func startUnit(t *testing.T, h *host.Host, root, capabilities string) *manager {
 	lab.Check(t, err)
 	t.Cleanup(func() { _ = socket.Close() })
 	lab.Check(t, os.Chmod(root+"/notify", 0o777))
+	if held, _ := unix.PrctlRetInt(unix.PR_CAPBSET_READ, unix.CAP_SYS_RESOURCE, 0, 0, 0); held == 0 {
+		capabilities = strings.ReplaceAll(capabilities, " CAP_SYS_RESOURCE", "") // a sandbox may have none to give
+	}
 	set := "-all" + strings.ReplaceAll(strings.ToLower(" "+capabilities), " cap_", ",+")
 	// udev gives the TAP driver's file this mode.
 	script := fmt.Sprintf(`mount -t tmpfs tmpfs /dev/net && mknod -m 666 /dev/net/tun c 10 200 &&

@@ -7,8 +7,10 @@
 package ibv
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"math"
 	"net"
 	"os"
 	"sync"
@@ -37,6 +39,8 @@ type Config struct {
 	// at once if that much may not be locked. It limits nothing, but queues do not
 	// take the lockable memory that is set aside for it.
 	Memory int
+	// Budget, unless 0, is the memory that the process can spare. Where that is little, completion queues are smaller, and so a port has fewer QPs.
+	Budget int64
 }
 
 const (
@@ -95,10 +99,11 @@ type device struct {
 
 // common is what the queues of a port share. None of it is on the packet path.
 type common struct {
-	home        *namespace.Namespace
-	opened      int          // OpenQueue's count
-	qps         atomic.Int64 // that are left
-	unallocated atomic.Int64 // of Config.Memory; negative if more was taken
+	home           *namespace.Namespace
+	opened         int          // OpenQueue's count
+	qps            atomic.Int64 // that are left
+	unallocated    atomic.Int64 // of Config.Memory; negative if more was taken
+	maxCompletions int          // of each queue
 	// The LID and the partition table, as State last saw them.
 	lid   atomic.Uint32
 	pkeys atomic.Pointer[[]verbs.PKey]
@@ -123,6 +128,7 @@ func (h host) open(c Config) (verbs.Device, error) {
 	if err != nil {
 		return nil, err
 	}
+	d.maxCompletions = affordableCompletions(cmp.Or(c.Budget, math.MaxInt64))
 	if err := d.open(c.Memory); err != nil {
 		return nil, err
 	}
@@ -162,7 +168,7 @@ func (d *device) start(memory int) (err error) {
 	if err := status(lib.queryDevice.Call(d.context, uintptr(unsafe.Pointer(&attr)))); err != nil {
 		return fmt.Errorf("ibv_query_device: %w", err)
 	}
-	completions, err := d.setMemoryAside(memory, min(int(attr.maxCQE), maxCompletions))
+	completions, err := d.setMemoryAside(memory, min(int(attr.maxCQE), d.maxCompletions))
 	if err != nil {
 		return err
 	}

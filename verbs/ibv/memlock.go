@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/internal/sys/memory"
 )
 
 // A card pins its queues' rings as it does buffers, and both count against one
@@ -55,6 +57,16 @@ func (d *device) setMemoryAside(memory, limit int) (completions int, _ error) {
 		limit = min(limit, QueueMemory/2/entryBytes-1)
 	}
 	return limit, nil
+}
+
+// affordableCompletions returns the size of a completion queue that takes at most a sixteenth of a budget, or else 1 MiB.
+func affordableCompletions(bytes int64) int {
+	const minCompletions = 1<<14 - 1
+	completions := maxCompletions
+	for completions > minCompletions && int64(completions)*entryBytes > bytes/16 {
+		completions /= 2
+	}
+	return completions
 }
 
 // ringBytes is about what a card pins for a QP. Rings come in powers of two.
@@ -106,23 +118,5 @@ var (
 		return kiB << 10
 	}
 	// memlockLimit returns how many it may.
-	memlockLimit = func() uint64 {
-		limit := unix.Rlimit{Cur: unix.RLIM_INFINITY}
-		if !exemptFromMemlock() {
-			_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) // it fails only on a bad argument
-		}
-		return limit.Cur
-	}
+	memlockLimit = memory.LockLimit
 )
-
-// exemptFromMemlock reports whether the process has CAP_IPC_LOCK, which counts only in the first user namespace.
-func exemptFromMemlock() bool {
-	const firstUserNamespace = 0xeffffffd // its inode, which Linux fixes
-	var ns unix.Stat_t
-	if unix.Stat("/proc/self/ns/user", &ns) == nil && ns.Ino != firstUserNamespace {
-		return false
-	}
-	var sets [2]unix.CapUserData
-	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
-	return err == nil && sets[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0
-}

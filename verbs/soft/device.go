@@ -76,8 +76,10 @@ type Device struct {
 	regions map[uint32]*region // by key
 	lastKey uint32
 	// unregistered stands for the residency of buffers outside all regions, such as empty ones.
-	unregistered bool
+	unregistered residency
 	groups       groups
+	// What LimitMemory has taken from maxHeld, and from the port's Burst.
+	unheld, lostBurst int
 
 	completions ring.Ring[verbs.Completion]
 	// yield is set when a receive queue has run dry, so that the owner can repost

@@ -7,18 +7,28 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
 var page = os.Getpagesize()
+
+// residency says whether a buffer has pages.
+type residency uint8
+
+const (
+	bare    residency = iota
+	written           // since it was last discarded
+	kept              // for good
+)
 
 // region is an anonymous mapping, so a page costs nothing until it is touched.
 type region struct {
 	device *Device
 	key    uint32
 	data   []byte
-	// resident says, for the buffer that begins in each page, whether it has been written since it was last discarded.
-	resident []bool
+	// pages has the state of the buffer that begins in each page.
+	pages []residency
 }
 
 // Alloc implements [verbs.Device].
@@ -33,7 +43,7 @@ func (d *Device) Alloc(size int) (verbs.Region, error) {
 	for d.lastKey == 0 || d.regions[d.lastKey] != nil {
 		d.lastKey++
 	}
-	r := &region{d, d.lastKey, data, make([]bool, size/page+1)}
+	r := &region{d, d.lastKey, data, make([]residency, size/page+1)}
 	d.regions[r.key] = r
 	return r, nil
 }
@@ -46,11 +56,11 @@ func (r *region) Free() error {
 }
 
 // resident returns where it is noted whether b has pages.
-func (d *Device) resident(b verbs.Buffer) *bool {
+func (d *Device) resident(b verbs.Buffer) *residency {
 	if r := d.regions[b.Key]; r != nil {
 		offset := uintptr(unsafe.Pointer(unsafe.SliceData(b.Data))) - uintptr(unsafe.Pointer(&r.data[0]))
 		if offset < uintptr(len(r.data)) {
-			return &r.resident[int(offset)/page]
+			return &r.pages[int(offset)/page]
 		}
 	}
 	return &d.unregistered
@@ -60,6 +70,32 @@ func (d *Device) resident(b verbs.Buffer) *bool {
 func discard(b []byte) {
 	skip := int(-uintptr(unsafe.Pointer(unsafe.SliceData(b)))) & (page - 1)
 	if n := (len(b) - skip) &^ (page - 1); n > 0 {
-		_ = unix.Madvise(b[skip:][:n], unix.MADV_DONTNEED) // at worst they stay resident
+		if unix.Madvise(b[skip:][:n], unix.MADV_DONTNEED) != nil { // as it does for locked memory
+			_ = unix.Madvise(b[skip:][:n], unix.MADV_DONTNEED_LOCKED) // before Linux 5.18 they stay until the region is freed
+		}
+	}
+}
+
+// KeepResident implements [verbs.Elastic].
+func (d *Device) KeepResident(b verbs.Buffer) {
+	for at := 0; at < len(b.Data); at += page {
+		b.Data[at] = 0
+		*d.resident(b.Slice(at, at+1)) = kept
+	}
+}
+
+// The engine's own memory is in equal parts: its unicast socket, its groups' sockets, and the packets that it holds behind gaps.
+const memoryParts = 3
+
+// MaxMemory implements [verbs.Elastic].
+func (*Device) MaxMemory() int64 { return memoryParts * maxHeld * heldSize }
+
+// LimitMemory implements [verbs.Elastic]. Senders hear of a smaller socket in the credits of their next ACK.
+func (d *Device) LimitMemory(bytes int64) {
+	part := int(bytes / memoryParts)
+	d.unheld = maxHeld - part/heldSize
+	if link, ok := d.link.Link.(underlay.Buffered); ok {
+		link.LimitBuffers(part)
+		d.lostBurst = max(d.port.Burst-d.link.Burst(), 0)
 	}
 }

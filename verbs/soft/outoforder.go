@@ -11,7 +11,8 @@ const (
 	// maxAhead bounds how far past a gap packets are sent and held.
 	maxAhead = 4096
 	// maxHeld bounds the packets that all QPs hold together: 16 MiB. Beyond it they go back as plain RC does.
-	maxHeld = 4096
+	maxHeld  = 4096
+	heldSize = 4096
 )
 
 // outOfOrder is a packet that came behind a gap. A responder whose peer is an engine
@@ -20,16 +21,16 @@ const (
 type outOfOrder struct {
 	op      roce.Opcode
 	size    int
-	payload *[4096]byte
+	payload *[heldSize]byte
 }
 
-var outOfOrderPool = sync.Pool{New: func() any { return &outOfOrder{payload: new([4096]byte)} }}
+var outOfOrderPool = sync.Pool{New: func() any { return &outOfOrder{payload: new([heldSize]byte)} }}
 
 // hold keeps a packet that is so far ahead of the expected one, if it can.
 func (q *rc) hold(ahead int, op roce.Opcode, payload []byte) bool {
 	d := q.device
 	// The bitmap has to fit a packet.
-	if !q.toEngine() || q.refused || ahead >= min(maxAhead, 8*q.mtu) || len(payload) > q.mtu || d.held == maxHeld {
+	if !q.toEngine() || q.refused || ahead >= min(maxAhead, 8*q.mtu) || len(payload) > q.mtu || d.held >= maxHeld-d.unheld {
 		return false
 	}
 	for q.outOfOrder.Len() <= ahead {

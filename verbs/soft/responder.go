@@ -110,8 +110,8 @@ func (q *rc) sendAck(now time.Time) {
 		return
 	}
 	d, s := q.device, roce.Ack
-	if senders := d.activeSenders.size(now); senders > 1 && q.toEngine() {
-		s = roce.AckWithCredits(packetsIn(d.port.Burst/senders, q.mtu))
+	if senders := max(d.activeSenders.size(now), 1); (senders > 1 || d.lostBurst > 0) && q.toEngine() {
+		s = roce.AckWithCredits(packetsIn((d.port.Burst-d.lostBurst)/senders, q.mtu))
 	}
 	bundled := q.answer(s, q.expected.Add(-1), q.describeHeld())
 	if bundled && d.lastSent != nil {

@@ -23,7 +23,7 @@ type posted struct {
 
 	// Of an SRQ's buffers.
 	order    uint64
-	resident *bool
+	resident *residency
 }
 
 // srq uses the buffer that was posted last, while it is still in the CPU's cache,
@@ -57,7 +57,7 @@ func (s *srq) PostRecv(id uint64, b verbs.Buffer) error {
 		return verbs.ErrQueueFull
 	}
 	s.posts++
-	if p := (posted{id, b.Data, s.posts, s.device.resident(b)}); *p.resident {
+	if p := (posted{id, b.Data, s.posts, s.device.resident(b)}); *p.resident != bare {
 		s.warm.Push(p)
 	} else {
 		s.bare.Push(p)
@@ -92,7 +92,7 @@ func (d *Device) claim(now time.Time, s *srq, empty bool) (b posted, ok bool) {
 		s.unused = min(s.unused, s.warm.Len())
 	default:
 		b = s.bare.Pop()
-		*b.resident = true
+		*b.resident = written
 	}
 	if s.len() < s.limit {
 		s.limit = 0
@@ -104,19 +104,25 @@ func (d *Device) claim(now time.Time, s *srq, empty bool) (b posted, ok bool) {
 	return b, true
 }
 
-// trim releases the pages of unused buffers, and runs again while any has some.
+// trim releases the pages of unused buffers, and runs again while any has some to lose.
 func (d *Device) trim(now time.Time) {
 	d.trimAt = time.Time{}
 	for _, s := range d.srqs {
 		for range min(s.unused, trimBatch) {
 			b := s.warm.Pop()
+			if *b.resident == kept {
+				s.warm.Push(b)
+				continue
+			}
 			discard(b.data)
-			*b.resident = false
+			*b.resident = bare
 			s.bare.Push(b)
 		}
 		s.unused = s.warm.Len()
-		if s.unused > 0 {
-			d.trimAt = now.Add(trimPeriod)
+		for i := 0; i < s.unused && d.trimAt.IsZero(); i++ {
+			if *s.warm.At(i).resident != kept {
+				d.trimAt = now.Add(trimPeriod)
+			}
 		}
 	}
 }

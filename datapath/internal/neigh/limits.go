@@ -3,6 +3,7 @@ package neigh
 import (
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/base/budget"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -16,14 +17,15 @@ const (
 // Limits bounds what the hosts that are not confirmed can cost a port. No flood of
 // requests or of ARP takes the place of a peer that is.
 type Limits struct {
+	memory    *budget.Budget
 	confirmed map[verbs.GID]int // how many peers of each port are
 
 	questions bucket
 }
 
 // NewLimits returns the limits of a port.
-func NewLimits() *Limits {
-	return &Limits{confirmed: map[verbs.GID]int{}}
+func NewLimits(memory *budget.Budget) *Limits {
+	return &Limits{memory: memory, confirmed: map[verbs.GID]int{}}
 }
 
 // bucket is a token bucket.

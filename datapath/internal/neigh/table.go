@@ -18,6 +18,8 @@ import (
 const (
 	// MaxPeers bounds an interface's table.
 	MaxPeers = 16384
+	// From minPeers on it is also full when the heap is.
+	minPeers = 1024
 	// PeerLife is how long an idle peer is remembered.
 	PeerLife = 10 * time.Minute
 	// unresolvedLife is that for one whose address is not known.
@@ -82,11 +84,15 @@ func (t *Table) address(mac packet.MAC) (arp.Address, bool) {
 
 // add adds a peer whose address is not known yet. It returns nil if the table is full of busy ones.
 func (t *Table) add(now time.Time, mac packet.MAC) *Peer {
-	for try := 0; len(t.all) == MaxPeers; try++ {
+	size := MaxPeers
+	if t.limits.memory.HeapFull() {
+		size = max(len(t.all), minPeers)
+	}
+	for try := 0; len(t.all) == size; try++ {
 		if try == evictionTries {
 			return nil
 		}
-		t.hand = (t.hand + 1) % MaxPeers
+		t.hand = (t.hand + 1) % size
 		if p := t.all[t.hand]; p.idle() && (!p.confirmed || now.Sub(p.usedAt) >= spareFor) {
 			t.Forget(p, drop.PeerLimit)
 			t.drops[drop.PeerLimit]++

@@ -10,10 +10,14 @@ import (
 	"slices"
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/base/budget"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
 )
+
+// controlSlots are kept from the host's frames, for the ARP, NDP and MADs that those may be waiting for.
+const controlSlots = 4
 
 // Pool is a worker's send slots. Half of them are set aside for its accounts in
 // equal parts, so that the stalled peers of one interface cannot starve another.
@@ -29,9 +33,9 @@ type Pool struct {
 	fragmentID uint32
 }
 
-// NewPool returns a pool of so many slots. It can block as a set-up call does.
-func NewPool(q verbs.Queue, slots int, setup srq.Setup) (*Pool, error) {
-	pool, err := srq.NewPool(q, int64(slots)*srq.SlotSize, setup)
+// NewPool returns a pool of so many slots, or as many as the budget allows. It can block as a set-up call does.
+func NewPool(q verbs.Queue, slots int, setup srq.Setup, member *budget.Member) (*Pool, error) {
+	pool, err := srq.NewPool(q, int64(slots)*srq.SlotSize, setup, member)
 	return &Pool{Pool: pool, slots: slots, sharers: make([]uint16, slots), fragmentID: rand.Uint32()}, err
 }
 
@@ -42,6 +46,15 @@ func (p *Pool) Available(now time.Time) bool {
 		p.Put(s)
 	}
 	return ok
+}
+
+// MayRead reports whether a frame from the host may have a slot, if one is Available.
+func (p *Pool) MayRead() bool { return p.InUse() < p.Limit()-controlSlots }
+
+// Fit brings the pool, and the parts of its accounts, to its share of the budget.
+func (p *Pool) Fit() {
+	p.Pool.Fit()
+	p.divide()
 }
 
 // Account is one user of a pool: an interface, or the port itself.
@@ -70,7 +83,7 @@ func (a *Account) Close() {
 }
 
 func (p *Pool) divide() {
-	p.part, p.unused = p.slots/2/max(len(p.accounts), 1), 0
+	p.part, p.unused = p.Limit()/2/max(len(p.accounts), 1), 0
 	for _, a := range p.accounts {
 		p.unused += a.unused()
 	}
@@ -85,7 +98,9 @@ func (a *Account) charge(slots int) {
 }
 
 // Room counts the free slots that are not set aside for others.
-func (a *Account) Room() int { return a.pool.slots - a.pool.InUse() - a.pool.unused + a.unused() }
+func (a *Account) Room() int {
+	return a.pool.Limit() - controlSlots - a.pool.InUse() - a.pool.unused + a.unused()
+}
 
 // Available is that of the account's pool.
 func (a *Account) Available(now time.Time) bool { return a.pool.Available(now) }

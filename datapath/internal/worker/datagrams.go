@@ -39,7 +39,7 @@ type datagrams struct {
 	link    *Link
 	config  UD
 	address arp.Address
-	region  verbs.Region
+	buffers datagramBuffers
 	qp      *ud.QP
 	binding *ud.Binding
 	routes  *ud.Routes
@@ -65,11 +65,11 @@ type sender struct {
 	qpn verbs.QPN
 }
 
-func newDatagrams(l *Link, c UD, region verbs.Region) *datagrams {
+func newDatagrams(l *Link, c UD, buffers datagramBuffers) *datagrams {
 	w := l.worker
-	d := &datagrams{link: l, config: c, address: c.Address, region: region, senders: map[sender]*peer{}, narrowest: verbs.MTU4096}
+	d := &datagrams{link: l, config: c, address: c.Address, buffers: buffers, senders: map[sender]*peer{}, narrowest: verbs.MTU4096}
 	d.qp = ud.NewQP(ud.Config{
-		QP: c.QP, Buffers: region.Buffer().Slice(0, UDMemory), Depth: ud.RecvDepth, SendDepth: ud.SendDepth, Handles: w.handles, Account: l.account,
+		QP: c.QP, Buffers: buffers.Buffer().Slice(0, buffers.depth*ud.BufferSize), Depth: buffers.depth, SendDepth: ud.SendDepth, Handles: w.handles, Account: l.account,
 		Receive: func(now time.Time, from verbs.Source, wire []byte) {
 			if d.relay == nil || !d.relay.Repeats(now, from, wire) {
 				d.receive(now, from, wire)
@@ -237,7 +237,7 @@ func (d *datagrams) complete(now time.Time, c *verbs.Completion) {
 		return
 	}
 	d.closed = true
-	d.link.worker.setup(func() { _ = d.region.Free() }, d.done) // if that fails, it goes with the device
+	d.link.worker.setup(d.buffers.free, d.done)
 }
 
 // gate is an interface's [verbs.Gate].

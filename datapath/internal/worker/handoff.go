@@ -31,7 +31,8 @@ const (
 
 // Connect gives a further worker its pipes from and to the first. It is for any goroutine that is no loop, before w runs.
 func (w *Worker) Connect(first *Worker) error {
-	const values, bytes = 2048, 4 << 20
+	const values = 2048
+	bytes := w.handoffBytes()
 	w.up, w.down = loop.NewPipe[handoff](first.Loop, values, bytes), loop.NewPipe[handoff](w.Loop, values, bytes)
 	w.inbound = append(w.inbound, w.down)
 	return first.Do(func() { first.inbound = append(first.inbound, w.up) })

@@ -21,7 +21,7 @@ import (
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
-// UDMemory is what an interface's datagram QP takes.
+// UDMemory is what an interface's datagram QP takes at most.
 const UDMemory = ud.RecvDepth * ud.BufferSize
 
 // Team is the links of one interface, as the control loop sees them. Its methods belong on
@@ -38,9 +38,9 @@ type Team struct {
 // and failed the failure of its TAP. NewTeam is for any goroutine that is no loop.
 func NewTeam(first *Worker, qp UD, handle Handler, failed func(error)) (*Team, error) {
 	t := &Team{control: first.config.Control, handle: handle, failed: failed}
-	var region verbs.Region
+	var buffers datagramBuffers
 	err := first.Setup(func() (err error) {
-		region, err = first.config.Queue.Alloc(UDMemory)
+		buffers, err = first.allocDatagramBuffers()
 		return err
 	})
 	if err != nil {
@@ -48,7 +48,7 @@ func NewTeam(first *Worker, qp UD, handle Handler, failed func(error)) (*Team, e
 	}
 	return t, first.Do(func() {
 		l := t.addLink(first, bridge.AgentOf(qp.Address))
-		l.datagrams = newDatagrams(l, qp, region)
+		l.datagrams = newDatagrams(l, qp, buffers)
 	})
 }
 
@@ -84,7 +84,7 @@ func (t *Team) Grow(workers []*Worker, receive *srq.Config) error {
 
 func (l *Link) makeSRQ(c srq.Config) error {
 	w := l.worker
-	c.Setup = w.setup
+	c.Setup, c.Budget = w.setup, w.memory.Member
 	c.LoopbackKey = func() (verbs.PKey, bool) { return l.settings.LoopbackKey, l.settings.LoopbackKey != 0 }
 	var queue *srq.Queue
 	err := w.Setup(func() (err error) {
@@ -98,6 +98,7 @@ func (l *Link) makeSRQ(c srq.Config) error {
 	err = w.Do(func() {
 		l.srq = &receiveQueue{Queue: queue, users: map[*Conn]struct{}{}}
 		refused = queue.Start(w.Now())
+		queue.Fit(w.Now())
 	})
 	return cmp.Or(err, refused)
 }

@@ -28,6 +28,9 @@ const (
 func (l *Link) readFrames(now time.Time, flushing bool) (emptied bool) {
 	h := &l.host.out
 	for frames, bytes := 0, 0; frames < turnFrames && bytes < turnBytes && (flushing || !l.pushingBack()); frames++ {
+		if !l.worker.pool.MayRead() {
+			return false
+		}
 		m, ok := l.account.New(now)
 		if !ok {
 			return false

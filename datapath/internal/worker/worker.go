@@ -18,6 +18,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath/internal/loop"
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/datapath/internal/ud"
+	"github.com/ipoibd/ipoibd/internal/base/budget"
 	"github.com/ipoibd/ipoibd/internal/base/timer"
 	"github.com/ipoibd/ipoibd/internal/sys/poll"
 	"github.com/ipoibd/ipoibd/srq/credit"
@@ -40,6 +41,7 @@ type Config struct {
 	Queue   verbs.Queue
 	Loop    loop.Config
 	Control *loop.Loop
+	Budget  *budget.Budget
 	// PortChanged is called on the control loop at each event of the port, and Fail when the worker cannot go on.
 	PortChanged func(reregister bool)
 	Fail        func(error)
@@ -50,6 +52,7 @@ type Worker struct {
 	*loop.Loop
 	config  Config
 	port    verbs.Port
+	memory  memory
 	pool    *tx.Pool
 	store   fq.Store
 	counts  credit.Messages
@@ -82,12 +85,13 @@ func New(c Config) (*Worker, error) {
 	}
 	w := &Worker{Loop: l, config: c, port: c.Queue.Port(), conns: map[verbs.QPN]*Conn{}, events: newEvents(c.Control, c.Index)}
 	w.fds = []unix.PollFd{{Fd: l.FD(), Events: unix.POLLIN}}
-	w.pool, err = tx.NewPool(c.Queue, SendSlots(c.Index), w.setup)
+	w.joinBudget()
+	w.pool, err = tx.NewPool(c.Queue, SendSlots(c.Index), w.setup, w.memory.Member)
 	if err == nil {
 		w.counts, err = credit.NewMessages(c.Queue)
 	}
 	if err != nil {
-		l.Close()
+		w.Abandon()
 		return nil, err
 	}
 	w.account = w.pool.NewAccount()
@@ -148,6 +152,7 @@ func (w *Worker) yield() {
 func (w *Worker) turn() {
 	now := w.Now()
 	w.Deliver(w.fds[0].Revents != 0)
+	w.memory.Touch(now)
 	w.takeHandoffs(now)
 	w.poll(now)
 	for n, l := range w.links {
@@ -169,7 +174,7 @@ func (w *Worker) turn() {
 		w.handles.Tick(now)
 	}
 	// With no buffer to read into, frames wait in the TAP's own queue.
-	mayRead := w.pool.Available(now)
+	mayRead := w.pool.MayRead() && w.pool.Available(now)
 	for n, l := range w.links {
 		w.fds[1+n] = unix.PollFd{Fd: -1, Events: unix.POLLIN}
 		if mayRead && l.reading() && !l.pushingBack() {
@@ -264,6 +269,12 @@ func (w *Worker) Stats() Stats {
 
 // Close releases the worker's queue, once no loop of the port runs. The first worker is the last to close.
 func (w *Worker) Close() error {
-	w.Loop.Close()
+	w.Abandon()
 	return w.config.Queue.Close()
+}
+
+// Abandon is Close for a worker whose queue stays the caller's.
+func (w *Worker) Abandon() {
+	w.memory.Leave()
+	w.Loop.Close()
 }

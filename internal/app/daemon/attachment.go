@@ -98,7 +98,8 @@ func (a *attachment) start() {
 	}
 	s, _ := a.status() // it fails if the port is ending
 	a.log.Info("ready", "mac", s.MAC, "mtu", s.MTU, "mode", s.Mode, "provider", s.Provider, "device", s.Device, "gid", s.GID, "qpn", s.QPN, "workers", len(s.Workers))
-	a.helpers.Go(func() { a.takeCensuses(ctx) })
+	budget := a.want.Budget
+	a.helpers.Go(func() { a.takeCensuses(ctx, budget) })
 	a.helpers.Go(func() { a.followTunnels(ctx) })
 	a.helpers.Go(func() { a.doubtNames(ctx) })
 	a.helpers.Go(func() {

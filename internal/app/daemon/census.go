@@ -6,13 +6,14 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/base/budget"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/srq/census"
 	"github.com/ipoibd/ipoibd/tuntap"
 )
 
 // takeCensuses lists the TCP sockets of the TAP's network namespace whenever the SRQ asks, until ctx ends.
-func (a *attachment) takeCensuses(ctx context.Context) {
+func (a *attachment) takeCensuses(ctx context.Context, budget *budget.Budget) {
 	var c *census.Census
 	warned := false
 	for {
@@ -20,6 +21,9 @@ func (a *attachment) takeCensuses(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-a.census:
+		}
+		if c == nil && budget.Total() < censusBudget {
+			continue // it is asked for again while there are flows
 		}
 		if c == nil {
 			var err error

@@ -8,6 +8,7 @@ import (
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/fabric/pathd"
 	"github.com/ipoibd/ipoibd/internal/app/provider"
+	"github.com/ipoibd/ipoibd/internal/base/budget"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -33,6 +34,8 @@ type Config struct {
 	parent *Config // of a child, whose TAP somebody else has made
 
 	Interface datapath.Config
+	// Budget is the memory of the process. Nil limits nothing.
+	Budget *budget.Budget
 	// Log is for Start. A group has one of its own.
 	Log *slog.Logger
 	// NoCensus is for a host that has had no TCP connection yet, and so needs none.

@@ -64,7 +64,7 @@ func (g *Group) openPort(w *want) (*port, error) {
 	if open == nil {
 		open = w.at.Open
 	}
-	c := provider.Config{Device: w.Device, GIDIndex: w.GIDIndex, Memory: w.memory, NoOffload: w.NoOffload}
+	c := provider.Config{Device: w.Device, GIDIndex: w.GIDIndex, Memory: w.memory, Budget: max(w.Budget.Total(), 1), NoOffload: w.NoOffload}
 	device, err := open(c)
 	if err != nil {
 		return nil, err
@@ -79,7 +79,7 @@ func (g *Group) openPort(w *want) (*port, error) {
 		info: device.Port(), place: w.at.Place, settings: w.settings,
 		started: g.started, stopped: make(chan struct{}),
 	}
-	config := datapath.PortConfig{CM: w.CM, Log: g.log, GIDChanged: g.changed, Pathd: w.Pathd, PathdKey: w.settings.pathdKey}
+	config := datapath.PortConfig{Budget: w.Budget, CM: w.CM, Log: g.log, GIDChanged: g.changed, Pathd: w.Pathd, PathdKey: w.settings.pathdKey}
 	if w.at.Provider == verbs.IBV {
 		config.KernelGroups = kernelGroups(p.info, g.home, g.log)
 	}

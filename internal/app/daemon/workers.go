@@ -112,7 +112,7 @@ func (a *attachment) openQueues() (queues []datapath.Queue, _ error) {
 	if w.fewerWorkers != nil {
 		a.log.Info("running fewer workers", "reason", w.fewerWorkers)
 	}
-	opened, err := a.tap.SetQueues(w.Interface.UsableWorkers())
+	opened, err := a.tap.SetQueues(a.affordableWorkers())
 	if errors.Is(err, tuntap.ErrNoSteering) || err != nil && !w.workersGiven {
 		a.log.Info("running one worker", "reason", err)
 		opened, err = a.tap.SetQueues(1)

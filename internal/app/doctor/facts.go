@@ -7,6 +7,7 @@ package doctor
 
 import (
 	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/internal/base/budget"
 	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -26,13 +27,15 @@ type facts struct {
 
 // hostFacts bear on every device.
 type hostFacts struct {
-	tapDriver error
-	netAdmin  bool
-	ownTAPs   []tuntap.Link // idle, and made for this user
-	census    error
-	daemons   []datapath.Status
-	ipoib     []string // the interfaces of the kernel's own driver
-	arpFilter error    // known only if there are some
+	tapDriver     error
+	netAdmin      bool
+	ownTAPs       []tuntap.Link // idle, and made for this user
+	census        error
+	flusher, lock error
+	budget        budget.Status
+	daemons       []datapath.Status
+	ipoib         []string // the interfaces of the kernel's own driver
+	arpFilter     error    // known only if there are some
 }
 
 // engineFacts are about an interface or address under the embedded engine.

@@ -20,6 +20,7 @@ import (
 	"github.com/ipoibd/ipoibd/internal/app/daemon"
 	"github.com/ipoibd/ipoibd/internal/app/provider"
 	"github.com/ipoibd/ipoibd/internal/sys/arpfilter"
+	"github.com/ipoibd/ipoibd/internal/sys/memory"
 	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 	"github.com/ipoibd/ipoibd/srq/census"
 	"github.com/ipoibd/ipoibd/tuntap"
@@ -119,6 +120,10 @@ func isIPoIB(l *netlink.LinkAttrs) bool { return l.EncapType == "infiniband" }
 func gatherHost(links []netlink.Link) hostFacts {
 	running, _ := control.Query() // a daemon that does not answer is for `status` to report
 	h := hostFacts{tapDriver: tuntap.CheckDriver(), netAdmin: mayChangeLinks(), daemons: running.Interfaces}
+	h.flusher, h.lock = memory.CheckFlusher(), memory.CheckLock()
+	if b, err := memory.NewBudget(nil); err == nil {
+		h.budget = b.Status()
+	}
 	var c *census.Census
 	c, h.census = census.Open()
 	if h.census == nil {

@@ -53,6 +53,7 @@ func (h hostFacts) judge() section {
 	} else {
 		s.add(warn, "eBPF", "TCP connections older than the daemon get a fixed allowance of buffers: %v", h.census)
 	}
+	h.judgeMemory(&s)
 	if names := strings.Join(h.ipoib, ", "); h.arpFilter != nil {
 		s.add(warn, "Kernel IPoIB", "%s may answer ARP for ipoibd's addresses, and take their traffic: %v", names, h.arpFilter)
 	} else if names != "" {
@@ -66,6 +67,25 @@ func (h hostFacts) judge() section {
 		}
 	}
 	return s
+}
+
+func (h hostFacts) judgeMemory(s *section) {
+	const scant = 64 << 20
+	switch b := h.budget; {
+	case b.Source == "":
+	case b.BudgetBytes < scant:
+		s.add(warn, "Memory", "%s leaves only %s for buffers, which may cost speed: free some memory, or raise the limit", b.Source, size(b.BudgetBytes))
+	default:
+		s.add(ok, "Memory", "%s leaves %s for buffers", b.Source, size(b.BudgetBytes))
+	}
+	for _, err := range []error{h.flusher, h.lock} {
+		if err != nil {
+			s.add(warn, "Storage", "can hang over the daemon when memory is short, as %v", err)
+		}
+	}
+	if h.flusher == nil && h.lock == nil {
+		s.add(ok, "Storage", "the daemon can lock its memory and be an I/O flusher")
+	}
 }
 
 // needsOwnTAP reports whether the one way to run is on a TAP that was prepared for this user.

@@ -11,6 +11,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/app/reach"
+	"github.com/ipoibd/ipoibd/internal/base/budget"
 	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -20,7 +21,7 @@ import (
 // healthy returns a host with one card and one Ethernet interface, and no fault.
 func healthy() facts {
 	return facts{
-		host: hostFacts{netAdmin: true},
+		host: hostFacts{netAdmin: true, budget: budget.Status{BudgetBytes: 1 << 30, Source: "the host"}},
 		cards: []cardFacts{{
 			name: "mlx5_0:1",
 			port: ibv.PortInfo{
@@ -42,6 +43,8 @@ func TestHealthyHost(t *testing.T) {
     ok    TAP driver:     /dev/net/tun opens
     ok    Rights:         CAP_NET_ADMIN
     ok    eBPF:           the socket census loads
+    ok    Memory:         the host leaves 1GiB for buffers
+    ok    Storage:        the daemon can lock its memory and be an I/O flusher
 mlx5_0:1 (RDMA port)
     ok    Port:           mlx5_0:1 is ACTIVE, with GID 3 (203.0.113.1)
     ok    Link layer:     Ethernet, RoCE on eth1

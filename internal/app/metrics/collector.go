@@ -10,6 +10,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/app/control"
+	"github.com/ipoibd/ipoibd/internal/base/budget"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/verbs"
 )
@@ -33,6 +34,9 @@ func (report collector) Collect(out chan<- prometheus.Metric) {
 	if err != nil {
 		out <- prometheus.NewInvalidMetric(prometheus.NewInvalidDesc(err), err)
 		return
+	}
+	if at := slices.IndexFunc(r.Interfaces, func(s datapath.Status) bool { return s.Memory.Source != "" }); at >= 0 {
+		subject{out: out}.ofMemory(r.Interfaces[at].Memory)
 	}
 	names := map[string]int{}
 	for _, s := range r.Interfaces {
@@ -175,6 +179,13 @@ func (m subject) ofSRQ(q srq.Stats, failing bool) {
 	m.put("srq_clamped_flows", float64(q.ClampedFlows), "TCP flows that the clamp holds back.")
 	m.put("srq_refused_flows_total", float64(q.FlowsRefused), "TCP flows for which the ledger had no room.")
 	m.put("srq_error", oneIf(failing), "Whether an error keeps the receive queue from growing or shrinking.")
+}
+
+// ofMemory sends what all the interfaces of the daemon report alike.
+func (m subject) ofMemory(s budget.Status) {
+	m.put("memory_budget_bytes", float64(s.BudgetBytes), "What all pools together may hold, by the memory that the host and the cgroup have left.")
+	m.put("memory_held_bytes", float64(s.HeldBytes), "What the pools hold.")
+	m.put("memory_limiting", oneIf(s.Limiting), "Whether a pool or a table can grow no further, for want of memory.")
 }
 
 // ofPort sends what all the interfaces of a port report alike.

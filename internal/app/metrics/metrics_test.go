@@ -18,6 +18,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/app/control"
+	"github.com/ipoibd/ipoibd/internal/base/budget"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/srq"
 	"github.com/ipoibd/ipoibd/test/need"
@@ -38,6 +39,7 @@ func sample(name string) datapath.Status {
 	return datapath.Status{
 		Name: name, Provider: verbs.Soft, Device: "eth0", GID: gid("192.0.2.1"), MAC: packet.MAC{2, 0, 0, 0, 0, 1}, PKey: 0x8001,
 		Mode: datapath.Connected, CM: datapath.QP1, MTU: 65520, DatagramMTU: 4092, Carrier: true, SendBuffers: 39,
+		Memory: budget.Status{BudgetBytes: 41, Source: "the host", HeldBytes: 42, Limiting: true},
 		SRQ: srq.Stats{
 			Policy: srq.Clamp, Posted: 11, Granted: 9, Target: 12, Floor: 13, MemoryBytes: 14, MemoryLimitBytes: 15,
 			OpenWindowBytes: 16, UncoveredBytes: 17, ExcessBytes: 18, Flows: 19, ClampedFlows: 20, FlowsRefused: 21,
@@ -110,6 +112,9 @@ datagram_mtu_bytes{I} 4092
 drops_total{I,reason="queue_full"} 38
 guests{I} 3
 interface_info{cm="qp1",P,I,mac="02:00:00:00:00:01",mode="connected",pkey="0x8001",provider="soft",srq_policy="clamp"} 1
+memory_budget_bytes 41
+memory_held_bytes 42
+memory_limiting 1
 mtu_bytes{I} 65520
 pathd_up{P} 1
 peer_drops_total{I,H} 4

@@ -44,7 +44,7 @@ type Location struct {
 // Open opens the port, with all of c but its device and GID index.
 func (l Location) Open(c Config) (verbs.Device, error) {
 	if l.Provider == verbs.IBV {
-		return ibv.Open(ibv.Config{Device: l.Name, GIDIndex: &l.entry.Index, Memory: c.Memory})
+		return ibv.Open(ibv.Config{Device: l.Name, GIDIndex: &l.entry.Index, Memory: c.Memory, Budget: c.Budget})
 	}
 	device, err := soft.OpenAt(l.endpoint, soft.Config{NoOffload: c.NoOffload})
 	if err != nil {

@@ -21,6 +21,7 @@ type Config struct {
 	// These are for RDMA ports: see [ibv.Config].
 	GIDIndex *int
 	Memory   int
+	Budget   int64
 
 	// NoOffload is for the embedded engine: see [soft.Config].
 	NoOffload bool

@@ -1,6 +1,7 @@
 package underlay
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -44,6 +45,7 @@ type UDP struct {
 	fds          []unix.PollFd
 	poller       poll.BusyPoller
 	drops        drop.Counts
+	bufferLimit  int // as LimitBuffers last set it, or 0
 	out          outbox
 	in           inbox
 	probes       probes
@@ -145,6 +147,7 @@ func (u *UDP) Join(group netip.Addr) error {
 		if err == nil {
 			u.mergeArrivals(s)
 			u.sockets = append(u.sockets, s)
+			u.LimitBuffers(cmp.Or(u.bufferLimit, 2*unicastBuffer))
 		}
 		return err
 	})

@@ -127,6 +127,17 @@ func Guests(t testing.TB) (a, b *Machine) {
 	return both[0], both[1]
 }
 
+// SmallGuest boots a further guest like the first, with so much memory.
+func SmallGuest(t testing.TB, mib int) *Machine {
+	t.Helper()
+	Switch(t)
+	need.Tools(t, "qemu-system-x86_64")
+	t.Setenv("VM_MEMORY", fmt.Sprint(mib, "M"))
+	guest, await := boot(t, "rxe-vm")
+	await()
+	return guest
+}
+
 func guests(t testing.TB, n int) []*Machine {
 	t.Helper()
 	Switch(t)

@@ -1,0 +1,140 @@
+//go:build ib && long
+
+package ib
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/ipoibd/ipoibd/datapath"
+	"github.com/ipoibd/ipoibd/test/interop/rig"
+	"github.com/ipoibd/ipoibd/test/lab"
+	"github.com/ipoibd/ipoibd/test/need"
+)
+
+func (g *guest) availableMiB() int {
+	g.t.Helper()
+	return g.figure(`awk '/^MemAvailable:/ { print int($2 / 1024) }' /proc/meminfo`)
+}
+
+// leaveAvailable fills a tmpfs until the guest has only so much memory available. The test fails if anything is killed from then on.
+func (g *guest) leaveAvailable(mib int) {
+	g.t.Helper()
+	const kills = `awk '/^oom_kill / { print $2 }' /proc/vmstat`
+	before := g.figure(kills)
+	g.run("mkdir -p /run/hog && mount -t tmpfs -o size=100%% hog /run/hog")
+	g.t.Cleanup(func() {
+		g.run("umount /run/hog")
+		lab.Check(g.t, equal(g.figure(kills), before))
+	})
+	for n, excess := 0, g.availableMiB()-mib; excess > 0; n, excess = n+1, g.availableMiB()-mib {
+		g.run("fallocate -l %dM /run/hog/%d", excess, n)
+	}
+}
+
+func TestLongKernelsFlowsToAHostShortOfMemory(t *testing.T) {
+	need.Tools(t, "iperf3", "fallocate")
+	const size = 100e6
+	s := newSubnet(t)
+	k := s.b.kernel(datapath.Connected)
+	s.a.start("exec iperf3 -s -i 0 --forceflush").Await(t, rig.Patience, "listening")
+	s.a.leaveAvailable(40)
+	d := s.a.daemon("--cm qp1")
+	k.reach(d.ip4, large)
+
+	k.start("exec iperf3 -c %v -P 16 -i 0 -t 0", d.ip4)
+	began := time.Now()
+	for part := 1; part <= 10; part++ {
+		rig.Finish(t, d.start("until read n </sys/class/net/ibcm0/statistics/rx_bytes && [ $n -gt %d ]; do sleep 0.2; done", part*size/10))
+	}
+	pinned := d.figure(`awk '/^VmPin:/ { print int($2 / 1024) }' /proc/%d/status`, d.pid())
+	t.Logf("100 MB in %v, with %d MiB pinned, %d MiB available and %d RNR NAKs", time.Since(began).Round(time.Second), pinned, d.availableMiB(), d.rnrNaks())
+	if pinned > 20 {
+		t.Error("it has pinned more than half of what there was")
+	}
+
+	d.run("rm /run/hog/*")
+	await(t, func() error {
+		if s := d.status(); s.SRQ.Flows < 16 || s.SRQ.MemoryBytes < 20<<20 || s.Traffic[datapath.RC].Received.Bytes < size*9/10 {
+			return fmt.Errorf("the flows should be on a connection, and have more buffers now: %+v, %+v", s.SRQ, s.Traffic)
+		}
+		return nil
+	})
+}
+
+// A guest with little memory left writes through its page cache to NBD over the link, so reclaim depends on the daemon.
+func TestLongWritebackOverTheLink(t *testing.T) {
+	need.Tools(t, "nbd-server", "nbd-client", "nft", "fallocate", "cmp")
+	const ramMiB, availableMiB, size = 256, 24, 3 * 256 << 20
+	dir := filepath.Dir(lab.Binary)
+	data, err := os.Create(dir + "/data")
+	lab.Check(t, err)
+	_, err = io.CopyN(data, rand.Reader, size)
+	lab.Check(t, errors.Join(err, data.Close()))
+	machine := rig.SmallGuest(t, ramMiB)
+	machine.Run(t, "modprobe nbd")
+
+	for _, c := range []struct{ name, device, setUp string }{
+		{"Soft-RoCE", "rxe0", "true"},
+		{"the embedded engine", "eth0", "rdma link delete rxe0 && rmmod rdma_rxe"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			g, server, disk := &guest{Machine: machine, t: t, number: 1}, rig.Host(t), t.TempDir()+"/disk"
+			g.run("%s", c.setUp)
+			lab.Daemon(t, server.Host, fmt.Sprintf("--device eth0 --addr 198.51.100.2/24 --cm in-band --peer %v", g.IPv4))
+			server.Start(t, `truncate -s %d %s; printf '[generic]\nlistenaddr=198.51.100.2\n[disk]\nexportname=%[2]s\n' >%[2]s.conf
+				exec nbd-server --dont-fork -C %[2]s.conf`, size, disk)
+			d := g.newIface("ibcm0", 1).runDaemon(fmt.Sprintf("--device %s --addr 198.51.100.1/24 --peer %v", c.device, server.IPv4))
+			d.reach(netip.MustParseAddr("198.51.100.2"), large)
+			g.run("nbd-client -N disk -b 4096 -t 600 198.51.100.2 /dev/nbd0")
+			t.Cleanup(func() { g.run("nbd-client -d /dev/nbd0") })
+			// As much as the kernel allows may be dirty.
+			g.run("echo 90 >/proc/sys/vm/dirty_ratio; echo 80 >/proc/sys/vm/dirty_background_ratio")
+			g.leaveAvailable(availableMiB)
+			majorFaults := func() int { return g.figure("cut -d' ' -f12 /proc/%d/stat", d.pid()) }
+			faults, began := majorFaults(), time.Now()
+
+			writer := g.start("exec dd if=%s of=/dev/nbd0 bs=256k conv=fsync", data.Name())
+			arrived := func() uint64 { return lab.Status(t, server.Host).Traffic[datapath.RC].Received.Bytes }
+			for part := uint64(1); part <= 9; part++ {
+				lab.Eventually(t, rig.Patience, func() error {
+					time.Sleep(500 * time.Millisecond)
+					return equal(arrived() >= part*size/10, true)
+				})
+				if part%3 == 0 {
+					breakQPs(t, server)
+				}
+			}
+			rig.Finish(t, writer)
+			faults = majorFaults() - faults
+			t.Logf("%d MiB in %v; the daemon had %d major faults", size>>20, time.Since(began).Round(time.Second), faults)
+			server.Run(t, "cmp %s %s", data.Name(), disk)
+			g.run("rm /run/hog/*")
+			if n := d.status().Counters.Reconnects; n == 0 || faults > 0 {
+				t.Errorf("%d reconnects and %d major faults: want some of the first, and none of the second", n, faults)
+			}
+			d.checkFlusher()
+		})
+	}
+}
+
+// breakQPs has a host discard the RC packets that come to it, until a QP of its own has run out of retries. Its peer's does so too.
+func breakQPs(t *testing.T, m *rig.Machine) {
+	t.Helper()
+	failures := func() uint64 { return lab.Status(t, m.Host).Counters.RetryExceeded }
+	before := failures()
+	m.Run(t, `nft 'add table netdev test; add chain netdev test in { type filter hook ingress device eth0 priority 0; }
+		add rule netdev test in udp dport 4791 @th,64,8 < 32 drop'`)
+	lab.Eventually(t, rig.Patience, func() error {
+		_, _ = m.Try(t, "ping -c 1 -W 0.2 -s 30000 198.51.100.1") // which gives the QP something to retry
+		return equal(failures() > before, true)
+	})
+	m.Run(t, "nft delete table netdev test")
+}
