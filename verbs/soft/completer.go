@@ -189,22 +189,26 @@ func (q *rc) expire(now time.Time) {
 		q.arm(now)
 	case q.refusedByKernel():
 		q.fail(verbs.RetryExceeded)
-	case q.retries == 0 && q.queued():
-		q.waits++
-		q.seen, q.probeOwed = q.host.arrivals.Load(), true
-		q.await(now)
-	case q.retries == 0:
-		q.retriesExceeded()
 	default:
-		if q.rtt.backoffs == 0 {
-			q.seen = q.host.arrivals.Load()
-		}
-		q.retries--
-		q.rtt.expired()
-		q.probeOwed = true
-		q.await(now)
+		q.timeOut(now)
 	}
 	q.schedule()
+}
+
+func (q *rc) timeOut(now time.Time) {
+	q.lookAround(now)
+	switch {
+	case q.retries > 0:
+		q.retries--
+	case q.queued(now):
+		q.waits++
+	default:
+		q.retriesExceeded()
+		return
+	}
+	q.rtt.expired()
+	q.probeOwed = true
+	q.await(now)
 }
 
 func (q *rc) retriesExceeded() {

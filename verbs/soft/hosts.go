@@ -10,9 +10,9 @@ import (
 const (
 	// A QP notes arrivals no more often than this.
 	noteEvery = 4 * time.Millisecond
-	// queuedWait is what each retry is worth a second time, to a QP that seems to wait behind others.
-	// A segmented send takes that long to cross a path of 1 Mbit/s.
-	queuedWait = 550 * time.Millisecond
+	// A QP that seems to wait behind others gets its retries again, with timeouts that double up to
+	// maxQueuedWait. A segmented send takes that long to cross a path of 1 Mbit/s.
+	maxQueuedWait = 550 * time.Millisecond
 )
 
 // remote is what the QPs to one address have in common, on all queues of a device. On a slow path one QP's burst
@@ -54,8 +54,9 @@ func (hs *hosts) release(addr netip.Addr) {
 type sharing struct {
 	host    *remote
 	notedAt time.Time
-	seen    uint32 // the host's arrivals at this QP's first timeout, or at its last extra wait
-	waits   int    // extra ones, since its own last progress
+	seen    uint32    // the host's arrivals at this QP's last timeout
+	seenAt  time.Time // the last timeout that found more of them than the one before
+	waits   int       // beyond its retries, since its own last progress
 }
 
 // noteArrival says that a packet has come, and reports whether it is the first for some time.
@@ -68,7 +69,16 @@ func (s *sharing) noteArrival(now time.Time) bool {
 	return true
 }
 
+// lookAround is called at each timeout.
+func (q *rc) lookAround(now time.Time) {
+	arrivals := q.host.arrivals.Load()
+	if arrivals != q.seen && q.rtt.backoffs > 0 {
+		q.seenAt = now
+	}
+	q.seen = arrivals
+}
+
 // queued reports whether a QP that is out of retries is to wait on, since it hears nothing while packets still come from its host.
-func (q *rc) queued() bool {
-	return q.waits < int(q.params.Retry) && q.watch.echoes == 0 && q.host.arrivals.Load() != q.seen
+func (q *rc) queued(now time.Time) bool {
+	return q.waits < int(q.params.Retry) && q.watch.echoes == 0 && now.Sub(q.seenAt) < maxQueuedWait
 }

@@ -208,9 +208,7 @@ func (q *rc) await(now time.Time) {
 	if q.rtt.backoffs >= initialWindowBackoffs && !q.watch.heard && q.flight.Len() >= q.window.size {
 		wait = max(wait, initialWindowTimeout)
 	}
-	if q.waits > 0 {
-		wait = max(wait, queuedWait)
-	}
+	wait = max(wait, min(wait<<q.waits, maxQueuedWait))
 	q.timeoutAt = now.Add(wait)
 	q.arm(now)
 }
