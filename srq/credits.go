@@ -215,7 +215,7 @@ func (g *Grantor) Next(now time.Time) int {
 	}
 	_ = g.balance.Grant(total - credits) // which all its checks allow
 	g.set(total, wanted, g.awake)
-	if g.reviewAt.IsZero() && total > credit.KeepBusy {
+	if g.reviewAt.IsZero() && total > credit.Initial {
 		g.received, g.reviewAt = 0, now.Add(hoardEvery)
 	}
 	return total - credits
@@ -236,11 +236,11 @@ func (g *Grantor) Deadline() time.Time { return g.reviewAt }
 // Review fails for a sender that does not return its credits, as one that has died does not. Only the end of its connection frees their buffers.
 func (g *Grantor) Review(now time.Time) error {
 	g.hoarded++
-	if g.balance.Credits() <= max(credit.KeepBusy, 2*g.received) {
+	if held := g.balance.Credits(); held <= credit.Initial || g.received > 0 && held <= max(credit.KeepBusy, 2*g.received) {
 		g.hoarded = 0
 	}
 	g.received, g.reviewAt = 0, now.Add(hoardEvery)
-	if g.balance.Credits() <= credit.KeepBusy {
+	if g.balance.Credits() <= credit.Initial {
 		g.reviewAt = time.Time{}
 	}
 	if g.hoarded >= hoardReviews {

@@ -52,12 +52,20 @@ func (q *sendQueue) place(m *tx.Message) (at int, data bool) {
 		return -1, data
 	}
 	switch at := slices.IndexFunc(q.held, func(h held) bool { return h.Hash == m.Hash }); {
-	case at >= 0 && (data || !q.held[at].data):
+	case at >= 0 && q.held[at].yieldsTo(m, data):
 		return at, data
 	case at < 0 && len(q.held) < maxHeld && l.peers.held < l.account.Room()/heldPart:
 		return len(q.held), data
 	}
 	return -1, data
+}
+
+// yieldsTo prefers data, and then the newer: its SACK shows the sender all that is missing.
+func (h *held) yieldsTo(m *tx.Message, data bool) bool {
+	if data != h.data {
+		return data
+	}
+	return !m.Born.Before(h.Born)
 }
 
 func (q *sendQueue) put(at int, h held) {
