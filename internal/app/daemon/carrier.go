@@ -70,7 +70,8 @@ func (a *attachment) showUnderlay(link tuntap.Link) {
 	fault := a.fault(link)
 	dropped, _ := a.tap.Dropped() // out of reach, none are known
 	a.mu.Lock()
-	was := a.links
+	was, told := a.links, a.noCarrier
+	a.noCarrier = fault
 	if a.links.fault = fault; was.fault == "" {
 		a.links.dropped = dropped
 	}
@@ -81,6 +82,7 @@ func (a *attachment) showUnderlay(link tuntap.Link) {
 	case was.fault:
 	case "":
 		a.log.Info("carrier is back", "device", link.Name, "frames_dropped", dropped-min(dropped, was.dropped))
+	case told:
 	default:
 		a.log.Warn("no carrier, so the interface is waiting", "device", link.Name, "reason", fault)
 	}

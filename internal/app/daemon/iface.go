@@ -37,14 +37,15 @@ type iface struct {
 	followed  bool
 
 	// These are written under mu too.
-	mu      sync.Mutex
-	config  *Config // nil until it is first committed
-	names   []names.Name
-	hosts   *datapath.HostsStatus
-	link    tuntap.Link // as setLink was last told
-	links   links
-	current *attachment // nil while it waits, or is being rebuilt
-	why     error       // it waits
+	mu        sync.Mutex
+	config    *Config // nil until it is first committed
+	names     []names.Name
+	hosts     *datapath.HostsStatus
+	link      tuntap.Link // as setLink was last told
+	links     links
+	noCarrier string      // the underlay's fault that was last logged, by any attachment
+	current   *attachment // nil while it waits, or is being rebuilt
+	why       error       // it waits
 }
 
 // retry spaces the attempts to run an interface that fails though its device is there.
