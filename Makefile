@@ -68,7 +68,7 @@ test-race:
 	$(GOTEST) -race -timeout 10m $(RACE_PACKAGES)
 	$(GOTEST) -race -timeout 10m -run '$(RACE_E2E)' ./test/e2e
 	$(GOTEST) -race -timeout 10m -tags ib -run TestWorkersBetweenDaemons ./test/ib
-	$(GOTEST) -race -timeout 10m -tags soak -run 'TestSoak$$' ./test/soak -soak.time 20s
+	$(GOTEST) -race -timeout 10m -tags soak -run 'TestSoak$$' ./test/soak -soak.time 20s -soak.slack 10
 
 # This tree beside the last release, which is built from git's history. Needs root.
 RELEASE ?= a3e66f8
@@ -90,7 +90,7 @@ soak:
 
 # A short soak, and the proof that each of its checks can fail.
 test-soak:
-	$(SOAK) -timeout 10m -soak.time 20s -soak.seed $(SOAK_SEED)
+	$(SOAK) -timeout 10m -soak.time 20s -soak.slack 10 -soak.seed $(SOAK_SEED)
 
 # The trials that take minutes each, and so are not in CI. Needs what test-ib does.
 test-long:

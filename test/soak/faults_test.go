@@ -3,74 +3,133 @@
 package soak
 
 import (
-	"context"
 	"fmt"
 	"math/rand/v2"
-	"slices"
+	"os"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 
 	"github.com/ipoibd/ipoibd/test/lab"
 )
 
-// faultRules act on what reaches a host while its UDP port is in one of the sets, from which the
-// kernel removes it on time. The first byte after the UDP header is the opcode, and RC's are below 32.
+// faultRules act on what reaches a host while its UDP port is in one of the sets. The kernel removes it from the
+// first on time. The first byte after the UDP header is the opcode, and RC's are below 32.
 const faultRules = `table netdev soak {
 	set cut { type inet_service; flags timeout; }
-	set lossy { type inet_service; flags timeout; }
-	set noisy { type inet_service; flags timeout; }
+	set lossy { type inet_service; }
+	set noisy { type inet_service; }
+	set narrow { type inet_service; }
 	chain in {
 		type filter hook ingress device eth0 priority 0;
 		udp dport @cut @th,64,8 < 32 drop
 		udp dport @lossy numgen random mod 100 < 3 drop
 		udp dport @noisy udp length > 200 numgen random mod 100 < 3 @th,1280,16 set 0x5aa5
+		udp dport @narrow udp length > 1480 drop
 	}
 }`
 
-const cutEvery = 200 * time.Millisecond
+// part is what a fault takes hold of. A host has faults together only in different parts.
+type part int
 
-func between(r *rand.Rand, least, most time.Duration) time.Duration {
-	return least + time.Duration(r.Int64N(int64(most-least)))
-}
+const (
+	process part = iota
+	device
+	wire
+	routing
+	cgroup
+)
 
-func (n *node) afflict(set string, d time.Duration) error {
-	return n.nft(fmt.Sprintf("add element netdev soak %s { 4791 timeout %dms }", set, d.Milliseconds()))
-}
-
-// fault is trouble for one host, which is over when it returns.
+// fault is trouble for one host.
 type fault struct {
 	name  string
+	part  part
 	fatal bool
-	do    func(*node, *rand.Rand)
+	// says, if set, is in the lines that the daemon logs of it: at least one, and no reason twice.
+	says string
+	// seldom says that the daemon does not log it each time that it comes back.
+	seldom bool
+	// begin returns the cure, which does not wait for the daemon to notice.
+	begin func(*node, *rand.Rand) (end func())
 }
 
-func spell(set string) func(*node, *rand.Rand) {
-	return func(n *node, r *rand.Rand) {
-		d := between(r, 500*time.Millisecond, 3*time.Second)
-		lab.Check(n.t, n.afflict(set, d))
-		time.Sleep(d)
+var faults = []fault{
+	{name: "kill", part: process, fatal: true, begin: stopBy(syscall.SIGKILL)},
+	{name: "restart", part: process, fatal: true, begin: stopBy(syscall.SIGTERM)},
+	{name: "freeze", part: process, begin: freeze},
+	{name: "reload", part: process, begin: func(n *node, _ *rand.Rand) func() {
+		n.second = !n.second
+		n.reload()
+		return func() {}
+	}},
+	{name: "late name", part: process, says: "does not resolve", begin: listLateName},
+	{name: "absent peers", part: process, begin: func(n *node, _ *rand.Rand) func() {
+		n.absent = true
+		n.reload()
+		return func() {
+			n.absent = false
+			n.reload()
+		}
+	}},
+
+	{name: "loss", part: wire, begin: filter("lossy")},
+	{name: "damage", part: wire, begin: filter("noisy")},
+	{name: "narrow hop", part: wire, begin: filter("narrow")},
+
+	{name: "device deleted", part: device, says: "waiting", begin: func(n *node, _ *rand.Rand) func() {
+		n.ip("link del lan")
+		return n.plug
+	}},
+	{name: "device bridged", part: device, begin: func(n *node, _ *rand.Rand) func() {
+		n.ip("addr flush dev " + n.beneath())
+		n.enslaved = !n.enslaved
+		return n.arrange
+	}},
+	{name: "new address", part: device, says: "waiting", begin: func(n *node, _ *rand.Rand) func() {
+		n.ip("addr flush dev " + n.beneath())
+		n.moved = !n.moved
+		return n.arrange
+	}},
+	{name: "new MTU", part: device, begin: func(n *node, r *rand.Rand) func() {
+		n.ip("link set lan mtu 1280")
+		n.mtu = []int{1500, 2200, jumbo, jumbo}[r.IntN(4)]
+		return n.arrange
+	}},
+	{name: "bridge loop", part: device, says: "is bridged to the network", seldom: true, begin: bridgeLoop},
+
+	{name: "route loop", part: routing, begin: routeLoop},
+	{name: "new MAC", part: routing, begin: func(n *node, r *rand.Rand) func() {
+		n.ip(fmt.Sprintf("link set %s address 02:00:00:01:%02x:%02x", n.device, n.id, r.IntN(256)))
+		return func() {}
+	}},
+	{name: "tight cgroup", part: cgroup, begin: squeeze},
+}
+
+func filter(set string) func(*node, *rand.Rand) func() {
+	return func(n *node, _ *rand.Rand) func() {
+		lab.Check(n.t, n.nft("add element netdev soak "+set+" { 4791 }"))
+		return func() { lab.Check(n.t, n.nft("flush set netdev soak "+set)) }
 	}
 }
 
-func restartBy(signal syscall.Signal) func(*node, *rand.Rand) {
-	return func(n *node, r *rand.Rand) {
-		n.count()
+func stopBy(signal syscall.Signal) func(*node, *rand.Rand) func() {
+	return func(n *node, _ *rand.Rand) func() {
 		if err := n.daemon.Stop(signal); signal == syscall.SIGTERM {
 			lab.Check(n.t, err)
 		}
 		n.breaks.last, n.rnrBreaks.last, n.damaged.last = 0, 0, 0
-		time.Sleep(between(r, 0, time.Second))
-		n.start()
+		return n.launch
 	}
 }
 
 func (n *node) signal(s syscall.Signal) { lab.Check(n.t, n.daemon.Cmd.Process.Signal(s)) }
 
+func freeze(n *node, _ *rand.Rand) func() {
+	n.signal(syscall.SIGSTOP)
+	return func() { n.signal(syscall.SIGCONT) }
+}
+
 func (n *node) reload() {
-	n.count()
-	n.reloads++
 	n.configure()
 	seen := len(n.daemon.Output())
 	n.signal(syscall.SIGHUP)
@@ -80,69 +139,46 @@ func (n *node) reload() {
 		}
 		return nil
 	})
-	n.count()
 }
 
-var faults = []fault{
-	{"kill", true, restartBy(syscall.SIGKILL)},
-	{"restart", true, restartBy(syscall.SIGTERM)},
-	{"freeze", false, func(n *node, r *rand.Rand) {
-		n.signal(syscall.SIGSTOP)
-		time.Sleep(between(r, 100*time.Millisecond, 3*time.Second))
-		n.signal(syscall.SIGCONT)
-	}},
-	{"reload", false, func(n *node, _ *rand.Rand) { n.reload() }},
-	{"loss", false, spell("lossy")},
-	{"damage", false, spell("noisy")},
+// listLateName gives the daemon a peer that its hosts file lacks. It has no name server.
+func listLateName(n *node, r *rand.Rand) func() {
+	n.lateName = fmt.Sprintf("late%d.example", r.Uint32())
+	n.reload()
+	return func() {
+		other := n.site.nodes[n.id%len(n.site.nodes)]
+		lab.Check(n.t, os.WriteFile(n.dir+"/hosts", fmt.Appendf(nil, "%s %s\n", other.outer(), n.lateName), 0o600))
+	}
 }
 
-// harass cuts the RC packets of one host after another, for a moment each, and meanwhile deals
-// out the other faults. It ends after d, or once the traffic is not sound, and returns their counts.
-func (s *site) harass(seed uint64, d time.Duration, sound func() bool) string {
-	ctx, cancel := context.WithTimeout(s.t.Context(), d)
-	var cutting sync.WaitGroup
-	defer cutting.Wait()
-	defer cancel()
-	cuts := 0
-	cutting.Go(func() {
-		r, tick := rand.New(rand.NewPCG(seed, 1)), time.Tick(cutEvery)
-		for ; ctx.Err() == nil; <-tick {
-			if err := s.nodes[r.IntN(len(s.nodes))].afflict("cut", between(r, 40*time.Millisecond, cutEvery)); err != nil {
-				s.t.Error(err)
-				return
-			}
-			cuts++
-		}
-	})
+// bridgeLoop puts the interface in the bridge that it runs on.
+func bridgeLoop(n *node, _ *rand.Rand) func() {
+	if !n.enslaved {
+		n.ip("addr flush dev lan")
+		n.enslaved = true
+		n.arrange()
+	}
+	n.ip("link set ibcm0 master under")
+	if n.profile.bridged {
+		return func() { n.ip("link set ibcm0 master br0") }
+	}
+	return func() { n.ip("link set ibcm0 nomaster") }
+}
 
-	r, counts := rand.New(rand.NewPCG(seed, 2)), make([]int, len(faults))
-	var deck []int // so that even a short run has each kind
-	for ; ctx.Err() == nil && sound(); deck = deck[1:] {
-		if len(deck) == 0 {
-			deck = r.Perm(len(faults))
-		}
-		f := faults[deck[0]]
-		victims := slices.DeleteFunc(slices.Clone(s.nodes), func(n *node) bool { return f.fatal && n.profile.steady })
-		f.do(victims[r.IntN(len(victims))], r)
-		counts[deck[0]]++
-		time.Sleep(between(r, 500*time.Millisecond, 2*time.Second))
-		for _, n := range s.nodes {
-			if n.daemon.Ended() {
-				s.t.Fatalf("the daemon of %s has ended by itself: %v", n.name, n.daemon.Wait())
-			}
+// routeLoop has the way to each peer lead into the interface.
+func routeLoop(n *node, _ *rand.Rand) func() {
+	var routes []string
+	for _, other := range n.site.nodes {
+		if other != n {
+			routes = append(routes, fmt.Sprintf("route replace %s via %v proto static", other.outer(), other.addrs[0]))
 		}
 	}
-	cancel()
-	cutting.Wait()
-	time.Sleep(cutEvery)
-	for _, n := range s.nodes {
-		if n.reloads%2 == 1 {
-			n.reload()
-		}
-	}
-	text := fmt.Sprintf("cut %d", cuts)
-	for i, f := range faults {
-		text += fmt.Sprintf(", %s %d", f.name, counts[i])
-	}
-	return text
+	n.ip(routes...)
+	return func() { n.ip("route flush proto static") }
+}
+
+// squeeze lowers the limit of the daemon's cgroup to 64 MiB, or to a little more than it holds.
+func squeeze(n *node, _ *rand.Rand) func() {
+	lab.Eventually(n.t, time.Minute, func() error { return n.cgroup.SetLimit(max(64, n.cgroup.MiB("usage_in_bytes")+16)) })
+	return func() { lab.Check(n.t, n.cgroup.SetLimit(-1)) }
 }

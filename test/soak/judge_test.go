@@ -4,7 +4,6 @@ package soak
 
 import (
 	"fmt"
-	"maps"
 	"strings"
 	"time"
 
@@ -20,6 +19,8 @@ const (
 	breaks      check = "QPs"
 	data        check = "data"
 	progress    check = "progress"
+	pausing     check = "pauses"
+	reasons     check = "reasons"
 	resets      check = "resets"
 	buffers     check = "buffers"
 	descriptors check = "descriptors"
@@ -27,7 +28,7 @@ const (
 	memory      check = "memory"
 )
 
-var checks = []check{breaks, data, progress, resets, buffers, descriptors, goroutines, memory}
+var checks = []check{breaks, data, progress, pausing, reasons, resets, buffers, descriptors, goroutines, memory}
 
 const (
 	// keptMemory is what Go's heap and the buffers that have now been touched may add to an idle daemon.
@@ -39,6 +40,7 @@ const (
 // terms are what a soak is held to.
 type terms struct {
 	patience   time.Duration // for each thing that should follow the last fault
+	pause      time.Duration // of TCP, once the faults of its hosts have ended
 	breaks     int
 	kept, peak int // resident bytes above those of the start
 }
@@ -70,6 +72,8 @@ func await(deadline time.Time, done func() bool) bool {
 func (s *site) judge(l *load, want terms) verdict {
 	v := verdict{map[check]string{}, map[check][]error{}}
 	v.judgeProgress(l, want.patience)
+	v.judgePauses(l, want.pause)
+	v.judgeReasons(l, want.patience)
 	v.judgeResets(s) // before the sockets close, which may send some
 	l.mu.Lock()
 	for c, failures := range l.failures {
@@ -77,6 +81,13 @@ func (s *site) judge(l *load, want terms) verdict {
 	}
 	l.mu.Unlock()
 	l.close()
+	for _, n := range s.nodes {
+		if n.second || n.lateName != "" { // back to the config that it began with
+			n.count()
+			n.second, n.lateName = false, ""
+			n.reload()
+		}
+	}
 	v.judgeUsage(s, want)
 
 	var broken, rnr, damaged uint64
@@ -91,34 +102,51 @@ func (s *site) judge(l *load, want terms) verdict {
 
 // judgeProgress requires that each flow delivers something sent from now on, and then that TCP delivers all.
 func (v *verdict) judgeProgress(l *load, patience time.Duration) {
-	began, marks := time.Now(), map[*flow]int64{}
-	for _, f := range l.flows {
-		marks[f] = max(f.sent.Load(), f.received.Load())
-	}
-	await(began.Add(patience), func() bool {
-		maps.DeleteFunc(marks, func(f *flow, mark int64) bool { return f.received.Load() > mark })
-		return len(marks) == 0
-	})
+	began, stuck := time.Now(), l.awaitProgress(patience)
 	took := time.Since(began)
-	for f := range marks {
+	for _, f := range stuck {
 		v.require(progress, false, "%s has not moved since the last fault", f.name)
 	}
 
+	l.noteSilences()
 	l.stop()
 	deadline, totals := time.Now().Add(patience), map[kind]int64{}
-	var pause time.Duration
 	for _, f := range l.flows {
 		if f.overTCP() {
 			drained := await(deadline, func() bool { return f.received.Load() == f.sent.Load() })
 			v.require(progress, drained, "%s delivered %d bytes of %d", f.name, f.received.Load(), f.sent.Load())
-			pause = max(pause, time.Duration(f.longestPause.Load()))
 		}
 		totals[f.kind] += f.received.Load()
 	}
 	v.figures[data] = fmt.Sprintf("checked %s of streams, %s of replies, %d datagrams and %d multicast",
 		units.BytesSize(float64(totals[bulk])), units.BytesSize(float64(totals[request])), totals[unicast], totals[multicast])
-	v.figures[progress] = fmt.Sprintf("%d flows of %d moved within %.1f s of the last fault; TCP's longest pause was %.1f s",
-		len(l.flows)-len(marks), len(l.flows), took.Seconds(), pause.Seconds())
+	v.figures[progress] = fmt.Sprintf("%d flows of %d moved within %.1f s of the last fault", len(l.flows)-len(stuck), len(l.flows), took.Seconds())
+}
+
+func (v *verdict) judgePauses(l *load, bound time.Duration) {
+	p := &l.pauses
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	v.require(pausing, p.longest.Duration <= bound, "TCP paused for %v", p.longest)
+	v.figures[pausing] = fmt.Sprintf("TCP's longest after a fault was %v, and with the fault %.1f s", p.longest, p.longestInAll.Seconds())
+}
+
+// judgeReasons requires that no daemon goes on complaining of what has ended. The spells have looked at the logs.
+func (v *verdict) judgeReasons(l *load, patience time.Duration) {
+	deadline := time.Now().Add(patience)
+	for _, n := range l.nodes {
+		var left string
+		await(deadline, func() bool {
+			s := n.status()
+			left = s.CarrierReason + s.Loop
+			for _, p := range s.UnresolvedPeers {
+				left += p.Error
+			}
+			return left == ""
+		})
+		v.require(reasons, left == "", "the status of %s still says: %s", n.name, left)
+	}
+	v.figures[reasons] = fmt.Sprintf("looked for one line in the log after each of %d faults", l.reasons)
 }
 
 func (v *verdict) judgeResets(s *site) {

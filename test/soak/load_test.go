@@ -52,21 +52,12 @@ type flow struct {
 	kind           kind
 	name           string
 	sent, received atomic.Int64 // bytes on TCP, where the difference is on its way; else datagrams received
-	longestPause   atomic.Int64
-
-	// The receiver's own.
-	last    time.Time
-	corrupt bool
+	from, to       *node
+	last           time.Time // that it moved, under the lock of the pauses
+	corrupt        bool      // the receiver's own
 }
 
 func (f *flow) overTCP() bool { return f.kind == bulk || f.kind == request }
-
-func (f *flow) arrived(n int) {
-	now := time.Now()
-	f.longestPause.Store(max(f.longestPause.Load(), int64(now.Sub(f.last))))
-	f.last = now
-	f.received.Add(int64(n))
-}
 
 // load is traffic of every kind between every two stations, which checks all that it receives.
 type load struct {
@@ -75,6 +66,8 @@ type load struct {
 	random  *rand.Rand
 	flows   []*flow
 	sockets []io.Closer
+	pauses  pauses
+	reasons int // the faults whose line in the log was looked for
 
 	sending context.Context
 	stop    context.CancelFunc
@@ -85,6 +78,7 @@ type load struct {
 
 func startLoad(s *site, seed uint64) *load {
 	l := &load{site: s, pattern: make([]byte, period), random: rand.New(rand.NewPCG(seed, 0)), failures: map[check][]error{}}
+	l.pauses = pauses{spell: "the start", until: map[*node]time.Time{}, ill: map[*node]bool{}}
 	for i := range l.pattern {
 		l.pattern[i] = byte(l.random.Uint32())
 	}
@@ -119,6 +113,7 @@ func startLoad(s *site, seed uint64) *load {
 
 func (l *load) newFlow(k kind, from, to *station, family int) *flow {
 	f := &flow{kind: k, name: fmt.Sprintf("%s from %s to %s over IPv%s", k, from.name, to.name, families[family]), last: time.Now()}
+	f.from, f.to = from.owner, to.owner
 	l.flows = append(l.flows, f)
 	return f
 }
@@ -190,7 +185,8 @@ func (l *load) read(f *flow, c net.Conn, start int64, buffer []byte) bool {
 		return false
 	}
 	l.verify(f, buffer[:n], start+f.received.Load())
-	f.arrived(n)
+	l.pauses.note(f, true)
+	f.received.Add(int64(n))
 	return true
 }
 
@@ -260,7 +256,7 @@ func (l *load) exchangeDatagrams(self, family int) {
 				l.fail(data, fmt.Errorf("%s got a datagram of %d bytes that starts with %x", st.name, n, buffer[:datagramHeader]))
 			} else {
 				l.verify(f, buffer[datagramHeader:n], int64(binary.BigEndian.Uint32(buffer[4:])))
-				f.arrived(1)
+				f.received.Add(1)
 			}
 		}
 	}()

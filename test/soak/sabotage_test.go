@@ -5,6 +5,7 @@ package soak
 import (
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"strings"
 	"syscall"
 	"testing"
@@ -18,6 +19,24 @@ import (
 func TestEveryCheckCanFail(t *testing.T) {
 	s := newSite(t)
 	l := startLoad(s, 1)
+	// A daemon stays frozen after its fault is said to have ended, and another says twice what it should say once.
+	const lingers = 2 * time.Second
+	repeating := fault{name: "two reloads", says: "msg=reloaded", begin: func(n *node, _ *rand.Rand) func() {
+		n.reload()
+		return n.reload
+	}}
+	lingering := fault{name: "a lingering freeze", begin: func(n *node, r *rand.Rand) func() {
+		thaw := freeze(n, r)
+		return func() { time.AfterFunc(lingers, thaw) }
+	}}
+	l.spell([]blow{{repeating, s.nodes[3]}, {lingering, s.nodes[4]}}, 0, nil, 3*time.Minute)
+	early := verdict{map[check]string{}, map[check][]error{}}
+	early.judgePauses(l, lingers/2)
+	if len(early.failures[pausing]) == 0 {
+		t.Errorf("the check of pauses has missed one: %s", early.figures[pausing])
+	}
+	listLateName(s.nodes[3], l.newRandom()) // which never comes
+
 	// Between these two, TCP's checksum is left to the ICRC, so a change after that goes unnoticed.
 	n, peer := s.nodes[0], s.nodes[1]
 	lab.Check(t, n.nft(fmt.Sprintf(`table inet sabotage {
@@ -57,11 +76,13 @@ func TestEveryCheckCanFail(t *testing.T) {
 		}
 	}()
 
-	v := s.judge(l, terms{patience: 3 * time.Second, breaks: fullBreaks})
+	v := s.judge(l, terms{patience: 3 * time.Second, pause: lingers, breaks: fullBreaks})
 	for c, signs := range map[check][]string{
 		breaks:      {"were broken"},
 		data:        {"bulk from clamp to default", "to default over IPv4: got"},
 		progress:    {"bulk from mtu1500 to default over IPv6 has not moved", "UDP from mtu1500 to default over IPv6 has not moved", "bytes of"},
+		pausing:     {"TCP paused"},
+		reasons:     {`"msg=reloaded" 2 times`, "still says"},
 		resets:      {"connection reset", "TcpOutRsts", "TcpEstabResets"},
 		buffers:     {"send buffers", "receive buffers"},
 		descriptors: {"default had"},
