@@ -31,7 +31,7 @@ func (l *link) newPaths(c *control) *pathmtu.Paths {
 		Changed: func(p *neigh.Peer) { l.conns.PathMTUChanged(p) }, Narrowest: l.team.SetNarrowest,
 	}
 	if l.probesPaths() {
-		config.Send = func(now time.Time, to verbs.Source, message []byte, size int) {
+		config.Send = func(to verbs.Source, message []byte, size int) {
 			l.team.SendProbe(message, size, ud.Destination{Path: c.subnet.Back(to, l.terms.PKey), QPN: to.QPN, QKey: l.terms.QKey})
 		}
 	}

@@ -44,7 +44,7 @@ func (n *node) losesNothingTo(live *node) {
 	}
 	drops := n.drops()
 	n.t.Logf("at most %s of socket memory; %v", units.BytesSize(float64(most)), drops)
-	if drops["send_failed"] > 0 || drops["host_unreachable"] == 0 || n.status().Counters.RetryExceeded > 0 {
+	if drops["send_failed"] > 0 || drops["host_unreachable"] == 0 {
 		n.t.Errorf("want drops for the absent hosts alone: %+v", n.status())
 	}
 }

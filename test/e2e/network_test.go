@@ -116,7 +116,7 @@ func (n *node) peer(other *node) datapath.PeerStatus {
 // mac returns the MAC of ibcm0, as the kernel has it.
 func (n *node) mac() string {
 	n.t.Helper()
-	return strings.Fields(n.run("ip -brief link show ibcm0"))[2]
+	return n.macOn("ibcm0")
 }
 
 // ping sends echo requests until one is answered intact.

@@ -114,7 +114,7 @@ func (c *conn) replied(now time.Time, e cm.Event) {
 			return
 		}
 		s.manager.cm.Confirm(now, c.cm)
-		s.manager.sendMADs(now)
+		s.manager.sendMADs()
 		if !k.brokenAt.IsZero() {
 			s.Counters.Reconnects++
 			s.Counters.Reconnecting += now.Sub(k.brokenAt)

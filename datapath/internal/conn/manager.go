@@ -126,10 +126,10 @@ func (m *Manager) Turn(now time.Time) {
 			c.disconnected(now, e.Cause)
 		}
 	}
-	m.sendMADs(now)
+	m.sendMADs()
 }
 
-func (m *Manager) sendMADs(now time.Time) {
+func (m *Manager) sendMADs() {
 	for out, ok := m.cm.NextMAD(); ok; out, ok = m.cm.NextMAD() {
 		r := out.Route
 		to := ud.Destination{Path: r.Path, QPN: r.QPN, QKey: r.QKey}

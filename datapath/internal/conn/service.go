@@ -140,7 +140,7 @@ func (s *Service) HangUp(now time.Time, peers ...*neigh.Peer) {
 			c.close(now)
 		}
 	}
-	s.manager.sendMADs(now)
+	s.manager.sendMADs()
 }
 
 // Close ends the service, and tells all peers.

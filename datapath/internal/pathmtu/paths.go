@@ -47,7 +47,7 @@ type Config struct {
 	// Max is the port's MTU.
 	Max verbs.MTU
 	// Send sends a message in-band, padded to size bytes if it is shorter. It is nil where a subnet manager gives the MTUs.
-	Send func(now time.Time, to verbs.Source, message []byte, size int)
+	Send func(to verbs.Source, message []byte, size int)
 	// Changed says that the path to a peer carries more or less than it did, and Narrowest what the narrowest of all carries.
 	Changed   func(*neigh.Peer)
 	Narrowest func(verbs.MTU)
@@ -131,7 +131,7 @@ func (ps *Paths) probe(now time.Time, p *path) {
 	inDoubt := p.misses > 0 || ps.assumed(p) < ps.config.Max
 	for mtu := ps.config.Max; mtu.Valid(); mtu-- {
 		if inDoubt || mtu == ps.config.Max || mtu == verbs.MTU256 {
-			ps.config.Send(now, verbs.Source{GID: p.Address.GID, QPN: p.Address.QPN}, message{probeCode, mtu}.encode(), mtu.Bytes())
+			ps.config.Send(verbs.Source{GID: p.Address.GID, QPN: p.Address.QPN}, message{probeCode, mtu}.encode(), mtu.Bytes())
 		}
 	}
 }
@@ -147,7 +147,7 @@ func (ps *Paths) Receive(now time.Time, known *neigh.Peer, from verbs.Source, pa
 	}
 	switch p := ps.byPeer[known]; {
 	case m.code == probeCode:
-		ps.config.Send(now, from, message{replyCode, m.mtu}.encode(), 0)
+		ps.config.Send(from, message{replyCode, m.mtu}.encode(), 0)
 	case p != nil:
 		p.arrived = max(p.arrived, min(m.mtu, ps.config.Max))
 		if m.mtu == verbs.MTU256 && p.unanswered > 0 {

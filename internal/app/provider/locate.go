@@ -76,9 +76,9 @@ func Locate(c Config, last Location, settled bool) (Location, error) {
 	}
 	best, held, err := locate(c, last)
 	was, now := kindOf(last.GID.Addr()), kindOf(best.GID.Addr())
+	ownHasCome := err == nil && held.endpoint.Floating && !best.endpoint.Floating && now <= was
 	switch {
-	case held.endpoint.Floating && err == nil && !best.endpoint.Floating && now <= was: // the host's own address has come
-	case held.Name != "" && (err != nil || now >= was || settled && was != linkLocalIPv6 && was != linkLocalIPv4):
+	case held.Name != "" && !ownHasCome && (err != nil || now >= was || settled && was != linkLocalIPv6 && was != linkLocalIPv4):
 		return held, nil
 	case err == nil && last.Name != "" && best.LinkLayer == verbs.Ethernet && now > was:
 		return best, NotYet{fmt.Errorf("%s has lost the address %v: give it that or another of the same family, or name the one that it has as the device", best.Name, last.GID.Addr())}
