@@ -313,7 +313,7 @@ func (n *node) holdings() map[string]int {
 	}
 	for at, link := range n.ifc.team.Links() {
 		held["workers' QPs"] += sizeOf(n.port.workers[at], "conns") + s.Workers[at].Connections
-		held["workers' peers"] += sizeOf(link, "peers.byMAC") + sizeOf(link, "peers.backlogged")
+		held["workers' peers"] += sizeOf(link, "peers.byMAC")
 	}
 	if n.Mode != Datagram {
 		const aboveFloor = 4 << 20 // the rest of a chunk, and one ahead

@@ -5,10 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"os"
 	"path/filepath"
-	"regexp"
-	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -21,46 +18,23 @@ import (
 	"github.com/ipoibd/ipoibd/test/need"
 )
 
-// cgroup is a memory cgroup of version 1, below the test's own. Under version 2, one that has a process can have no such child.
-type cgroup struct {
-	t   *testing.T
-	dir string
-}
-
-func newCgroup(t *testing.T, mib int64) cgroup {
+func newCgroup(t *testing.T, mib int64) *lab.Cgroup {
 	t.Helper()
 	need.Root(t)
-	text, _ := os.ReadFile("/proc/self/cgroup")
-	own := regexp.MustCompile(`:memory:(.*)`).FindSubmatch(text)
-	if own == nil || lab.UnderRaceDetector() {
+	c := lab.NewCgroup(t)
+	if c == nil {
 		need.Missing(t, "the memory controller of cgroup v1, and no race detector")
 	}
-	dir, err := os.MkdirTemp(filepath.Join("/sys/fs/cgroup/memory", string(own[1])), "ipoibd-test-")
-	lab.Check(t, err)
-	t.Cleanup(func() { lab.Eventually(t, patience, func() error { return syscall.Rmdir(dir) }) })
-	c := cgroup{t, dir}
-	lab.Check(t, c.setLimit(mib))
+	lab.Check(t, c.SetLimit(mib))
 	return c
 }
 
-func (c cgroup) setLimit(mib int64) error {
-	return os.WriteFile(c.dir+"/memory.limit_in_bytes", []byte(strconv.FormatInt(mib<<20, 10)), 0)
-}
-
-// mib returns a file's count of bytes, in MiB.
-func (c cgroup) mib(name string) int64 {
-	c.t.Helper()
-	text, err := os.ReadFile(c.dir + "/memory." + name)
-	lab.Check(c.t, err)
-	return numbers(c.t, `(\d+)`, string(text))[0] >> 20
-}
-
 // startIn runs the node's daemon from a copy that is made in the cgroup, which is so charged for the program's pages too.
-func (n *node) startIn(c cgroup, flags string) {
+func (n *node) startIn(c *lab.Cgroup, flags string) {
 	n.t.Helper()
 	n.daemon = lab.Start(n.t, n.Host, "sh", "-ec", fmt.Sprintf(`echo $$ >%s/cgroup.procs
 		dd if=%s of=%s bs=1M oflag=dsync status=none; chmod +x %[3]s
-		exec %[3]s run --device eth0 --addr %s/24 %s`, c.dir, lab.Binary, n.t.TempDir()+"/ipoibd", n.v4, flags))
+		exec %[3]s run --device eth0 --addr %s/24 %s`, c.Dir, lab.Binary, n.t.TempDir()+"/ipoibd", n.v4, flags))
 	n.daemon.Await(n.t, patience, "msg=ready")
 }
 
@@ -117,7 +91,7 @@ func TestOutlivesFloodsInASmallCgroup(t *testing.T) {
 	a.awaitDrops("queue_full", 10000) // which is nine times the cgroup
 	a.ping("-s 60000 " + live.v4)
 	m := a.awaitMemory("limiting", func(m budget.Status) bool { return m.Limiting })
-	contains(t, m.Source, filepath.Base(c.dir))
+	contains(t, m.Source, filepath.Base(c.Dir))
 	a.awaitOutput(lab.Binary+" status", "limits it")
 	lab.Eventually(t, patience, func() error {
 		if !strings.Contains(a.scrape("9791"), "ipoibd_memory_limiting 1") {
@@ -142,13 +116,13 @@ func TestPoolsFollowAChangedLimit(t *testing.T) {
 		limit = max(limit*7/8, 96)
 		lab.Eventually(t, patience, func() error {
 			a.awaitMemory("within its budget", func(m budget.Status) bool { return m.HeldBytes <= max(m.BudgetBytes, 24<<20) })
-			return c.setLimit(limit)
+			return c.SetLimit(limit)
 		})
 	}
 	m := a.awaitMemory("small", func(m budget.Status) bool { return m.HeldBytes < 32<<20 && m.Limiting })
-	t.Logf("under 96 MiB: %+v; the cgroup has %d MiB", m, c.mib("usage_in_bytes"))
+	t.Logf("under 96 MiB: %+v; the cgroup has %d MiB", m, c.MiB("usage_in_bytes"))
 
-	lab.Check(t, c.setLimit(1024))
+	lab.Check(t, c.SetLimit(1024))
 	a.awaitMemory("large again", large)
 }
 
