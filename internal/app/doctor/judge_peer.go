@@ -63,6 +63,10 @@ func (p *peerFacts) judgeInfiniBand(s *section) {
 
 func (p *peerFacts) judgeEthernet(s *section) {
 	path := &p.path
+	if p.local.name != "" && path.Route.Device == p.local.name {
+		s.add(fail, "Route", "the route to %v leads into %s itself: give --peer the host's address on the network beneath, or mend the route", p.addr, p.local.name)
+		return
+	}
 	if r := path.Route; r.Err == nil && !r.NoNeighbor {
 		via := ""
 		if r.Gateway.IsValid() {
@@ -93,6 +97,9 @@ func (p *peerFacts) judgeLocal(s *section) {
 		s.add(warn, "Allowed here", "not known, since %s is run by an earlier release: see whether `not_allowed` rises in `ipoibd status`", l.name)
 	case p.path.Route.Gateway.IsValid():
 		s.add(warn, "Allowed here", "it is beyond a router, so `run` will need `--peer %v`", p.addr)
+	}
+	if p.local.loop != "" {
+		s.add(fail, "Loop", "%s", p.local.loop)
 	}
 	if p.local.down {
 		s.add(warn, "Interface", "%s is down or has no carrier: `ipoibd status` says why", p.local.name)

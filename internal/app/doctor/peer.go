@@ -36,6 +36,7 @@ type end struct {
 	pkey     verbs.PKey
 	hosts    *datapath.HostsStatus // nil if it is not known
 	down     bool
+	loop     string
 	peers    []datapath.PeerStatus
 }
 
@@ -178,7 +179,7 @@ func (f *facts) ends(r Request, host resolved) ([]end, error) {
 func (f *facts) knownEnds(device string) (all []end) {
 	for _, i := range f.interfaces {
 		if at := i.Place; i.Err == nil {
-			all = append(all, end{i.Name, at.Provider, at.Name, at.GID, at.LinkLayer == verbs.InfiniBand, i.Interface.PKey, i.Hosts, false, nil})
+			all = append(all, end{i.Name, at.Provider, at.Name, at.GID, at.LinkLayer == verbs.InfiniBand, i.Interface.PKey, i.Hosts, false, "", nil})
 		}
 	}
 	if f.file != "" {
@@ -188,7 +189,7 @@ func (f *facts) knownEnds(device string) (all []end) {
 	_, notAddr := netip.ParseAddr(strings.TrimSpace(device))
 	for _, s := range f.host.daemons {
 		if s.OnPort() && (device == "" || s.Name == device || s.Device == at.Name && (notAddr != nil || s.GID == at.GID)) {
-			all = append(all, end{s.Name, s.Provider, s.Device, s.GID, s.Subnet != nil, s.PKey, s.Hosts, !s.Carrier, s.Peers})
+			all = append(all, end{s.Name, s.Provider, s.Device, s.GID, s.Subnet != nil, s.PKey, s.Hosts, !s.Carrier, s.Loop, s.Peers})
 		}
 	}
 	return all

@@ -118,7 +118,17 @@ var peerCases = []peerCase{
 	{"healthy in a partition", "here: run --device eth0 --pkey 0x0001\nthere: run --device eth0 --pkey 0x8001", "ibcm0 --peer 192.0.2.2", "", "P_Key 0x0001, and it has 0x8001"},
 	{"healthy with a smaller MTU there", "there: ip link set eth0 mtu 1500\n" + runBoth, "", "", "a path MTU of 1024, both ways"},
 	{"healthy though one packet in five is lost", "between: filter bridge forward udp dport 4791 numgen inc mod 5 0 drop\n" + runBoth, "", "", "works both ways"},
+	{"healthy though a masquerade rule changes the ports", "here: nat ip postrouting udp dport 4791 masquerade to :20000-20999\n" + runBoth, "", "", "no address is changed"},
+	{"healthy on link-local addresses", `here: ip addr add fe80::1/64 dev eth0
+		there: ip addr add fe80::2/64 dev eth0
+		here: run --device fe80::1%eth0
+		there: run --device fe80::2%eth0`, "--peer fe80::2%eth0", "", "works both ways"},
+	{"healthy from an address on lo", `here: ip addr add 198.18.0.1/32 dev lo
+		between: ip route add 198.18.0.1 via 192.0.2.1
+		here: run --device 198.18.0.1 --peer 203.0.113.2
+		there: run --device eth0 --peer 198.18.0.1`, "--peer 203.0.113.2", "", "a path MTU of 4096, both ways"},
 
+	{"an address on the link itself", runBoth, "eth0 --peer 198.51.100.2", "FAIL Route", "leads into ibcm0 itself"},
 	{"no route", runBoth, "eth0 --peer 198.18.0.1", "FAIL Allowed here, FAIL Route", "this host has no route"},
 	// A daemon's own packets could keep using up the router's allowance of ICMP errors.
 	{"no route at the router", "between: ip route del 203.0.113.0/24", beyond, "warn Allowed here, FAIL Route", "the router 192.0.2.254 has no route"},

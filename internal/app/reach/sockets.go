@@ -100,7 +100,8 @@ func (s *sockets) openEcho() (err error) {
 	if err != nil {
 		return err
 	}
-	return errors.Join(unix.SetsockoptInt(s.echo, f.level, f.discover, f.probe), unix.Bind(s.echo, s.sockaddr(s.from.Addr)))
+	return errors.Join(unix.SetsockoptInt(s.echo, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, s.from.VRF),
+		unix.SetsockoptInt(s.echo, f.level, f.discover, f.probe), unix.Bind(s.echo, s.sockaddr(s.from.Addr)))
 }
 
 func (s *sockets) openTaps() (err error) {
