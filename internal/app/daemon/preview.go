@@ -30,12 +30,12 @@ type Planned struct {
 // Preview plans a start in the calling thread's network namespace, and waits for names for up to limit. It
 // opens no port and makes no TAP, so it does not know whether the names of the interfaces are free.
 func Preview(configs []Config, limit time.Duration) (all []Planned, err error) {
-	g := &Group{}
-	g.surroundings, err = watch(slog.New(slog.DiscardHandler))
+	host, err := watch(slog.New(slog.DiscardHandler))
 	if err != nil {
 		return nil, err
 	}
-	defer g.surroundings.close()
+	defer host.close()
+	g := &Group{surroundings: host}
 	// An interface that has its config already waits with a fault, where a new one ends the round with the first.
 	var given []*Config
 	for _, c := range configs {

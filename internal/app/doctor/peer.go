@@ -105,12 +105,12 @@ func (f *facts) gatherPeer(ctx context.Context, r Request, host resolved) (devic
 	p := &peerFacts{name: r.Peer, resolved: host}
 	f.peer = p
 	if p.unknown != nil {
-		return r.Device, nil
+		return r.Device, nil //nolint:nilerr // it is a finding
 	}
 	var ends []end
 	ends, p.noEnd = f.ends(r, host)
 	if p.noEnd != nil {
-		return r.Device, nil
+		return r.Device, nil //nolint:nilerr // it is a finding
 	}
 	p.local = ends[0]
 	p.addr = host.inFamilyOf(p.local.gid)
@@ -137,7 +137,7 @@ func (p *peerFacts) survey(ctx context.Context, ends []end) (err error) {
 	}
 	c.From, p.noEnd = provider.FindEndpoint(own)
 	if p.noEnd != nil {
-		return nil
+		return nil //nolint:nilerr // it is a finding
 	}
 	c.Aliases = slices.DeleteFunc(slices.Clone(p.addrs), func(a netip.Addr) bool { return a.Is4() == p.addr.Is4() })
 	for _, e := range ends {
