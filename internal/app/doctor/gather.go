@@ -42,7 +42,7 @@ type Request struct {
 	PKey verbs.PKey
 }
 
-// Examine reports on the calling thread's network namespace.
+// Examine reports on the process's network namespace.
 func Examine(ctx context.Context, r Request) (Report, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, timeLimit, errors.New("this host is too slow for the test to end in time: try again"))
 	defer cancel()
@@ -51,13 +51,18 @@ func Examine(ctx context.Context, r Request) (Report, error) {
 	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
 		return Report{}, fmt.Errorf("list network interfaces: %w", err)
 	}
-	f := facts{host: gatherHost(links), file: r.File}
+	running, _ := control.Query() // a daemon that does not answer is for `status` to report
+	f := facts{host: hostFacts{daemons: running.Interfaces}, file: r.File}
+	// On a busy host this takes seconds, which the test of a peer spends waiting.
+	host := make(chan hostFacts, 1)
+	go func() { host <- gatherHost(links, running.Interfaces) }()
 	if r.File != "" {
 		err = f.gatherFile(r.Configs)
 	}
 	if err == nil && r.Peer != "" {
 		r.Device, err = f.gatherPeer(ctx, r, lookup())
 	}
+	f.host = <-host
 	switch {
 	case err != nil || r.File != "":
 	case r.Device == "":
@@ -117,9 +122,8 @@ func (f *facts) gatherAll(links []netlink.Link) {
 
 func isIPoIB(l *netlink.LinkAttrs) bool { return l.EncapType == "infiniband" }
 
-func gatherHost(links []netlink.Link) hostFacts {
-	running, _ := control.Query() // a daemon that does not answer is for `status` to report
-	h := hostFacts{tapDriver: tuntap.CheckDriver(), netAdmin: mayChangeLinks(), daemons: running.Interfaces}
+func gatherHost(links []netlink.Link, daemons []datapath.Status) hostFacts {
+	h := hostFacts{tapDriver: tuntap.CheckDriver(), netAdmin: mayChangeLinks(), daemons: daemons}
 	h.flusher, h.lock = memory.CheckFlusher(), memory.CheckLock()
 	if b, err := memory.NewBudget(nil); err == nil {
 		h.budget = b.Status()
