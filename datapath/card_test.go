@@ -306,3 +306,9 @@ func (qp *cardUD) Bind(pkey verbs.PKey, key verbs.QKey) error {
 func (qp *cardUD) Unbind() error              { return qp.UD.(verbs.ReservedUD).Unbind() }
 func (qp *cardUD) SetGate(g verbs.Gate)       { qp.UD.(verbs.GatedUD).SetGate(g) }
 func (qp *cardUD) SetPeers(peers []verbs.GID) { qp.UD.(verbs.GatedUD).SetPeers(peers) }
+
+func (qp *cardUD) SetQoS(qos verbs.QoS) {
+	if engine, ok := qp.UD.(verbs.GatedUD); ok { // not on InfiniBand
+		engine.SetQoS(qos)
+	}
+}

@@ -115,8 +115,9 @@ func (l *link) publish(now time.Time) {
 	l.resolver.Static = l.config.Neighbors
 	l.team.Set(worker.Settings{
 		MAC: l.state.MAC, MTU: l.state.MTU, DatagramMTU: l.datagramMTU(), PKey: l.terms.PKey, QKey: l.terms.QKey, LoopbackKey: l.terms.LoopbackKey,
-		Backpressure: l.backpressure, BaseMTU: l.baseMTU(),
+		Backpressure: l.backpressure, BaseMTU: l.baseMTU(), QoS: l.config.QoS.On(l.owner.port.info.LinkLayer),
 	})
+	l.member.SetSL(now, l.config.QoS.SL)
 	l.conns.Set(now, l.config.Tuning, l.terms.Keys, l.state.MTU)
 	l.member.SetLink(now, l.state, l.config.Mode == Datagram && !l.config.FixedMTU)
 }

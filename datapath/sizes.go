@@ -27,7 +27,7 @@ func (l *link) baseMTU() int {
 
 func (l *link) newPaths(c *control) *pathmtu.Paths {
 	config := pathmtu.Config{
-		Peers: l.peers, Max: l.owner.port.info.MTU, Log: l.log,
+		Peers: l.peers, Max: l.owner.port.info.MTU, ECN: l.owner.port.info.ECN, Log: l.log,
 		Changed: func(p *neigh.Peer) { l.conns.PathMTUChanged(p) }, Narrowest: l.team.SetNarrowest,
 	}
 	if l.probesPaths() {

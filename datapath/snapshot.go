@@ -92,6 +92,7 @@ func (i *Interface) addWorkers(s *Status, own, port *drop.Counts) error {
 	}
 	s.Traffic, s.PortCounters = map[Transport]Traffic{RC: rc, UD: ud}, transport.PortWide
 	s.Counters.RNRNaksSent, s.Counters.RNRNaksReceived, s.Counters.Retransmits = transport.RNRNaksSent, transport.RNRNaksReceived, transport.Retransmits
+	s.Counters.CongestionMarks = transport.CongestionMarks
 	return nil
 }
 
@@ -103,7 +104,7 @@ func addCounters(sum *verbs.Counters, c verbs.Counters) {
 		return new(*sum + *n)
 	}
 	sum.RNRNaksSent, sum.RNRNaksReceived = add(sum.RNRNaksSent, c.RNRNaksSent), add(sum.RNRNaksReceived, c.RNRNaksReceived)
-	sum.Retransmits = add(sum.Retransmits, c.Retransmits)
+	sum.Retransmits, sum.CongestionMarks = add(sum.Retransmits, c.Retransmits), add(sum.CongestionMarks, c.CongestionMarks)
 }
 
 // status is the control loop's part.
@@ -121,6 +122,7 @@ func (l *link) status(now time.Time) Status {
 		Mode: c.Mode, MTU: l.state.MTU, DatagramMTU: l.datagramMTU(), CM: port.control.config.CM,
 		Carrier: l.state.Carrier && l.member.Reason() == "", CarrierReason: l.member.Reason(), Subnet: l.member.Status(),
 		Loop:    l.reentry.Cause(),
+		QoS:     describeQoS(c.QoS, port.info.LinkLayer),
 		Retries: Retries{c.RNRTimer.Code(), c.RNRRetry, l.conns.AckTimeout(), c.Retry},
 		SRQ:     srq.Stats{Policy: c.SRQ.Policy},
 		Counters: Counters{

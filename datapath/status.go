@@ -38,6 +38,7 @@ type Status struct {
 	// Subnet is nil on RoCE.
 	Subnet *SubnetStatus `json:"subnet,omitempty"`
 
+	QoS      QoS       `json:"qos"`
 	Retries  Retries   `json:"retries"`
 	SRQ      srq.Stats `json:"srq"`
 	SRQError string    `json:"srq_error,omitempty"`
@@ -105,6 +106,23 @@ type WorkerStatus struct {
 	HandedOver uint64 `json:"handed_over"`
 }
 
+// QoS is the class that an interface has been given. What is nil is left to the fabric.
+type QoS struct {
+	DSCP         *uint8 `json:"dscp"`
+	TrafficClass *uint8 `json:"traffic_class"`
+	SL           *uint8 `json:"sl"`
+}
+
+func describeQoS(q verbs.QoS, link verbs.LinkLayer) (s QoS) {
+	if class := q.On(link).TrafficClass; class.Given {
+		s.DSCP, s.TrafficClass = new(verbs.DSCPOf(class.Value)), new(class.Value)
+	}
+	if q.SL.Given {
+		s.SL = new(q.SL.Value)
+	}
+	return s
+}
+
 // Retries are an interface's own timers, as their codes, and counts.
 type Retries struct {
 	RNRTimer   uint8         `json:"rnr_timer"`
@@ -120,6 +138,7 @@ type Counters struct {
 	RNRRetryExceeded uint64  `json:"rnr_retry_exceeded"`
 	RetryExceeded    uint64  `json:"retry_exceeded"`
 	Retransmits      *uint64 `json:"retransmits"`
+	CongestionMarks  *uint64 `json:"congestion_marks"`
 	Reconnects       uint64  `json:"reconnects"`
 	// ReconnectSeconds is the time that all reconnects took, each from the failure until the new QP could send.
 	ReconnectSeconds float64 `json:"reconnect_seconds"`

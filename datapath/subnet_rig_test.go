@@ -23,6 +23,7 @@ type simSubnet struct {
 	router []verbs.LID
 
 	silent    bool
+	routingSL uint8         // bits that it sets in every path, as torus-2QoS does
 	life      verbs.Timeout // of a packet on every path
 	broadcast samad.MemberRecord
 	groups    map[verbs.GID]*simGroup
@@ -144,6 +145,7 @@ func (p *simPort) ask(to verbs.LID, request []byte) {
 func (p *simPort) path(r *samad.PathRecord) samad.Status {
 	s := p.subnet
 	r.SLID, r.MTU, r.PacketLife = p.state.LID, verbs.MTU2048, s.life
+	r.SL |= s.routingSL
 	switch at := slices.IndexFunc(s.ports, func(to *simPort) bool { return to.state.GID == r.DGID && to.state.Active }); {
 	case at >= 0:
 		r.DLID = s.ports[at].state.LID

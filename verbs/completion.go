@@ -46,6 +46,7 @@ type Source struct {
 	PKey      PKey // on QP 1, the partition that it came in, by the table that [SubnetDevice].State last saw
 	SL        uint8
 	Multicast bool
+	Congested bool // it was unicast, and came with ECN's mark
 }
 
 // Status is the outcome of a work request, numbered as libibverbs does.

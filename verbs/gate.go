@@ -11,6 +11,8 @@ type GatedUD interface {
 	SetGate(g Gate)
 	// SetPeers names the hosts that get a unicast copy of the QP's multicast.
 	SetPeers([]GID)
+	// SetQoS gives the class of the answers that the device sends by itself in the QP's partition.
+	SetQoS(QoS)
 }
 
 // Gate decides who gets in. The device's owner is called back, during Poll.

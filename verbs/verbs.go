@@ -136,6 +136,8 @@ type Port struct {
 	// Burst is how many bytes one sender may have in flight toward this port
 	// without overrunning it, or 0 if the link has flow control of its own.
 	Burst int
+	// ECN says that it answers congestion marks as the embedded engine does, and reports those on datagrams.
+	ECN bool
 	// SlowSetup says that set-up calls can block, and belong on another goroutine.
 	SlowSetup bool
 }
@@ -209,6 +211,8 @@ type RCParams struct {
 	Handshake time.Duration
 	// Burst is the peer's [Port].Burst, or 0 if unknown.
 	Burst int
+	// ECN says that both ports have [Port].ECN.
+	ECN bool
 }
 
 // Validate refuses values that a forgotten field would leave behind.
@@ -262,6 +266,8 @@ type Destination struct {
 	QKey QKey
 	// Alone keeps it out of any segmented send, which can pass a virtual link that its packets would not.
 	Alone bool
+	// ECN is for its IP header, where both ports have [Port].ECN.
+	ECN ECN
 }
 
 // AH is an address handle.
@@ -293,6 +299,8 @@ type Counters struct {
 	RNRNaksSent     *uint64
 	RNRNaksReceived *uint64
 	Retransmits     *uint64
+	// CongestionMarks counts the packets that have arrived with ECN's mark.
+	CongestionMarks *uint64
 	// PortWide says that the counts above cover every user of the port.
 	PortWide bool
 	// Drops counts the packets that the provider discarded.

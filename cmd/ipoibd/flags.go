@@ -63,6 +63,7 @@ type interfaceFlags struct {
 	Peer     []string       `placeholder:"HOST" help:"Send this host a copy of all broadcasts, where the Ethernet or the card has no multicast. Repeatable; the host's own address is ignored."`
 	Neighbor []neighbor     `placeholder:"IP=ADDRESS" help:"A peer that broadcasts do not reach, as behind a router, by the address that its status shows. Repeatable."`
 	Tuning   tuning         `embed:""`
+	QoS      qosFlags       `embed:"" group:"Quality of service"`
 
 	Allow        []allowed `group:"Embedded engine" placeholder:"PREFIX" help:"Also accept packets from this network or host, beside the device's subnets and the peers. Repeatable."`
 	NoUDPOffload bool      `group:"Embedded engine" help:"Do without UDP GSO and GRO, for a NIC whose segmentation breaks RoCE's checksum."`
@@ -82,12 +83,13 @@ func (r *interfaceFlags) validate() error {
 	if r.PathdKeyFile != "" && r.Pathd == (portGID{}) {
 		return errors.New("--pathd-key-file is the key of a path cache service: name that with --pathd GID")
 	}
-	return r.Tuning.Validate()
+	return cmp.Or(r.QoS.validate(), r.Tuning.Validate())
 }
 
 func (r *interfaceFlags) config() daemon.Config {
 	peers := slices.DeleteFunc(slices.Clone(r.Peer), func(s string) bool { return s == "" }) // as after a last comma
 	ifc := r.Tuning.config()
+	ifc.QoS = r.QoS.config()
 	for _, n := range r.Neighbor {
 		if ifc.Neighbors == nil {
 			ifc.Neighbors = map[netip.Addr]arp.Address{}

@@ -17,12 +17,13 @@ import (
 )
 
 type pathCommand struct {
-	GID    portGID    `arg:"" name:"gid" help:"The far port, like fe80::2:c903:b:6521, or an IPoIB interface's 20-byte address."`
-	Device string     `short:"d" aliases:"ib-dev" placeholder:"DEV" predictor:"device" help:"The port to ask from, like mlx5_0:1 (the first active InfiniBand port)."`
-	Port   ibPort     `embed:""`
-	PKey   verbs.PKey `name:"pkey" default:"0xffff" placeholder:"KEY" help:"Partition, like 0x8001 (${default})."`
-	Pathd  portGID    `placeholder:"GID" help:"Ask the path cache service on this port first."`
-	JSON   bool       `help:"Print JSON."`
+	GID    portGID      `arg:"" name:"gid" help:"The far port, like fe80::2:c903:b:6521, or an IPoIB interface's 20-byte address."`
+	Device string       `short:"d" aliases:"ib-dev" placeholder:"DEV" predictor:"device" help:"The port to ask from, like mlx5_0:1 (the first active InfiniBand port)."`
+	Port   ibPort       `embed:""`
+	PKey   verbs.PKey   `name:"pkey" default:"0xffff" placeholder:"KEY" help:"Partition, like 0x8001 (${default})."`
+	SL     serviceLevel `name:"sl" short:"S" placeholder:"N" help:"Ask for this service level, as run --sl does."`
+	Pathd  portGID      `placeholder:"GID" help:"Ask the path cache service on this port first."`
+	JSON   bool         `help:"Print JSON."`
 }
 
 func (*pathCommand) Help() string {
@@ -77,7 +78,7 @@ type pathReport struct {
 func (c *pathCommand) Validate() error { return c.Port.addTo(&c.Device) }
 
 func (c *pathCommand) Run(ctx context.Context) error {
-	a, err := pathquery.Ask(ctx, c.Device, sa.PathKey{DGID: verbs.GID(c.GID), PKey: c.PKey}, verbs.GID(c.Pathd))
+	a, err := pathquery.Ask(ctx, c.Device, sa.PathKey{DGID: verbs.GID(c.GID), PKey: c.PKey, SL: verbs.Optional(c.SL)}, verbs.GID(c.Pathd))
 	if err != nil {
 		return err
 	}

@@ -47,6 +47,9 @@ func printStatus(out io.Writer, s datapath.Status, width int) error {
 	line("MAC", s.MAC.String())
 	line("Address", s.Address.String())
 	line("GID", fmt.Sprintf("%v, QPN %v, P_Key %v", s.GID, s.QPN, s.PKey))
+	if class := describeQoS(s); class != "" {
+		line("QoS", class)
+	}
 	if n := s.Subnet; n != nil {
 		line("Subnet", fmt.Sprintf("LID %d, SM LID %d, P_Key %v, Q_Key %#x", n.LID, n.SMLID, n.PKey, n.QKey))
 		line("SA", describeSA(n))

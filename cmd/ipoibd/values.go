@@ -45,6 +45,7 @@ func valueReaders() []kong.Option {
 		reads(srq.ParsePolicy), reads(parseRetries), reads(parseMTU), reads(arg.SRQMemory[byteSize]), reads(parsePrefix), reads(parseNeighbor),
 		reads(arg.Between[bufferCount](1, arg.MaxSRQMemory/srq.SlotSize)), reads(arg.Between[gidIndex](0, 255)),
 		reads(arg.Between[queueCount](1, tuntap.MaxQueues)), reads(arg.Between[portNumber](1, 255)), reads(parseSeconds),
+		reads(parseDSCP), reads(upTo[trafficClass](0xff)), reads(upTo[serviceLevel](verbs.MaxSL)),
 		reads(parseAllowed), reads(parseListenAddress), reads(arg.OneOf(map[string]logFormat{"text": textLog, "json": jsonLog}, "text or json")),
 		reads(arg.OneOf(map[string]slog.Level{
 			"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "warning": slog.LevelWarn, "error": slog.LevelError,

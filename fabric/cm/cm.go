@@ -74,6 +74,8 @@ type Interface struct {
 	// Credits, in a request, offers to send no more messages than it is granted. In a reply it
 	// says that grants will come. It holds if both sides say so, and messages may then be packed.
 	Credits bool
+	// ECN is that of its [verbs.Port].
+	ECN bool
 	// Offloads offers to pass on these kinds of work undone. Each holds if both sides offer it.
 	Offloads packet.Offloads
 	// Workers, unless 0, is its number of workers, and offers a connection for each class of flows. Class, in a request, is this one's.

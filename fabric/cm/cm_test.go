@@ -337,7 +337,7 @@ func FuzzPrivateData(f *testing.F) {
 			t.Fatalf("read %+v", peer)
 		}
 		again, burstAgain := parsePrivate(privateData(Interface{
-			QPN: peer.QPN, ReceiveMTU: peer.ReceiveMTU, Credits: peer.Credits, Offloads: peer.Offloads,
+			QPN: peer.QPN, ReceiveMTU: peer.ReceiveMTU, Credits: peer.Credits, ECN: peer.ECN, Offloads: peer.Offloads,
 			Workers: peer.Workers, Class: peer.Class,
 		}, burst))
 		peer.Marked = true

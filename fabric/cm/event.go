@@ -51,9 +51,9 @@ type Peer struct {
 	// Marked says that it is an ipoibd.
 	Marked bool
 	GUID   verbs.GUID
-	// Credits and Offloads are those of its [Interface]. Only an ipoibd has them.
-	Credits  bool
-	Offloads packet.Offloads
+	// Credits, ECN and Offloads are those of its [Interface]. Only an ipoibd has them.
+	Credits, ECN bool
+	Offloads     packet.Offloads
 	// Workers is a power of two, or 0 if it takes only one connection. Class is then 0 too.
 	Workers, Class int
 }

@@ -43,6 +43,7 @@ const (
 	// In byte 15. An earlier ipoibd may set 0x01, which concerns that bound.
 	featureClasses       = 0x02
 	featureCredits       = 0x04
+	featureECN           = 0x08
 	featureTunnelOffload = 0x20
 	featureUDPOffload    = 0x40
 	featureTCPOffload    = 0x80
@@ -62,6 +63,9 @@ func privateData(ifc Interface, burst int) []byte {
 	var features byte
 	if ifc.Credits {
 		features |= featureCredits
+	}
+	if ifc.ECN {
+		features |= featureECN
 	}
 	for kind, bit := range offloadFeatures {
 		if ifc.Offloads.Has(kind) {
@@ -86,7 +90,7 @@ func parsePrivate(b []byte) (p Peer, burst int) {
 	}
 	if p.Marked {
 		burst = size(16)
-		p.Credits = b[15]&featureCredits != 0
+		p.Credits, p.ECN = b[15]&featureCredits != 0, b[15]&featureECN != 0
 		for kind, bit := range offloadFeatures {
 			if b[15]&bit != 0 {
 				p.Offloads |= kind

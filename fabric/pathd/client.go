@@ -111,7 +111,7 @@ type source struct{ *Client }
 func (s source) Ask(now time.Time, key sa.PathKey, suspect bool) bool {
 	c := s.Client
 	switch w := c.wanted[key]; {
-	case c.err != nil || c.phase == resting || key.DLID != 0 || key.DGID == c.cfg.Server || !sameSubnet(key.DGID, c.sa.Port().GID):
+	case c.err != nil || c.phase == resting || key.DLID != 0 || key.SL.Given || key.DGID == c.cfg.Server || !sameSubnet(key.DGID, c.sa.Port().GID):
 		return false
 	case suspect && !c.cfg.Notices:
 		return false // this client may lack the key

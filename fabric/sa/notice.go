@@ -44,8 +44,10 @@ func (c *Client) Notify(now time.Time, n Notice) {
 
 func (p *cache) dropPort(gid verbs.GID) {
 	for _, key := range p.client.port.PKeys {
-		if e := p.entries[PathKey{DGID: gid, PKey: key.Full()}]; e != nil {
-			p.drop(e)
+		for _, sl := range p.sls {
+			if e := p.entries[PathKey{DGID: gid, PKey: key.Full(), SL: sl}]; e != nil {
+				p.drop(e)
+			}
 		}
 	}
 }

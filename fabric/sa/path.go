@@ -3,6 +3,7 @@ package sa
 import (
 	"container/list"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/ipoibd/ipoibd/fabric/mad"
@@ -16,6 +17,8 @@ type PathKey struct {
 	PKey verbs.PKey // either kind of membership
 	// DLID is 0 for the SA to choose, or the LID of the router that a peer was heard through.
 	DLID verbs.LID
+	// SL is a wish. The SA may refuse it, or change the bits that its routing needs.
+	SL verbs.Optional
 }
 
 func (k PathKey) full() PathKey {
@@ -45,6 +48,7 @@ type cache struct {
 	client  *Client
 	entries map[PathKey]*entry
 	byUse   list.List
+	sls     []verbs.Optional // all that keys have had
 }
 
 type entry struct {
@@ -129,6 +133,9 @@ func (p *cache) add(now time.Time, key PathKey) (*entry, error) {
 	e := &entry{key: key, err: ErrPending}
 	e.place = p.byUse.PushFront(e)
 	p.entries[key] = e
+	if !slices.Contains(p.sls, key.SL) {
+		p.sls = append(p.sls, key.SL)
+	}
 	return e, nil
 }
 
@@ -192,7 +199,10 @@ func (p *cache) querySA(now time.Time, e *entry) {
 	if e.key.DLID != 0 {
 		mask |= samad.PathDLID
 	}
-	question := samad.PathRecord{DGID: e.key.DGID, SGID: c.port.GID, DLID: e.key.DLID, NumPath: 1, PKey: e.key.PKey}
+	if e.key.SL.Given {
+		mask |= samad.PathSL
+	}
+	question := samad.PathRecord{DGID: e.key.DGID, SGID: c.port.GID, DLID: e.key.DLID, NumPath: 1, PKey: e.key.PKey, SL: e.key.SL.Value}
 	c.status.PathQueries++
 	e.request = c.ask(now, &c.pathQueue, &request{
 		message: samad.Request(mad.MethodGet, mask, question),

@@ -11,6 +11,7 @@ import (
 
 	"github.com/ipoibd/ipoibd/test/lab"
 	"github.com/ipoibd/ipoibd/test/need"
+	"github.com/ipoibd/ipoibd/verbs"
 )
 
 var release = flag.String("release", "", "the binary of the last release, which `make test-upgrade` builds")
@@ -113,5 +114,28 @@ func TestUpgradeGivesTheReleaseWholeWindows(t *testing.T) {
 	burstIsCovered(f, old, b, "the release's flows")
 	if p := b.peer(old); p.Inbound.Credits || p.Outbound.Credits {
 		t.Errorf("credits are in force: %+v, %+v", p.Inbound, p.Outbound)
+	}
+}
+
+// The release would ignore congestion marks.
+func TestUpgradeSendsTheReleaseAClassAndNoECN(t *testing.T) {
+	t.Parallel()
+	nodes := jumbo.hosts(t, 2)
+	a, b := nodes[0], nodes[1]
+	c := startCapture(a, b)
+	a.start("--traffic-class 106")
+	b.startRelease()
+	a.ping("-Q 2 -s 1000 " + b.v4)
+	transfer(a, b, b.v4, units.MiB)
+	transfer(b, a, a.v4, units.MiB)
+	c.stop()
+	sent := c.sentBy(a)
+	for _, p := range sent {
+		if p.dscp != 26 || p.ecn != verbs.NotECT {
+			t.Fatalf("sent %+v", p)
+		}
+	}
+	if len(sent) < units.MiB/jumbo.pathMTU {
+		t.Errorf("only %d packets were captured", len(sent))
 	}
 }

@@ -51,21 +51,28 @@ const framing = 32
 type Bottleneck struct {
 	Rate  int // bytes a second, or 0 for no bottleneck
 	Queue int // bytes
+	// MarkAbove, unless 0, is the queue beyond which it marks the packets that are ECN-capable, and drops the others.
+	MarkAbove int
 
-	Dropped int
-	emptyAt time.Time
+	Dropped, Marked int
+	emptyAt         time.Time
 }
 
 // pass returns when a packet that comes now has left the queue.
-func (b *Bottleneck) pass(now time.Time, size int) (_ time.Time, ok bool) {
+func (b *Bottleneck) pass(now time.Time, p *underlay.Packet) (_ time.Time, ok bool) {
 	if b.Rate == 0 {
 		return now, true
 	}
 	takes := func(bytes int) time.Duration { return time.Duration(bytes) * time.Second / time.Duration(b.Rate) }
-	wait := max(0, b.emptyAt.Sub(now)) + takes(size)
-	if wait > takes(b.Queue) {
+	wait := max(0, b.emptyAt.Sub(now)) + takes(len(p.Data)+framing)
+	congested := b.MarkAbove > 0 && b.emptyAt.Sub(now) > takes(b.MarkAbove)
+	if wait > takes(b.Queue) || congested && p.ECN == verbs.NotECT {
 		b.Dropped++
 		return now, false
+	}
+	if congested {
+		b.Marked++
+		p.ECN = verbs.CE
 	}
 	b.emptyAt = now.Add(wait)
 	return b.emptyAt, true
@@ -160,7 +167,7 @@ func (n *Network) carry(now time.Time, p underlay.Packet, to *Link) {
 		if n.random.Float64() < n.Loss {
 			continue
 		}
-		at, ok := to.Ingress.pass(now, len(p.Data)+framing)
+		at, ok := to.Ingress.pass(now, &p)
 		if !ok {
 			continue
 		}
@@ -207,13 +214,13 @@ func (*Link) Burst() int { return 1 << 20 }
 func (l *Link) Send(dst netip.Addr, h *roce.Header, payload []byte) {
 	data := append(h.Append(nil, len(payload)), payload...)
 	data = append(data, make([]byte, roce.Pad(len(payload)))...)
-	p := underlay.Packet{Src: l.endpoint.Addr, Dst: dst, Data: data}
+	p := underlay.Packet{Src: l.endpoint.Addr, Dst: dst, Data: data, ECN: verbs.ECNOf(h.Class.TrafficClass)}
 	if l.network.TellsMTU && l.network.tooLarge(p) {
 		l.tooLarge[dst] = min(cmp.Or(l.tooLarge[dst], len(payload)), len(payload))
 	}
 	if l.runOpen {
 		run := &l.outgoing[len(l.outgoing)-1]
-		if first := (*run)[0]; first.Dst == dst && Steer(first.Data, verbs.MaxQueues) == roce.QueueOf(h.DestQPN) && len(data) <= len(first.Data) && (len(*run)+1)*len(first.Data) < 1<<16 {
+		if first := (*run)[0]; first.Dst == dst && first.ECN == p.ECN && Steer(first.Data, verbs.MaxQueues) == roce.QueueOf(h.DestQPN) && len(data) <= len(first.Data) && (len(*run)+1)*len(first.Data) < 1<<16 {
 			*run, l.runOpen = append(*run, p), len(data) == len(first.Data)
 			return
 		}

@@ -29,7 +29,11 @@ func (q *rc) complete(now time.Time, h *roce.Header, bitmap []byte) {
 			bitmap = nil
 		}
 		q.watch.answered()
-		q.acknowledge(now, n, bitmap)
+		if q.ecn.capable {
+			q.acknowledgeWithECN(now, n, bitmap, h.BECN)
+		} else {
+			q.acknowledge(now, n, bitmap)
+		}
 		q.schedule()
 		return
 	}
@@ -66,6 +70,7 @@ func (q *rc) acknowledge(now time.Time, n int, bitmap []byte) {
 		}
 		arrived++
 		q.watch.arrived(t)
+		q.ecn.arrived = q.ecn.arrived || !t.resent
 		if t.after(&f.newest) > 0 {
 			f.newest = *t
 		}

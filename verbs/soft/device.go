@@ -103,8 +103,8 @@ type Device struct {
 	packet  underlay.Packet
 	in, out roce.Header
 
-	rnrNaksSent, rnrNaksReceived, retransmits uint64
-	drops                                     drop.Counts
+	rnrNaksSent, rnrNaksReceived, retransmits, congestionMarks uint64
+	drops                                                      drop.Counts
 }
 
 // Open starts the engine in the calling thread's network namespace.
@@ -168,6 +168,7 @@ func New(link underlay.Link, peers []netip.Addr, seed uint64) (*Device, error) {
 		MaxSRQDepth:  maxSRQDepth,
 		AckTimeout:   minAckTimeout,
 		Burst:        link.Burst(),
+		ECN:          true,
 	}
 	return d, nil
 }
@@ -253,6 +254,9 @@ func (d *Device) Poll(now time.Time, out []verbs.Completion) int {
 // receive makes the checks that come before any QP's state, and hands the packet on.
 func (d *Device) receive(now time.Time, p *underlay.Packet) {
 	h := &d.in
+	if p.ECN == verbs.CE {
+		d.congestionMarks++
+	}
 	payload, err := h.Parse(p.Data)
 	switch {
 	case err != nil && d.refuses(now, p.Src, 0):
@@ -283,6 +287,9 @@ func (d *Device) receive(now time.Time, p *underlay.Packet) {
 	case h.Opcode == roce.Acknowledge:
 		q.complete(now, h, payload)
 	default:
+		if q.params.ECN {
+			q.ecn.receive(p.ECN)
+		}
 		q.respond(now, h, payload)
 	}
 }
@@ -329,6 +336,7 @@ func (d *Device) Counters() verbs.Counters {
 		RNRNaksSent:     new(d.rnrNaksSent),
 		RNRNaksReceived: new(d.rnrNaksReceived),
 		Retransmits:     new(d.retransmits),
+		CongestionMarks: new(d.congestionMarks),
 		Drops:           drops,
 	}
 }

@@ -4,12 +4,15 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/wire/roce"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
 var _ verbs.GatedUD = (*ud)(nil)
 
 func (q *ud) SetGate(g verbs.Gate) { q.gate = g }
+
+func (q *ud) SetQoS(qos verbs.QoS) { q.class = roce.ClassOf(qos.Apply(verbs.Path{})) }
 
 func (q *ud) SetPeers(peers []verbs.GID) {
 	q.peers = nil

@@ -33,7 +33,7 @@ func (d *Device) receiveMulticast(now time.Time, p *underlay.Packet, h *roce.Hea
 			attached = true
 			if q.admits(h.PKey) {
 				admitted = true
-				q.deliver(p.Src, h, payload)
+				q.deliver(p, h, payload)
 			}
 		}
 	}

@@ -21,7 +21,7 @@ func (d *Device) partitions(host netip.Addr) iter.Seq[probe.Partition] {
 			if q.gate == nil || q.config.PKey == 0 {
 				continue
 			}
-			p := probe.Partition{PKey: q.config.PKey, Admits: q.gate.Admits(verbs.GIDFromAddr(host))}
+			p := probe.Partition{PKey: q.config.PKey, Class: q.class, Admits: q.gate.Admits(verbs.GIDFromAddr(host))}
 			p.Lists = p.Admits && slices.Contains(q.peers, host)
 			if len(q.groups) > 0 {
 				p.Group = q.groups[0]

@@ -32,6 +32,8 @@ type rc struct {
 	params verbs.RCParams
 	peer   netip.Addr
 	mtu    int
+	class  roce.Class
+	ecn    ecn
 
 	requester
 	responder
@@ -78,6 +80,7 @@ func (q *rc) Connect(p verbs.RCParams) error {
 		return err
 	}
 	q.state, q.params, q.peer, q.mtu = connected, p, p.Path.DGID.Addr(), p.Path.MTU.Bytes()
+	q.class, q.ecn.capable = roce.ClassOf(p.Path), p.ECN
 	q.host = q.device.hosts.acquire(q.peer)
 
 	first := p.SendPSN.Add(0)
@@ -112,7 +115,7 @@ func (q *rc) toEngine() bool { return q.params.Burst > 0 }
 
 // header starts a packet to the peer.
 func (q *rc) header(op roce.Opcode, psn verbs.PSN) *roce.Header {
-	q.device.out = roce.Header{Opcode: op, MigReq: true, PKey: q.pkey, DestQPN: q.params.RemoteQPN, PSN: psn}
+	q.device.out = roce.Header{Opcode: op, MigReq: true, PKey: q.pkey, DestQPN: q.params.RemoteQPN, PSN: psn, Class: q.class}
 	return &q.device.out
 }
 

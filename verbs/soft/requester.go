@@ -165,6 +165,7 @@ func (q *rc) emit(at time.Duration, i int, probe bool) int {
 	t := q.flight.sent(i, at, len(payload))
 
 	h := q.header(roce.SendOpcode(index == 0, last), psn)
+	h.Class = h.Class.With(q.ecn.forData(t.resent))
 	q.unasked++
 	h.AckReq = last || probe || !q.canTransmit() || q.unasked >= q.window.askEvery(q.rtt.minRTT >= paceBurst)
 	if h.AckReq {

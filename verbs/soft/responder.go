@@ -129,6 +129,7 @@ func (q *rc) answer(s roce.Syndrome, psn verbs.PSN, bitmap []byte) (bundled bool
 	q.ackOwed = false
 	h := q.header(roce.Acknowledge, psn)
 	h.Syndrome, h.MSN = s, q.msn
+	q.ecn.answer(h)
 	return q.device.link.Send(q.peer, h, bitmap)
 }
 

@@ -26,6 +26,7 @@ type ud struct {
 	groups  []netip.Addr
 	peers   []netip.Addr
 	gate    verbs.Gate
+	class   roce.Class // of the answers to the doctor
 	closed  bool
 }
 
@@ -36,14 +37,17 @@ type datagram struct {
 }
 
 type handle struct {
-	addr netip.Addr
-	pkey verbs.PKey
+	addr  netip.Addr
+	pkey  verbs.PKey
+	class roce.Class
 }
 
 func (*handle) Close() error { return nil }
 
 // CreateAH implements [verbs.Device].
-func (*Device) CreateAH(p verbs.Path) (verbs.AH, error) { return &handle{p.DGID.Addr(), p.PKey}, nil }
+func (*Device) CreateAH(p verbs.Path) (verbs.AH, error) {
+	return &handle{p.DGID.Addr(), p.PKey, roce.ClassOf(p)}, nil
+}
 
 // CreateUD implements [verbs.Device]. The first QP of each partition gets a QPN
 // that follows from the GID and the partition, and so survives a restart.
@@ -156,6 +160,7 @@ func (q *ud) transmit() {
 		s := q.sends.Pop()
 		ah := s.to.AH.(*handle)
 		d.out = roce.Header{Opcode: roce.UDSend, MigReq: true, PKey: q.config.PKey, DestQPN: s.to.QPN, PSN: q.psn, QKey: s.to.QKey, SrcQPN: q.qpn}
+		d.out.Class = ah.class.With(s.to.ECN)
 		if q.qpn == verbs.GSIQPN {
 			d.out.PKey = ah.pkey
 		}
@@ -188,7 +193,7 @@ func (d *Device) receiveDatagram(now time.Time, p *underlay.Packet, h *roce.Head
 	case !q.admits(h.PKey):
 		d.drops[drop.BadPKey]++
 	default:
-		q.deliver(p.Src, h, payload)
+		q.deliver(p, h, payload)
 	}
 }
 
@@ -204,7 +209,7 @@ func (q *ud) admits(key verbs.PKey) bool {
 	return q.config.PKey.Admits(key)
 }
 
-func (q *ud) deliver(src netip.Addr, h *roce.Header, payload []byte) {
+func (q *ud) deliver(p *underlay.Packet, h *roce.Header, payload []byte) {
 	d := q.device
 	switch {
 	case h.QKey != q.config.QKey:
@@ -218,7 +223,8 @@ func (q *ud) deliver(src netip.Addr, h *roce.Header, payload []byte) {
 	c := verbs.Completion{Kind: verbs.Received, QPN: q.qpn, ID: b.id, Status: verbs.LocalLengthError}
 	if verbs.GRHLen+len(payload) <= len(b.data) {
 		c.Status, c.Len = verbs.Success, copy(b.data[verbs.GRHLen:], payload)
-		c.From = verbs.Source{GID: verbs.GIDFromAddr(src), QPN: h.SrcQPN, PKey: h.PKey, Multicast: h.DestQPN == verbs.MulticastQPN}
+		c.From = verbs.Source{GID: verbs.GIDFromAddr(p.Src), QPN: h.SrcQPN, PKey: h.PKey, Multicast: h.DestQPN == verbs.MulticastQPN}
+		c.From.Congested = p.ECN == verbs.CE && !c.From.Multicast
 	}
 	d.completions.Push(c)
 	d.yield = d.yield || q.buffers.Len() == 0

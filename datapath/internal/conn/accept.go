@@ -44,6 +44,7 @@ func (s *Service) accept(now time.Time, e cm.Event) {
 	c := p.newConn(e.Peer.Class, nil)
 	c.cm, m.conns[e.Conn], p.in = e.Conn, c, append(p.in, c)
 	c.agree(e)
+	c.terms.Params.Path = s.classify(e.Params.Path) // what is not given here follows the request
 	c.peerAckTimeout = e.PeerAckTimeout
 	c.terms.Params.AckTimeout = max(e.PeerAckTimeout, s.AckTimeout()) // for its grants
 	if path := e.Params.Path; !path.Global {

@@ -69,6 +69,7 @@ func (c *conn) agree(e cm.Event) {
 	c.terms.Params, c.terms.MTU, c.terms.Offloads = e.Params, min(e.Peer.ReceiveMTU-tx.HeaderLen, tx.MaxMTU), e.Peer.Offloads&s.config.Offloads
 	c.terms.Params.RNRTimer, c.terms.Params.RNRRetry = s.tuning.RNRTimer, min(e.Params.RNRRetry, s.tuning.RNRRetry)
 	c.terms.Credits = e.Peer.Credits && (c.dialled() || s.config.Grants)
+	c.terms.Params.ECN = e.Peer.ECN && s.manager.port.ECN
 	if !e.Peer.Marked {
 		c.terms.Params.RNRRetry = 0 // Linux would have us wait 655 ms each time
 	}
@@ -98,7 +99,7 @@ func (c *conn) connect(now time.Time, done func(time.Time, verbs.QPN, error)) {
 			return
 		}
 		found.MTU, found.PKey = path.MTU, path.PKey
-		*path = found.Path
+		*path = s.classify(found.Path)
 	}
 	c.prepare(new(c.terms), done)
 }

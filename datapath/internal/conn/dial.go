@@ -72,7 +72,7 @@ func (c *conn) request(now time.Time, qpn verbs.QPN, err error) {
 	if s.manager.gsi == nil || !p.Address.RC() {
 		route = cm.Route{QPN: p.Address.QPN, QKey: s.keys.QKey, Via: s.config.QPN}
 	}
-	route.Path = c.limitedPath()
+	route.Path = s.classify(c.limitedPath())
 	c.probing, c.askedAt = route.Via != verbs.GSIQPN && !p.marked, now
 	d := cm.Dial{
 		Route: route, PeerQPN: p.Address.QPN, Interface: s.terms(), QPN: qpn,

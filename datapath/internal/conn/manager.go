@@ -74,6 +74,10 @@ func (m *Manager) serviceAt(qpn verbs.QPN) *Service {
 	return m.find(func(s *Service) bool { return s.config.QPN == qpn })
 }
 
+func (m *Manager) partition(key verbs.PKey) *Service {
+	return m.find(func(s *Service) bool { return s.keys.PKey.Full() == key.Full() })
+}
+
 // receiveGSI answers with our own membership of the sender's partition.
 func (m *Manager) receiveGSI(now time.Time, from verbs.Source, mad []byte) {
 	pkey := from.PKey
@@ -89,6 +93,9 @@ func (m *Manager) receiveGSI(now time.Time, from verbs.Source, mad []byte) {
 
 func (m *Manager) receive(now time.Time, from verbs.Source, keys ud.Keys, via verbs.QPN, mad []byte) {
 	back := cm.Route{Path: m.config.Subnet.Back(from, keys.PKey), QPN: from.QPN, QKey: keys.QKey, Via: via}
+	if s := m.partition(keys.PKey); s != nil {
+		back.Path = s.classify(back.Path)
+	}
 	switch err := m.cm.Receive(now, back, mad); {
 	case err == nil:
 	case errors.Is(err, cm.ErrStray):
@@ -133,7 +140,7 @@ func (m *Manager) sendMADs() {
 	for out, ok := m.cm.NextMAD(); ok; out, ok = m.cm.NextMAD() {
 		r := out.Route
 		to := ud.Destination{Path: r.Path, QPN: r.QPN, QKey: r.QKey}
-		partition := m.find(func(s *Service) bool { return s.keys.PKey.Full() == r.Path.PKey.Full() })
+		partition := m.partition(r.Path.PKey)
 		switch via := m.serviceAt(r.Via); {
 		case partition != nil && !partition.config.Peers.Gate.Admits(r.Path.DGID):
 			partition.config.Drops[drop.NotAllowed]++ // whoever named that host was not it

@@ -31,6 +31,7 @@ type Tuning struct {
 	// AckTimeout is the least wait for an ACK, or 0 for what suits the port and the path.
 	AckTimeout verbs.Timeout
 	Retry      verbs.Retries
+	QoS        verbs.QoS
 }
 
 // ServiceConfig is an interface, as its connections see it.
@@ -105,8 +106,13 @@ func (s *Service) Set(now time.Time, tuning Tuning, keys ud.Keys, mtu int) {
 func (s *Service) terms() cm.Interface {
 	return cm.Interface{
 		QPN: s.config.QPN, PKey: s.keys.PKey, ReceiveMTU: min(s.mtu, tx.MaxMTU) + tx.HeaderLen, PathMTU: s.tuning.PathMTU,
-		Credits: s.config.Grants, Offloads: s.config.Offloads, Workers: len(s.config.Team.Links()),
+		Credits: s.config.Grants, ECN: s.manager.port.ECN, Offloads: s.config.Offloads, Workers: len(s.config.Team.Links()),
 	}
+}
+
+// classify puts a path in the interface's class.
+func (s *Service) classify(p verbs.Path) verbs.Path {
+	return s.tuning.QoS.On(s.manager.port.LinkLayer).Apply(p)
 }
 
 // AckTimeout returns the one that the interface's connections start with.

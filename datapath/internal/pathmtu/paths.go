@@ -43,6 +43,8 @@ const (
 
 // Config describes [Paths].
 type Config struct {
+	// ECN is that of the [verbs.Port].
+	ECN   bool
 	Peers *neigh.Table
 	// Max is the port's MTU.
 	Max verbs.MTU
@@ -131,7 +133,7 @@ func (ps *Paths) probe(now time.Time, p *path) {
 	inDoubt := p.misses > 0 || ps.assumed(p) < ps.config.Max
 	for mtu := ps.config.Max; mtu.Valid(); mtu-- {
 		if inDoubt || mtu == ps.config.Max || mtu == verbs.MTU256 {
-			ps.config.Send(verbs.Source{GID: p.Address.GID, QPN: p.Address.QPN}, message{probeCode, mtu}.encode(), mtu.Bytes())
+			ps.config.Send(verbs.Source{GID: p.Address.GID, QPN: p.Address.QPN}, message{code: probeCode, mtu: mtu}.encode(), mtu.Bytes())
 		}
 	}
 }
@@ -147,8 +149,9 @@ func (ps *Paths) Receive(now time.Time, known *neigh.Peer, from verbs.Source, pa
 	}
 	switch p := ps.byPeer[known]; {
 	case m.code == probeCode:
-		ps.config.Send(from, message{replyCode, m.mtu}.encode(), 0)
+		ps.config.Send(from, message{replyCode, m.mtu, ps.config.ECN}.encode(), 0)
 	case p != nil:
+		p.PassesMarks = m.passesMarks && ps.config.ECN
 		p.arrived = max(p.arrived, min(m.mtu, ps.config.Max))
 		if m.mtu == verbs.MTU256 && p.unanswered > 0 {
 			ps.endRound(now, p)

@@ -21,6 +21,7 @@ const staleEvery = 500 * time.Millisecond
 type paths struct {
 	sa        *sa.Client
 	partition verbs.PKey
+	sl        verbs.Optional
 	team      *worker.Team
 	notify    func(now time.Time, p *neigh.Peer, router verbs.LID)
 	byGID     map[verbs.GID]*ibPath
@@ -69,9 +70,12 @@ func locate(p *neigh.Peer, lid verbs.LID) {
 }
 
 func (ps *paths) Route(now time.Time, p *neigh.Peer, router verbs.LID) (Path, error) {
-	found, err := ps.sa.Path(now, sa.PathKey{DGID: p.Address.GID, PKey: ps.partition, DLID: router})
+	found, err := ps.sa.Path(now, sa.PathKey{DGID: p.Address.GID, PKey: ps.partition, DLID: router, SL: ps.sl})
 	if errors.Is(err, sa.ErrPending) {
 		return Path{}, err
+	}
+	if errors.Is(err, sa.ErrNoPath) && ps.sl.Given {
+		return Path{}, fmt.Errorf("path query with --sl %d, which the subnet may not allow: %w", ps.sl.Value, err)
 	}
 	if err != nil {
 		return Path{}, fmt.Errorf("path query: %w", err)
@@ -83,6 +87,16 @@ func (ps *paths) Route(now time.Time, p *neigh.Peer, router verbs.LID) (Path, er
 		}
 	}
 	return Path{found.Path, min(found.PacketLife+1, verbs.MaxTimeout)}, nil
+}
+
+func (ps *paths) SetSL(now time.Time, sl verbs.Optional) {
+	if sl == ps.sl {
+		return
+	}
+	ps.sl = sl
+	for gid := range ps.byGID {
+		ps.changed(now, sa.PathKey{DGID: gid, PKey: ps.partition, SL: sl})
+	}
 }
 
 func (ps *paths) answer(now time.Time, gid verbs.GID) {
@@ -108,7 +122,7 @@ func setRoute(team *worker.Team, gid verbs.GID, r ud.Route) {
 }
 
 func (ps *paths) Stale(now time.Time, p *neigh.Peer) {
-	key := sa.PathKey{DGID: p.Address.GID, PKey: ps.partition}
+	key := sa.PathKey{DGID: p.Address.GID, PKey: ps.partition, SL: ps.sl}
 	ps.sa.Stale(now, key)
 	ps.forgetRoute(key.DGID)
 }
@@ -135,7 +149,7 @@ func (ps *paths) HeardAt(now time.Time, p *neigh.Peer, lid verbs.LID) {
 // changed acts on the answer to a query, or on the loss of a path.
 func (ps *paths) changed(now time.Time, key sa.PathKey) {
 	port := ps.byGID[key.DGID]
-	if port == nil || key.PKey != ps.partition {
+	if port == nil || key.PKey != ps.partition || key.SL != ps.sl {
 		return
 	}
 	if key.DLID == 0 {

@@ -76,6 +76,7 @@ func (roce) Stale(time.Time, *neigh.Peer)              {}
 func (roce) HeardAt(time.Time, *neigh.Peer, verbs.LID) {}
 func (roce) Answer(time.Time, verbs.GID)               {}
 func (roce) SetLink(time.Time, tuntap.Link, bool)      {}
+func (roce) SetSL(time.Time, verbs.Optional)           {}
 func (roce) SetQP(ud.State)                            {}
 func (roce) Snoop(time.Time, packet.IP)                {}
 func (roce) GuestsChanged(bool)                        {}

@@ -85,6 +85,8 @@ type Member interface {
 	// Stale says that packets on the peer's path have gone unanswered, and HeardAt that it has sent from a LID.
 	Stale(now time.Time, p *neigh.Peer)
 	HeardAt(now time.Time, p *neigh.Peer, lid verbs.LID)
+	// SetSL says which service level to ask the administrator for.
+	SetSL(now time.Time, sl verbs.Optional)
 	// Answer tells the first worker the way to a port or a group, now or when it is known.
 	Answer(now time.Time, gid verbs.GID)
 

@@ -35,8 +35,9 @@ type Destination struct {
 	Path verbs.Path
 	QPN  verbs.QPN
 	QKey verbs.QKey
-	// Alone is that of [verbs.Destination].
+	// Alone and ECN are those of [verbs.Destination].
 	Alone bool
+	ECN   verbs.ECN
 }
 
 // Config describes a [QP].

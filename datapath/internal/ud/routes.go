@@ -30,8 +30,9 @@ type Route struct {
 type Routes struct {
 	qp  *QP
 	ask func(verbs.GID)
-	// QKey is the link's.
+	// QKey and QoS are the link's.
 	QKey verbs.QKey
+	QoS  verbs.QoS
 
 	byGID          map[verbs.GID]*route
 	waiting        map[verbs.GID]*route // those that hold datagrams
@@ -72,7 +73,7 @@ func (rs *Routes) Send(now time.Time, m tx.Message, gid verbs.GID, qpn verbs.QPN
 	}
 	switch {
 	case r.Known:
-		rs.qp.Send(now, m, Destination{Path: r.Path, QPN: qpn, QKey: rs.QKey})
+		rs.qp.Send(now, m, Destination{Path: rs.QoS.Apply(r.Path), QPN: qpn, QKey: rs.QKey})
 	case r.Refused:
 		m.Drop(r.Why)
 	case len(r.held) == maxWaiting || rs.held == maxAllWaiting:

@@ -52,7 +52,7 @@ func (q *QP) Deadline() time.Time {
 }
 
 func (q *QP) enqueue(g *datagram, h *handle) {
-	to := verbs.Destination{AH: h.ah, QPN: g.to.QPN, QKey: g.to.QKey, Alone: g.to.Alone}
+	to := verbs.Destination{AH: h.ah, QPN: g.to.QPN, QKey: g.to.QKey, Alone: g.to.Alone, ECN: g.to.ECN}
 	switch {
 	case q.queued.Len() == 0 && q.sending.Len() < q.SendDepth && g.Whole():
 		q.post(&g.Message, h, to)

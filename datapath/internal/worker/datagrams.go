@@ -13,6 +13,7 @@ import (
 	"github.com/ipoibd/ipoibd/internal/wire/dhcp4"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	"github.com/ipoibd/ipoibd/internal/wire/relay"
+	"github.com/ipoibd/ipoibd/internal/wire/roce"
 	"github.com/ipoibd/ipoibd/verbs"
 )
 
@@ -93,11 +94,21 @@ func (d *datagrams) locate(p *peer, was, now *Peer) {
 	}
 }
 
-func (d *datagrams) send(now time.Time, m tx.Message, gid verbs.GID, qpn verbs.QPN) {
+func (d *datagrams) set(s Settings) {
+	d.routes.QKey, d.routes.QoS = s.QKey, s.QoS
+	if qp, ok := d.config.QP.(verbs.GatedUD); ok {
+		qp.SetQoS(s.QoS)
+	}
+}
+
+// class is that of the relay's packets.
+func (d *datagrams) class() roce.Class { return roce.ClassOf(d.link.settings.QoS.Apply(verbs.Path{})) }
+
+func (d *datagrams) send(now time.Time, m tx.Message, gid verbs.GID, qpn verbs.QPN, ecn verbs.ECN) {
 	if d.config.Path == nil {
 		d.routes.Send(now, m, gid, qpn)
 	} else {
-		d.qp.Send(now, m, ud.Destination{Path: d.config.Path(gid), QPN: qpn, QKey: d.link.settings.QKey})
+		d.qp.Send(now, m, ud.Destination{Path: d.link.settings.QoS.Apply(d.config.Path(gid)), QPN: qpn, QKey: d.link.settings.QKey, ECN: ecn})
 	}
 }
 
@@ -111,7 +122,12 @@ func (d *datagrams) unicast(now time.Time, to *peer, m tx.Message) {
 		return
 	}
 	to.counts.Sent.Count(m.Size)
-	d.send(now, m, to.Address.GID, to.Address.QPN)
+	// A datagram has no window to cut, so its marks are for the packet inside (RFC 6040).
+	ecn := verbs.NotECT
+	if to.PassesMarks && m.Type() != packet.ARP && now.Before(to.PathMTUUntil) {
+		ecn = m.IP().ECN()
+	}
+	d.send(now, m, to.Address.GID, to.Address.QPN, ecn)
 }
 
 // multicast splits what is too long whatever it says, since nobody may answer multicast with ICMP.
@@ -128,7 +144,7 @@ func (d *datagrams) multicast(now time.Time, m tx.Message) {
 	}
 	if d.relay == nil && !d.link.worker.port.NoMulticast {
 		m.MTU = uint16(mtu)
-		d.send(now, m, group, verbs.MulticastQPN)
+		d.send(now, m, group, verbs.MulticastQPN, verbs.NotECT)
 		return
 	}
 	m.Split(now, mtu, func(m tx.Message) {
@@ -140,7 +156,7 @@ func (d *datagrams) multicast(now time.Time, m tx.Message) {
 			m.Free()
 			return
 		}
-		d.send(now, m, group, verbs.MulticastQPN)
+		d.send(now, m, group, verbs.MulticastQPN, verbs.NotECT)
 	})
 }
 
@@ -168,6 +184,9 @@ func (d *datagrams) receive(now time.Time, from verbs.Source, wire []byte) {
 		return
 	}
 	eth, ip, ok := l.open(now, p, src, &from, &d.received, wire)
+	if ok && from.Congested {
+		ip.MarkCongested()
+	}
 	switch {
 	case !ok:
 	case from.Multicast:

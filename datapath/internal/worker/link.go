@@ -30,6 +30,8 @@ type Settings struct {
 	BaseMTU int
 	PKey    verbs.PKey
 	QKey    verbs.QKey
+	// QoS is what goes into the path of each datagram.
+	QoS verbs.QoS
 	// LoopbackKey is a full member's P_Key of the port, or 0 if it has none.
 	LoopbackKey verbs.PKey
 	// Backpressure says that the TAP slows its senders when it is not read, and does not drop.

@@ -23,6 +23,8 @@ type Peer struct {
 	// PathMTU, unless 0, is what the way to it was last found to carry. Datagrams rely on it until PathMTUUntil.
 	PathMTU      verbs.MTU
 	PathMTUUntil time.Time
+	// PassesMarks says that it gives the congestion marks of datagrams to their packets. That holds for as long.
+	PassesMarks bool
 
 	// Classes are those into which its flows are hashed, each with a connection. There is one, on the
 	// first worker, until it has told its own number of workers, and otherwise the larger of the two numbers.

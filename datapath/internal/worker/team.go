@@ -139,7 +139,7 @@ func (t *Team) Set(s Settings) {
 	t.orderAll(func(l *Link) {
 		l.settings = s
 		if l.datagrams != nil {
-			l.datagrams.routes.QKey = s.QKey
+			l.datagrams.set(s)
 		}
 	})
 }
@@ -207,6 +207,7 @@ func (t *Team) SendProbe(message []byte, size int, to ud.Destination) {
 	l, wire := t.links[0], tx.Append(nil, packet.InBandCM, message)
 	wire, to.Alone = append(wire, make([]byte, max(size-len(wire), 0))...), true
 	l.order(func(now time.Time) {
+		to.Path = l.settings.QoS.Apply(to.Path)
 		if m, ok := l.account.Copy(now, wire); ok {
 			l.datagrams.qp.Send(now, m, to)
 		}
@@ -244,7 +245,7 @@ func (t *Team) SetRelay(c relay.Config) {
 	l := t.links[0]
 	l.order(func(time.Time) {
 		d := l.datagrams
-		d.relay, c.Drops = nil, &l.account.Drops
+		d.relay, c.Drops, c.Class = nil, &l.account.Drops, d.class
 		if len(c.Hosts) > 0 {
 			d.relay = relay.New(c)
 		}

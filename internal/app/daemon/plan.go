@@ -168,6 +168,9 @@ func (p *plan) check(w *want, others []*Config) error {
 	case w.at.LinkLayer == verbs.InfiniBand && len(w.Peers) > 0:
 		return inSetting("peer", fmt.Errorf("--peer is for Ethernet, and %s is on InfiniBand, where hosts find each other by the broadcast group: leave it out", w.Device))
 	}
+	if err := w.checkSL(); err != nil {
+		return inSetting("sl", err)
+	}
 	if err := w.findHosts(p.cache); err != nil {
 		return inSetting("peer", err)
 	}

@@ -216,4 +216,5 @@ func (m subject) ofTransport(c datapath.Counters) {
 	m.putKnown("port_rnr_naks_sent_total", c.RNRNaksSent, "Times that the port had no receive buffer for a message.")
 	m.putKnown("port_rnr_naks_received_total", c.RNRNaksReceived, "Times that a peer had no receive buffer for a message.")
 	m.putKnown("port_retransmits_total", c.Retransmits, "Retransmissions on the port's connections.")
+	m.putKnown("port_congestion_marks_total", c.CongestionMarks, "Packets that reached the port with ECN's mark of congestion.")
 }

@@ -45,7 +45,7 @@ func sample(name string) datapath.Status {
 			OpenWindowBytes: 16, UncoveredBytes: 17, ExcessBytes: 18, Flows: 19, ClampedFlows: 20, FlowsRefused: 21,
 		},
 		Counters: datapath.Counters{
-			RNRNaksSent: new(uint64(22)), RNRNaksReceived: new(uint64(23)), Retransmits: new(uint64(24)),
+			RNRNaksSent: new(uint64(22)), RNRNaksReceived: new(uint64(23)), Retransmits: new(uint64(24)), CongestionMarks: new(uint64(25)),
 			RNRRetryExceeded: 25, RetryExceeded: 26, Reconnects: 27, ReconnectSeconds: 0.25,
 		},
 		Subnet:    &datapath.SubnetStatus{SAAnswers: true, Paths: 28, Groups: 29, PathQueries: 30, Timeouts: 31, Notices: 32, Reregistrations: 33, Pathd: gid("fe80::1")},
@@ -127,6 +127,7 @@ peers{I,state="connected"} 0
 peers{I,state="connecting"} 0
 peers{I,state="datagram"} 0
 peers{I,state="idle"} 0
+port_congestion_marks_total{P} 25
 port_drops_total{P,reason="queue_full"} 100
 port_retransmits_total{P} 24
 port_rnr_naks_received_total{P} 23

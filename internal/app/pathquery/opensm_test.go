@@ -85,3 +85,10 @@ func TestPathSaysWhatIsWrong(t *testing.T) {
 	s.Console(`Clear "host1"`)
 	fails("is not active", host2)
 }
+
+func TestPathAsksForAServiceLevel(t *testing.T) {
+	s := ibsim.Start(t)
+	if out := s.Run("host1", lab.Binary, "path", host2, "--sl", "5"); !strings.Contains(out, "SL 5,") {
+		t.Errorf("OpenSM has not granted SL 5:\n%s", out)
+	}
+}

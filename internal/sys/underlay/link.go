@@ -64,6 +64,8 @@ type Link interface {
 type Packet struct {
 	Src, Dst netip.Addr
 	Data     []byte
+	// ECN is that field of its IP header. Multicast has none.
+	ECN verbs.ECN
 	// Foreign is set if the ICRC fits only an IP ID that [UDP] never sends with.
 	// In a packet from an embedded engine, that is damage.
 	Foreign bool

@@ -6,6 +6,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ipoibd/ipoibd/verbs"
 )
 
 // message is struct mmsghdr.
@@ -96,10 +98,21 @@ func (v *envelope) source() netip.AddrPort {
 	return netip.AddrPortFrom(netip.AddrFrom16([16]byte(v.name[8:])), port)
 }
 
-// segmentSize returns the size of the datagrams that the kernel merged into m.
-func (v *envelope) segmentSize(m *message) int {
-	if m.Controllen > 0 && v.control.Level == unix.IPPROTO_UDP && v.control.Type == unix.UDP_GRO {
-		return int(binary.NativeEndian.Uint32(v.control.data[:]))
+// received returns the size of the datagrams that the kernel merged into m, and their ECN field. It merges none that differ in that.
+func (v *envelope) received(m *message) (size int, ecn verbs.ECN) {
+	size = int(m.n)
+	all := unsafe.Slice((*byte)(unsafe.Pointer(&v.control)), unsafe.Sizeof(v.control))
+	for at := 0; at < int(m.Controllen); {
+		header, data := (*unix.Cmsghdr)(unsafe.Pointer(&all[at])), all[at+unix.CmsgLen(0):]
+		switch {
+		case header.Level == unix.IPPROTO_UDP && header.Type == unix.UDP_GRO:
+			size = int(binary.NativeEndian.Uint32(data))
+		case header.Level == unix.IPPROTO_IP && header.Type == unix.IP_TOS:
+			ecn = verbs.ECNOf(data[0])
+		case header.Level == unix.IPPROTO_IPV6 && header.Type == unix.IPV6_TCLASS:
+			ecn = verbs.ECNOf(uint8(binary.NativeEndian.Uint32(data)))
+		}
+		at += unix.CmsgSpace(int(header.Len) - unix.CmsgLen(0))
 	}
-	return int(m.n)
+	return size, ecn
 }

@@ -105,7 +105,7 @@ func TestAbsentHostsLeaveRoomInAPlainSocket(t *testing.T) {
 	packet := make([]byte, 4096)
 	live := func() {
 		t.Helper()
-		succeed(t, from.Send(to.Self(), packet))
+		succeed(t, from.Send(to.Self(), roce.Class{}, packet))
 		succeed(t, to.conn.SetReadDeadline(time.Now().Add(10*time.Second)))
 		if sender, _, err := to.Receive(packet); err != nil || sender != from.Self() {
 			t.Fatalf("from %v: %v", sender, err)
@@ -114,7 +114,7 @@ func TestAbsentHostsLeaveRoomInAPlainSocket(t *testing.T) {
 	live()
 	for _, dst := range absentees(t, pair.A) {
 		for range 52 {
-			if err := from.Send(netip.AddrPortFrom(dst, roce.UDPPort), packet); !errors.Is(err, unix.EHOSTUNREACH) {
+			if err := from.Send(netip.AddrPortFrom(dst, roce.UDPPort), roce.Class{}, packet); !errors.Is(err, unix.EHOSTUNREACH) {
 				succeed(t, err)
 			}
 		}

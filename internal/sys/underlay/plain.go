@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+
+	"github.com/ipoibd/ipoibd/internal/wire/roce"
 )
 
 // Plain is a UDP socket on any port, whose packets have the IP headers that an
@@ -50,12 +52,13 @@ func ListenPlain(e Endpoint, port uint16) (*Plain, error) {
 func (p *Plain) Self() netip.AddrPort { return p.self }
 
 // Send never waits: it fails if the socket is full, and with EHOSTUNREACH for a host that is absent. The packet is not empty.
-func (p *Plain) Send(to netip.AddrPort, packet []byte) error {
+func (p *Plain) Send(to netip.AddrPort, class roce.Class, packet []byte) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.sender == nil {
 		return net.ErrClosed
 	}
+	p.sender.setClass(class)
 	return p.single.send(p.sender, &p.endpoint, &p.neighbors, to, packet)
 }
 

@@ -54,6 +54,7 @@ func (u *UDP) sendReply(r *probe.Reply) (err error) {
 		}
 		s = u.probes.source
 	}
+	s.setClass(r.Class)
 	return new(single).send(s, &u.endpoint, &u.neighbors, r.To, r.Packet(s.name()))
 }
 

@@ -10,6 +10,7 @@ import (
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/wire/probe"
 	"github.com/ipoibd/ipoibd/internal/wire/roce"
+	"github.com/ipoibd/ipoibd/verbs"
 )
 
 const (
@@ -29,6 +30,7 @@ type inbox struct {
 	from, to    netip.Addr
 	rest        []byte // of the message being walked
 	segment     int
+	ecn         verbs.ECN
 }
 
 func (in *inbox) init() (err error) {
@@ -73,7 +75,7 @@ func (u *UDP) Receive(now time.Time, p *Packet) bool {
 			u.drops[drop.BadICRC]++
 			continue
 		}
-		*p = Packet{Src: in.from, Dst: in.to, Data: packet[:n-roce.ICRCLen], Foreign: id >= maxRunPackets}
+		*p = Packet{Src: in.from, Dst: in.to, Data: packet[:n-roce.ICRCLen], ECN: in.ecn, Foreign: id >= maxRunPackets}
 		return true
 	}
 	return false
@@ -82,7 +84,8 @@ func (u *UDP) Receive(now time.Time, p *Packet) bool {
 func (in *inbox) openMessage() {
 	m, v := &in.messages[in.next], &in.envelopes[in.next]
 	src := v.source()
-	in.from, in.rest, in.segment = src.Addr(), in.buffers[in.next*receiveBytes:][:m.n], v.segmentSize(m)
+	in.from, in.rest = src.Addr(), in.buffers[in.next*receiveBytes:][:m.n]
+	in.segment, in.ecn = v.received(m)
 	in.setFlow(src, netip.AddrPortFrom(in.to, roce.UDPPort))
 	v.enclose(m) // the kernel shortened its lengths
 	in.next++

@@ -49,6 +49,7 @@ type outbox struct {
 type run struct {
 	usual, source  *socket // the one for its kind of packet, and the one with that port by which it leaves
 	dst            netip.Addr
+	class          roce.Class
 	size           int
 	packets, bytes int
 	payload        int // of the first
@@ -56,8 +57,8 @@ type run struct {
 	alone, stamped bool
 }
 
-func (r *run) takes(usual *socket, dst netip.Addr, size int) bool {
-	return r.usual == usual && r.dst == dst && !r.alone && size <= r.size && r.bytes == r.packets*r.size &&
+func (r *run) takes(usual *socket, dst netip.Addr, class roce.Class, size int) bool {
+	return r.usual == usual && r.dst == dst && r.class == class && !r.alone && size <= r.size && r.bytes == r.packets*r.size &&
 		r.packets < maxRunPackets && (r.bytes+size <= maxRunBytes6 || dst.Is4() && r.bytes+size <= maxRunBytes4)
 }
 
@@ -93,14 +94,14 @@ func (u *UDP) queue(dst netip.Addr, h *roce.Header, payload []byte, alone bool) 
 	usual := u.socketFor(dst, h)
 
 	cost, how := size, plainly
-	o.bundled = !alone && o.count > 0 && o.runs[o.count-1].takes(usual, dst, size)
+	o.bundled = !alone && o.count > 0 && o.runs[o.count-1].takes(usual, dst, h.Class, size)
 	if !o.bundled {
 		var source *socket
 		if source, how = u.admit(usual, dst); how == notAtAll {
 			u.drops[drop.HostUnreachable]++
 			return
 		}
-		o.runs[o.count] = run{usual: usual, source: source, dst: dst, size: size, payload: len(payload), firstVector: o.used, alone: alone, stamped: how != plainly}
+		o.runs[o.count] = run{usual: usual, source: source, dst: dst, class: h.Class, size: size, payload: len(payload), firstVector: o.used, alone: alone, stamped: how != plainly}
 		o.count++
 		o.inArena = false
 		cost += runOverhead
@@ -127,7 +128,7 @@ func (u *UDP) queue(dst netip.Addr, h *roce.Header, payload []byte, alone bool) 
 		u.unchecked += cost
 	}
 	// A check for congestion takes a transmission, before which the last run may grow to its full size.
-	if how == asProbe || usual == u.datagrams && u.unchecked >= checkEvery && (!r.takes(usual, dst, size) || u.unchecked-r.bytes >= checkEvery) {
+	if how == asProbe || usual == u.datagrams && u.unchecked >= checkEvery && (!r.takes(usual, dst, h.Class, size) || u.unchecked-r.bytes >= checkEvery) {
 		u.transmit()
 	}
 }
@@ -197,10 +198,11 @@ func (u *UDP) transmit() {
 		end = r.firstVector
 	}
 	for sent := 0; sent < o.count; {
-		source, end := o.runs[sent].source, sent+1
-		for end < o.count && o.runs[end].source == source {
+		source, class, end := o.runs[sent].source, o.runs[sent].class, sent+1
+		for end < o.count && o.runs[end].source == source && o.runs[end].class == class {
 			end++
 		}
+		source.setClass(class)
 		n, errno := source.move(unix.SYS_SENDMMSG, o.messages[sent:end], 0)
 		if errno == 0 {
 			sent += n

@@ -18,8 +18,9 @@ type socket struct {
 	fd    int
 	addr  netip.Addr // what it is bound to, and so the destination of all that it receives
 	port  uint16
-	scope int  // the interface's index
-	ready bool // the last Wait found it readable
+	scope int        // the interface's index
+	ready bool       // the last Wait found it readable
+	class roce.Class // that it sends with
 	sendMemory
 }
 

@@ -74,7 +74,7 @@ func listen(e Endpoint, offload bool, index int) (*UDP, error) {
 	u.out.segment = offload && s.set(option{unix.IPPROTO_UDP, unix.UDP_SEGMENT, 0}) == nil
 	u.mergeArrivals(s)
 	u.neighbors.init(e.Addr)
-	err = u.in.init()
+	err = errors.Join(u.in.init(), s.reportClasses())
 	if err == nil && index == 0 {
 		u.datagrams, err = u.openSender(datagramQueue)
 	}

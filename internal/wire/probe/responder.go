@@ -25,6 +25,7 @@ const firstUserPort = 1024
 type Partition struct {
 	PKey  verbs.PKey
 	Group netip.Addr
+	Class roce.Class
 	// Admits says that the host is let in, and Lists that it gets unicast copies of multicast.
 	Admits, Lists bool
 }
@@ -54,6 +55,7 @@ type Arrival struct {
 type Reply struct {
 	To      netip.AddrPort
 	Way     Way
+	Class   roce.Class // of the partition that was asked for
 	pkey    verbs.PKey
 	payload []byte
 }
@@ -75,8 +77,8 @@ func (r *Responder) Respond(now time.Time, in Arrival) (_ *Reply, done bool) {
 	if in.From.Port() < firstUserPort {
 		return nil, false
 	}
-	a, group := r.judge(q, in)
-	reply := Reply{To: in.From, Way: q.Way, pkey: q.PKey}
+	a, group, class := r.judge(q, in)
+	reply := Reply{To: in.From, Way: q.Way, Class: class, pkey: q.PKey}
 	allowance, size := r.answers, MinSize
 	switch {
 	case a.Refused && (in.Dst.IsMulticast() || q.Way != ToSourcePort), q.Way == ToGroup && !group.IsValid():
@@ -98,15 +100,15 @@ func (r *Responder) Respond(now time.Time, in Arrival) (_ *Reply, done bool) {
 	return &reply, !a.Refused
 }
 
-// judge returns the answer, and the group of the question's partition if the asker may send to that.
-func (r *Responder) judge(q Question, in Arrival) (a Answer, group netip.Addr) {
+// judge returns the answer, the group of the question's partition if the asker may send to that, and its class.
+func (r *Responder) judge(q Question, in Arrival) (a Answer, group netip.Addr, class roce.Class) {
 	a = Answer{Token: q.Token, Seen: in.From, Self: r.self, Intact: in.Intact, MTU: r.mtu}
 	for p := range r.partitions(in.From.Addr()) {
 		switch asked := p.PKey.Full() == q.PKey.Full(); {
 		case asked && !p.Admits:
-			a.Refused = true
+			a.Refused, class = true, p.Class
 		case asked:
-			a.PKeys, a.Listed = slices.Insert(a.PKeys, 0, p.PKey), p.Lists
+			a.PKeys, a.Listed, class = slices.Insert(a.PKeys, 0, p.PKey), p.Lists, p.Class
 			if p.PKey.Admits(q.PKey) {
 				group = p.Group
 			}
@@ -115,5 +117,5 @@ func (r *Responder) judge(q Question, in Arrival) (a Answer, group netip.Addr) {
 		}
 	}
 	a.Refused = a.Refused || len(a.PKeys) == 0
-	return a, group
+	return a, group, class
 }

@@ -36,7 +36,7 @@ const (
 // Socket is the UDP socket of a port's relays. On a card it has CardPort.
 type Socket interface {
 	Self() netip.AddrPort
-	Send(to netip.AddrPort, packet []byte) error
+	Send(to netip.AddrPort, class roce.Class, packet []byte) error
 }
 
 // Config describes an interface.
@@ -49,6 +49,8 @@ type Config struct {
 	QKey  verbs.QKey
 	Hosts []netip.Addr
 	Drops *drop.Counts
+	// Class returns that of its packets, which can change.
+	Class func() roce.Class
 }
 
 // Relay is the relay of one interface, for one goroutine.
@@ -98,7 +100,7 @@ func (r *Relay) send(to netip.AddrPort, message []byte, ask bool) {
 	icrc := r.icrc.Sum(0, headers, message)
 	r.packet = append(append(headers, message...), "\x00\x00\x00"[:roce.Pad(len(message))]...)
 	r.packet = binary.LittleEndian.AppendUint32(r.packet, icrc)
-	switch err := c.Socket.Send(to, r.packet); {
+	switch err := c.Socket.Send(to, c.Class(), r.packet); {
 	case errors.Is(err, syscall.EHOSTUNREACH):
 		c.Drops[drop.HostUnreachable]++
 	case err != nil:

@@ -37,7 +37,7 @@ func newStation(self, other netip.Addr, card bool, adjust ...func(*Config)) *sta
 	if !card {
 		s.self = netip.AddrPortFrom(self, 40000)
 	}
-	c := Config{Socket: s, Card: card, QPN: 0x11, PKey: verbs.DefaultPKey, QKey: 0xb1b, Hosts: []netip.Addr{other}, Drops: &s.drops}
+	c := Config{Class: func() roce.Class { return roce.Class{} }, Socket: s, Card: card, QPN: 0x11, PKey: verbs.DefaultPKey, QKey: 0xb1b, Hosts: []netip.Addr{other}, Drops: &s.drops}
 	for _, f := range adjust {
 		f(&c)
 	}
@@ -47,7 +47,7 @@ func newStation(self, other netip.Addr, card bool, adjust ...func(*Config)) *sta
 
 func (s *station) Self() netip.AddrPort { return s.self }
 
-func (s *station) Send(to netip.AddrPort, packet []byte) error {
+func (s *station) Send(to netip.AddrPort, _ roce.Class, packet []byte) error {
 	s.sent = append(s.sent, sent{to, bytes.Clone(packet)})
 	return nil
 }

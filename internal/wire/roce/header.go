@@ -142,6 +142,7 @@ type Header struct {
 	Solicited bool
 	MigReq    bool
 	AckReq    bool
+	BECN      bool // packets in the other direction have met congestion
 	PKey      verbs.PKey
 	DestQPN   verbs.QPN
 	PSN       verbs.PSN
@@ -153,6 +154,26 @@ type Header struct {
 	MSN      uint32   // AETH: messages completed, modulo 2^24
 
 	Immediate uint32
+
+	// Class is for the headers beneath, which a link makes. Append and Parse leave it out.
+	Class Class
+}
+
+// Class is what decides a packet's queue at each hop. The ICRC covers none of it.
+type Class struct {
+	TrafficClass uint8 // IPv4's TOS
+	Priority     uint8
+}
+
+// ClassOf returns the class of a path's packets, which are not ECN-capable. As on a card, the SL's low bits are the priority.
+func ClassOf(p verbs.Path) Class {
+	return Class{p.TrafficClass, p.SL & verbs.MaxPriority}.With(verbs.NotECT)
+}
+
+// With returns c with another ECN field.
+func (c Class) With(ecn verbs.ECN) Class {
+	c.TrafficClass = verbs.TrafficClassOf(verbs.DSCPOf(c.TrafficClass), ecn)
+	return c
 }
 
 const (
@@ -161,6 +182,7 @@ const (
 	migReqBit    = 0x40
 	versionBits  = 0x0f
 	ackReqBit    = 1 << 31
+	becnBit      = 1 << 30 // in the word of the destination QPN
 )
 
 // Pad returns how many bytes follow a payload of n to make it a multiple of four.
@@ -169,7 +191,7 @@ func Pad(n int) int { return -n & 3 }
 // Append appends the headers of a packet with payloadLen bytes of payload.
 func (h *Header) Append(b []byte, payloadLen int) []byte {
 	be := binary.BigEndian
-	flags, psn := byte(Pad(payloadLen))<<4, uint32(h.PSN)&low24
+	flags, qpn, psn := byte(Pad(payloadLen))<<4, uint32(h.DestQPN)&low24, uint32(h.PSN)&low24
 	if h.Solicited {
 		flags |= solicitedBit
 	}
@@ -179,8 +201,11 @@ func (h *Header) Append(b []byte, payloadLen int) []byte {
 	if h.AckReq {
 		psn |= ackReqBit
 	}
+	if h.BECN {
+		qpn |= becnBit
+	}
 	b = be.AppendUint16(append(b, byte(h.Opcode), flags), uint16(h.PKey))
-	b = be.AppendUint32(be.AppendUint32(b, uint32(h.DestQPN)&low24), psn)
+	b = be.AppendUint32(be.AppendUint32(b, qpn), psn)
 
 	t := opcodes[h.Opcode]
 	if t&hasDETH != 0 {
@@ -215,6 +240,7 @@ func (h *Header) Parse(b []byte) ([]byte, error) {
 		Solicited: b[1]&solicitedBit != 0,
 		MigReq:    b[1]&migReqBit != 0,
 		AckReq:    psn&ackReqBit != 0,
+		BECN:      be.Uint32(b[4:])&becnBit != 0,
 		PKey:      verbs.PKey(be.Uint16(b[2:])),
 		DestQPN:   verbs.QPN(be.Uint32(b[4:]) & low24),
 		PSN:       verbs.PSN(psn & low24),

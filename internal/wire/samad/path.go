@@ -16,6 +16,7 @@ const (
 	PathSLID    Mask = 1 << 5
 	PathNumPath Mask = 1 << 12
 	PathPKey    Mask = 1 << 13
+	PathSL      Mask = 1 << 15
 )
 
 // PathRecord is the way from one port to another.
