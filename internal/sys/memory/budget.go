@@ -25,20 +25,21 @@ func NewBudget(program *Program) (*budget.Budget, error) {
 		return nil, err
 	}
 	m := &meter{gauge: g, program: program, heapLimit: debug.SetMemoryLimit(-1)}
-	return budget.New(m.read), nil
+	return budget.New(m.measure), nil
 }
 
-// read counts as spare the pages that the pools have, so that their growth does not change the result. Those are
+// measure counts as spare the pages that the pools have, so that their growth does not change the result. Those are
 // what a card has pinned, or else at least the anonymous memory that is not Go's. A pool may hold more than it has touched.
-func (m *meter) read(held int64) budget.Reading {
+func (m *meter) measure(held int64) budget.Reading {
 	room, heap := m.room(), readHeap()
-	status, _ := m.self.NewStatus()
-	spare := room.bytes + min(max(int64(status.RssAnon)-heap.mapped, int64(status.VmPin)), held)
+	status := m.read(m.procDir + "/self/status")
+	anonymous, pinned, libraries := status.sum("RssAnon:")<<10, status.sum("VmPin:")<<10, status.sum("VmLib:")
+	spare := room.bytes + min(max(anonymous-heap.mapped, pinned), held)
 	r := budget.Reading{Spare: spare, Source: room.source, HeapFull: heap.live > (spare+heap.mapped)/3}
 
 	debug.SetMemoryLimit(min(heap.needed+max(r.Spare/4, minGarbage), m.heapLimit))
 	if m.program != nil {
-		m.program.load(status.VmLib, r.Spare)
+		m.program.load(libraries, r.Spare)
 	}
 	return r
 }

@@ -47,7 +47,7 @@ type Program struct {
 	unneeded  []string
 	loaded    bool
 	code      procfs.ProcMap // as it was before loadCode split it
-	libraries uint64         // their size, when it was last loaded
+	libraries int64          // their size, when it was last loaded
 }
 
 // Lock keeps the heap, the stacks and the pools in memory, each page from when it is first used.
@@ -88,7 +88,7 @@ func call(number, start, end, flags uintptr) {
 const ProgramSpare int64 = 64 << 20
 
 // load locks the program once there is room, and the libraries that it has opened since.
-func (p *Program) load(libraries uint64, spare int64) {
+func (p *Program) load(libraries int64, spare int64) {
 	if p.loaded && libraries == p.libraries || spare < ProgramSpare {
 		return
 	}

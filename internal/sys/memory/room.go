@@ -3,11 +3,12 @@
 package memory
 
 import (
+	"bytes"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/prometheus/procfs"
 )
@@ -40,17 +41,19 @@ var (
 
 // gauge reads the room from /proc and the cgroup file systems. What it cannot read limits nothing.
 type gauge struct {
-	proc   procfs.FS
-	self   procfs.Proc
-	mounts []*procfs.MountInfo // of the memory controller
+	procDir string
+	buffer  []byte // for each file in turn, since garbage would add up in a daemon that makes no other
+	self    procfs.Proc
+	mounts  []*procfs.MountInfo // of the memory controller
 }
 
 func newGauge(procDir string) (g gauge, err error) {
-	g.proc, err = procfs.NewFS(procDir)
+	g.procDir, g.buffer = procDir, make([]byte, 16<<10)
+	proc, err := procfs.NewFS(procDir)
 	if err != nil {
 		return g, err
 	}
-	g.self, err = g.proc.Self()
+	g.self, err = proc.Self()
 	if err != nil {
 		return g, err
 	}
@@ -66,9 +69,9 @@ func newGauge(procDir string) (g gauge, err error) {
 // Dirty pages do not count as free, since cleaning them may take this very link.
 func (g gauge) room() room {
 	least, total := room{unlimited, "nothing"}, int64(unlimited)
-	if m, err := g.proc.Meminfo(); err == nil && m.MemAvailableBytes != nil {
-		total = bytesOf(m.MemTotalBytes)
-		least = room{bytesOf(m.MemAvailableBytes) - bytesOf(m.DirtyBytes) - bytesOf(m.WritebackBytes), "the host"}
+	if m := g.read(g.procDir + "/meminfo"); m.sum("MemTotal:") > 0 {
+		total = m.sum("MemTotal:") << 10
+		least = room{(m.sum("MemAvailable:") - m.sum("Dirty:", "Writeback:")) << 10, "the host"}
 	}
 	groups, _ := g.self.Cgroups() // each time, as the process may have been moved
 	for _, group := range groups {
@@ -83,8 +86,8 @@ func (g gauge) room() room {
 			}
 			for atRoot := false; !atRoot; path = filepath.Dir(path) {
 				atRoot = path == "."
-				if bytes := c.room(filepath.Join(m.MountPoint, path), total); bytes < least.bytes {
-					least = room{bytes, "cgroup " + filepath.Join(m.Root, path)}
+				if left := g.cgroupRoom(c, filepath.Join(m.MountPoint, path), total); left < least.bytes {
+					least = room{left, "cgroup " + filepath.Join(m.Root, path)}
 				}
 			}
 		}
@@ -95,44 +98,50 @@ func (g gauge) room() room {
 // unlimited leaves room for sums.
 const unlimited = 1 << 56
 
-func bytesOf(field *uint64) int64 {
-	if field == nil {
-		return 0
-	}
-	return int64(*field)
-}
-
-// room returns what a cgroup has left, unless its limit is above the host's memory.
-func (c controller) room(dir string, hostTotal int64) int64 {
+// cgroupRoom returns what a cgroup has left, unless its limit is above the host's memory.
+func (g gauge) cgroupRoom(c controller, dir string, hostTotal int64) int64 {
 	limit := int64(unlimited)
 	for _, name := range c.limits {
-		limit = min(limit, readNumber(filepath.Join(dir, name), unlimited))
+		limit = min(limit, g.read(dir+"/"+name).number(unlimited))
 	}
 	if limit >= hostTotal {
 		return unlimited
 	}
-	var clean int64
-	stat, _ := os.ReadFile(filepath.Join(dir, "memory.stat"))
-	for line := range strings.Lines(string(stat)) {
-		key, value, _ := strings.Cut(line, " ")
-		if slices.Contains(c.cache, key) {
-			clean += parseNumber(value, 0)
-		} else if slices.Contains(c.dirty, key) {
-			clean -= parseNumber(value, 0)
+	stat := g.read(dir + "/memory.stat")
+	clean := max(stat.sum(c.cache...)-stat.sum(c.dirty...), 0)
+	return limit - max(g.read(dir+"/"+c.usage).number(0)-clean, 0)
+}
+
+// text is the start of a file, until the next is read.
+type text []byte
+
+func (g gauge) read(path string) text {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil
+	}
+	defer func() { _ = f.Close() }()
+	n, _ := io.ReadFull(f, g.buffer)
+	return g.buffer[:n]
+}
+
+// number returns the one that t begins with.
+func (t text) number(otherwise int64) int64 {
+	for word := range bytes.FieldsSeq(t) {
+		if n, err := strconv.ParseUint(string(word), 10, 63); err == nil { // which "max" is not
+			return min(int64(n), unlimited)
+		}
+		break
+	}
+	return otherwise
+}
+
+// sum adds the numbers of the lines that begin with these words.
+func (t text) sum(keys ...string) (total int64) {
+	for line := range bytes.Lines(t) {
+		if end := bytes.IndexAny(line, " \t"); end > 0 && slices.Contains(keys, string(line[:end])) {
+			total += text(line[end:]).number(0)
 		}
 	}
-	return limit - max(readNumber(filepath.Join(dir, c.usage), 0)-max(clean, 0), 0)
-}
-
-func readNumber(path string, otherwise int64) int64 {
-	text, _ := os.ReadFile(path)
-	return parseNumber(string(text), otherwise)
-}
-
-func parseNumber(text string, otherwise int64) int64 {
-	n, err := strconv.ParseInt(strings.TrimSpace(text), 10, 64)
-	if err != nil || n < 0 { // as for "max"
-		return otherwise
-	}
-	return min(n, unlimited)
+	return total
 }

@@ -62,3 +62,14 @@ func check(t *testing.T, err error) {
 		t.Fatal(err)
 	}
 }
+
+func BenchmarkReading(b *testing.B) {
+	budget, err := NewBudget(nil)
+	if err != nil {
+		b.Fatal(err)
+	}
+	b.ReportAllocs()
+	for b.Loop() {
+		budget.Refresh()
+	}
+}
