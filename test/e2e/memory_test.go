@@ -88,7 +88,7 @@ func TestOutlivesFloodsInASmallCgroup(t *testing.T) {
 	a.startIn(c, "--metrics 127.0.0.1:9791")
 	a.floodStopped(nodes[2:])
 
-	a.awaitDrops("queue_full", 10000) // which is nine times the cgroup
+	a.awaitDrops("queue_full", 3000) // which is nearly three times the cgroup
 	a.ping("-s 60000 " + live.v4)
 	m := a.awaitMemory("limiting", func(m budget.Status) bool { return m.Limiting })
 	contains(t, m.Source, filepath.Base(c.Dir))

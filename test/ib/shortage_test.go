@@ -10,8 +10,11 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"syscall"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/test/interop/rig"
@@ -71,7 +74,7 @@ func TestLongKernelsFlowsToAHostShortOfMemory(t *testing.T) {
 
 // A guest with little memory left writes through its page cache to NBD over the link, so reclaim depends on the daemon.
 func TestLongWritebackOverTheLink(t *testing.T) {
-	need.Tools(t, "nbd-server", "nbd-client", "nft", "fallocate", "cmp")
+	need.Tools(t, "nbd-server", "nbd-client", "fallocate", "cmp")
 	const ramMiB, availableMiB, size = 256, 24, 3 * 256 << 20
 	dir := filepath.Dir(lab.Binary)
 	data, err := os.Create(dir + "/data")
@@ -88,13 +91,14 @@ func TestLongWritebackOverTheLink(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			g, server, disk := &guest{Machine: machine, t: t, number: 1}, rig.Host(t), t.TempDir()+"/disk"
 			g.run("%s", c.setUp)
-			lab.Daemon(t, server.Host, fmt.Sprintf("--device eth0 --addr 198.51.100.2/24 --cm in-band --peer %v", g.IPv4))
+			flags := fmt.Sprintf("--device eth0 --addr 198.51.100.2/24 --cm in-band --keep --peer %v", g.IPv4)
+			peer := lab.Daemon(t, server.Host, flags)
 			server.Start(t, `truncate -s %d %s; printf '[generic]\nlistenaddr=198.51.100.2\n[disk]\nexportname=%[2]s\n' >%[2]s.conf
 				exec nbd-server --dont-fork -C %[2]s.conf`, size, disk)
 			d := g.newIface("ibcm0", 1).runDaemon(fmt.Sprintf("--device %s --addr 198.51.100.1/24 --peer %v", c.device, server.IPv4))
 			d.reach(netip.MustParseAddr("198.51.100.2"), large)
 			g.run("nbd-client -N disk -b 4096 -t 600 198.51.100.2 /dev/nbd0")
-			t.Cleanup(func() { g.run("nbd-client -d /dev/nbd0") })
+			defer g.run("nbd-client -d /dev/nbd0") // while the daemons run
 			// As much as the kernel allows may be dirty.
 			g.run("echo 90 >/proc/sys/vm/dirty_ratio; echo 80 >/proc/sys/vm/dirty_background_ratio")
 			g.leaveAvailable(availableMiB)
@@ -102,14 +106,17 @@ func TestLongWritebackOverTheLink(t *testing.T) {
 			faults, began := majorFaults(), time.Now()
 
 			writer := g.start("exec dd if=%s of=/dev/nbd0 bs=256k conv=fsync", data.Name())
-			arrived := func() uint64 { return lab.Status(t, server.Host).Traffic[datapath.RC].Received.Bytes }
-			for part := uint64(1); part <= 9; part++ {
-				lab.Eventually(t, rig.Patience, func() error {
-					time.Sleep(500 * time.Millisecond)
-					return equal(arrived() >= part*size/10, true)
+			for part := int64(1); part < 30; part++ {
+				await(t, func() error {
+					var stat unix.Stat_t
+					if err := unix.Stat(disk, &stat); err != nil || stat.Blocks*512 < part*size/30 {
+						return errors.Join(err, fmt.Errorf("%d MiB have been written", stat.Blocks>>11))
+					}
+					return nil
 				})
-				if part%3 == 0 {
-					breakQPs(t, server)
+				if part%10 == 0 { // which breaks every QP
+					_ = peer.Stop(syscall.SIGKILL)
+					peer = lab.Daemon(t, server.Host, flags)
 				}
 			}
 			rig.Finish(t, writer)
@@ -117,24 +124,10 @@ func TestLongWritebackOverTheLink(t *testing.T) {
 			t.Logf("%d MiB in %v; the daemon had %d major faults", size>>20, time.Since(began).Round(time.Second), faults)
 			server.Run(t, "cmp %s %s", data.Name(), disk)
 			g.run("rm /run/hog/*")
-			if n := d.status().Counters.Reconnects; n == 0 || faults > 0 {
-				t.Errorf("%d reconnects and %d major faults: want some of the first, and none of the second", n, faults)
+			if n := lab.Status(t, server.Host).Traffic[datapath.RC].Received.Bytes; n < size/4 || faults > 0 {
+				t.Errorf("%d bytes came on the last connections, and there were %d major faults", n, faults)
 			}
 			d.checkFlusher()
 		})
 	}
-}
-
-// breakQPs has a host discard the RC packets that come to it, until a QP of its own has run out of retries. Its peer's does so too.
-func breakQPs(t *testing.T, m *rig.Machine) {
-	t.Helper()
-	failures := func() uint64 { return lab.Status(t, m.Host).Counters.RetryExceeded }
-	before := failures()
-	m.Run(t, `nft 'add table netdev test; add chain netdev test in { type filter hook ingress device eth0 priority 0; }
-		add rule netdev test in udp dport 4791 @th,64,8 < 32 drop'`)
-	lab.Eventually(t, rig.Patience, func() error {
-		_, _ = m.Try(t, "ping -c 1 -W 0.2 -s 30000 198.51.100.1") // which gives the QP something to retry
-		return equal(failures() > before, true)
-	})
-	m.Run(t, "nft delete table netdev test")
 }
