@@ -84,14 +84,14 @@ func TestLongWritebackOverTheLink(t *testing.T) {
 	machine := rig.SmallGuest(t, ramMiB)
 	machine.Run(t, "modprobe nbd")
 
-	for _, c := range []struct{ name, device, setUp string }{
-		{"Soft-RoCE", "rxe0", "true"},
-		{"the embedded engine", "eth0", "rdma link delete rxe0 && rmmod rdma_rxe"},
+	for _, c := range []struct{ name, device, serverCM, setUp string }{
+		{"Soft-RoCE", "rxe0", "in-band", "true"},
+		{"the embedded engine", "eth0", "qp1", "rdma link delete rxe0 && rmmod rdma_rxe"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			g, server, disk := &guest{Machine: machine, t: t, number: 1}, rig.Host(t), t.TempDir()+"/disk"
 			g.run("%s", c.setUp)
-			flags := fmt.Sprintf("--device eth0 --addr 198.51.100.2/24 --cm in-band --keep --peer %v", g.IPv4)
+			flags := fmt.Sprintf("--device eth0 --addr 198.51.100.2/24 --cm %s --keep --peer %v", c.serverCM, g.IPv4)
 			peer := lab.Daemon(t, server.Host, flags)
 			server.Start(t, `truncate -s %d %s; printf '[generic]\nlistenaddr=198.51.100.2\n[disk]\nexportname=%[2]s\n' >%[2]s.conf
 				exec nbd-server --dont-fork -C %[2]s.conf`, size, disk)
