@@ -1,5 +1,11 @@
 # Go's cache of results does not see the sources of a binary that a test builds, hence -count.
-GOTEST := go run gotest.tools/gotestsum@v1.13.0 --format pkgname -- -count 1
+GOTESTSUM := go run gotest.tools/gotestsum@v1.13.0
+GOTEST := $(GOTESTSUM) --format pkgname -- -count 1
+# Tests that wait for real kernels and emulated guests can be starved on a busy machine. With RERUNS=1, one that
+# fails is run once more by itself, and the first failure stays in the output. Races and soaks never are.
+RERUNS ?= 0
+suite = $(GOTESTSUM) --format pkgname --rerun-fails=$(RERUNS) --rerun-fails-max-failures=12 --rerun-fails-abort-on-data-race --packages='$(1)' $(2) -- -count=1
+VERBOSE := --format standard-verbose
 NFPM := go run github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
 ARCHES ?= amd64 arm64
 DIST ?= dist
@@ -41,33 +47,33 @@ image:
 
 # The summary names each test that was skipped for want of a tool or a privilege.
 test:
-	$(GOTEST) -timeout 15m ./...
+	$(call suite,./...) -timeout 15m
 
 # Boots Linux with Soft-RoCE in QEMU. Needs root, and the packages in .ci/run.
 test-interop:
-	$(GOTEST) -tags interop -p 1 -timeout 20m ./verbs/ibv ./fabric/internal/interop ./test/interop
+	$(call suite,./verbs/ibv ./fabric/internal/interop ./test/interop) -tags interop -p 1 -timeout 20m
 
 # Boots two Linux guests on an emulated InfiniBand cable, with ib_ipoib and OpenSM. Needs the same.
 test-ib:
-	go test -tags ib -timeout 50m -count 1 -v ./test/ib
+	$(call suite,./test/ib,$(VERBOSE)) -tags ib -timeout 50m
 
 # OpenSM on a simulated InfiniBand fabric. Needs root. The lab logs the times that it measures.
 test-fabric:
-	$(GOTEST) -tags fabric -timeout 4m ./test/ibsim/... ./fabric/sa ./fabric/pathd ./internal/app/pathquery
-	go test -tags fabric -timeout 4m -count 1 -parallel 4 -v ./test/fabric
+	$(call suite,./test/ibsim/... ./fabric/sa ./fabric/pathd ./internal/app/pathquery) -tags fabric -timeout 4m
+	$(call suite,./test/fabric,$(VERBOSE)) -tags fabric -timeout 4m -parallel 4
 
 # The race detector, on the packages that share memory between goroutines; the protocol machines and
 # their simulations have only one. The datapath's loops and verbs/ibv are covered inside the built binary,
 # by tests that change or read a daemon while it carries traffic, and by a short soak. Needs what test-ib does.
 RACE_PACKAGES := ./cmd/... ./tuntap ./fabric/umad ./srq/census ./bench/internal/pair ./datapath/internal/loop \
-	$(addprefix ./internal/app/,control daemon host loglimit metrics stall) \
+	$(addprefix ./internal/app/,control daemon host loglimit metrics names stall) \
 	$(addprefix ./internal/sys/,arpfilter dl namespace poll underlay) ./internal/wire/relay
-RACE_E2E := Queues|Workers|InOrder|Reload|SIGHUP|TestStatus$$|Metrics|MoveToAnother|CarrierGoes|GuestMoves|ExitLeaves|BroadcastAndMulticast
+RACE_E2E := Queues|Workers|InOrder|Reload|SIGHUP|TestStatus$$|Metrics|MoveToAnother|CarrierGoes|GuestMoves|ExitLeaves|BroadcastAndMulticast|ComesLate|ChildrenCome
 
 test-race:
-	$(GOTEST) -race -timeout 10m $(RACE_PACKAGES)
-	$(GOTEST) -race -timeout 10m -run '$(RACE_E2E)' ./test/e2e
-	$(GOTEST) -race -timeout 10m -tags ib -run TestWorkersBetweenDaemons ./test/ib
+	$(call suite,$(RACE_PACKAGES)) -race -timeout 10m
+	$(call suite,./test/e2e) -race -timeout 10m -run='$(RACE_E2E)'
+	$(call suite,./test/ib) -race -timeout 10m -tags ib -run=TestWorkersBetweenDaemons
 	$(GOTEST) -race -timeout 10m -tags soak -run 'TestSoak$$' ./test/soak -soak.time 20s -soak.slack 10
 
 # This tree beside the last release, which is built from git's history. Needs root.
@@ -78,7 +84,7 @@ test-upgrade:
 	git archive $(RELEASE) | tar -x -C bin/release
 	cd bin/release && CGO_ENABLED=0 go build -buildvcs=false -o ../ipoibd-release ./cmd/ipoibd
 	rm -r bin/release
-	$(GOTEST) -tags upgrade -run Upgrade ./test/e2e -release $(CURDIR)/bin/ipoibd-release
+	$(call suite,./test/e2e) -tags upgrade -run=Upgrade -args -release $(CURDIR)/bin/ipoibd-release
 
 # Traffic under faults, on the built binary. Needs root, nftables and ethtool. Seed 0 picks a new one.
 SOAK_TIME ?= 20m
@@ -98,7 +104,7 @@ test-long:
 
 # Builds the packages and the image, and runs them in containers. Needs root, and the programs in .ci/run.
 test-package:
-	go test -tags packaging -timeout 15m -count 1 -v ./test/packaging
+	$(call suite,./test/packaging,$(VERBOSE)) -tags packaging -timeout 15m
 
 lint:
 	go vet -tags interop,ib,fabric,soak,packaging,upgrade,long ./...

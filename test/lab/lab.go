@@ -119,6 +119,7 @@ func Start(t testing.TB, h *host.Host, name string, args ...string) *Process {
 	t.Cleanup(func() {
 		_ = p.Stop(syscall.SIGKILL)
 		if strings.Contains(p.Output(), "WARNING: DATA RACE") {
+			fmt.Println("WARNING: DATA RACE") // at the start of a line, where gotestsum looks for it
 			t.Errorf("%v has a data race", p.Cmd.Args)
 		}
 		if t.Failed() && p.Output() != "" {

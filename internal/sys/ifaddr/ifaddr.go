@@ -13,8 +13,8 @@ import (
 )
 
 // settleTime bounds Await. It covers the kernel's duplicate address detection,
-// which an address that was already there may still be going through.
-const settleTime = 5 * time.Second
+// which an address that was already there may still be going through, and a kernel that is very busy.
+const settleTime = 20 * time.Second
 
 // Add gives link those of addrs that it lacks. IPv4 addresses get their subnet's
 // broadcast address, and IPv6 addresses skip duplicate address detection.
