@@ -16,7 +16,9 @@ import (
 
 // Status is a snapshot of an interface.
 type Status struct {
-	Name     string         `json:"name"`
+	Name string `json:"name"`
+	// Parent names the interface whose child this is, if any.
+	Parent   string         `json:"parent,omitempty"`
 	Provider verbs.Provider `json:"provider"`
 	Device   string         `json:"device"`
 	MAC      packet.MAC     `json:"mac"`

@@ -158,7 +158,7 @@ func (d *Device) open(c *Config, found *netlink.Tuntap) error {
 	defer handle.Close()
 	s := setup{netlink: handle, link: link}
 	fallback := defaultsFor(c, found)
-	own := defaultsFor(&Config{DefaultMAC: packet.MAC(link.HardwareAddr), DefaultMTU: link.MTU}, found)
+	own := defaultsFor(&Config{DefaultMAC: macOf(link.Attrs()), DefaultMTU: link.MTU}, found)
 	if c.MAC == (packet.MAC{}) {
 		d.unchosen.mac = cmp.Or(fallback.mac, own.mac)
 		s.macFollows = c.NoCarrier && d.unchosen.mac != fallback.mac

@@ -6,8 +6,6 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
-
-	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
 // Persistent lists the TAPs of the calling thread's network namespace that exist without a
@@ -22,7 +20,7 @@ func Persistent() (taps []Link, err error) {
 	}
 	for _, link := range links {
 		if tap, ok := link.(*netlink.Tuntap); ok && tap.Mode == netlink.TUNTAP_MODE_TAP && !tap.NonPersist {
-			taps = append(taps, Link{Name: tap.Name, MAC: packet.MAC(tap.HardwareAddr), MTU: tap.MTU})
+			taps = append(taps, Link{Name: tap.Name, MAC: macOf(tap.Attrs()), MTU: tap.MTU})
 		}
 	}
 	return taps, nil

@@ -51,7 +51,7 @@ func (s *setup) apply(c *Config, fallback defaults) error {
 			return nil
 		}
 		if !s.macFollows {
-			s.addLinkLocal(cmp.Or(mac, packet.MAC(was.HardwareAddr)))
+			s.addLinkLocal(cmp.Or(mac, macOf(&was)))
 		}
 		if err := s.netlink.LinkSetUp(s.link); err != nil {
 			return fmt.Errorf("bring %s up: %w", was.Name, err)

@@ -40,14 +40,19 @@ type Link struct {
 	Deleted bool
 }
 
+// macOf is zero for a link whose address has another length, as even a TAP's can.
+func macOf(attrs *netlink.LinkAttrs) (mac packet.MAC) {
+	if len(attrs.HardwareAddr) == len(mac) {
+		mac = packet.MAC(attrs.HardwareAddr)
+	}
+	return mac
+}
+
 func (s space) describe(attrs *netlink.LinkAttrs) Link {
 	const working = unix.IFF_LOWER_UP | unix.IFF_RUNNING
 	link := Link{
-		Name: attrs.Name, MTU: attrs.MTU, Namespace: s.name,
+		Name: attrs.Name, MAC: macOf(attrs), MTU: attrs.MTU, Namespace: s.name,
 		Up: attrs.RawFlags&unix.IFF_UP != 0, Carrier: attrs.RawFlags&working == working,
-	}
-	if len(attrs.HardwareAddr) == len(link.MAC) {
-		link.MAC = packet.MAC(attrs.HardwareAddr)
 	}
 	if attrs.MasterIndex != 0 {
 		if master, err := s.link(attrs.MasterIndex, ""); err == nil {

@@ -54,7 +54,7 @@ func checkNamePlace(parsed *kong.Context) error {
 		word := parsed.Value(step).String()
 		hint := "which takes one value"
 		switch {
-		case last.Name == "peer", last.Name == "device" && !strings.HasPrefix(word, "ib"): // a host, as perftest takes one
+		case last.Name == "peer" && !strings.HasPrefix(word, "ibcm"), last.Name == "device" && !strings.HasPrefix(word, "ib"): // a host, as perftest takes one
 			hint = "and hosts are listed as --peer HOST,HOST"
 		case interfaceLike.MatchString(word):
 			continue

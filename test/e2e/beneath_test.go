@@ -108,7 +108,7 @@ func TestWhatComesLateIsWaitedFor(t *testing.T) {
 	b.run("ip addr flush dev eth0")
 	b.launch("--device lan --metrics 127.0.0.1:9791")
 	b.awaitWaiting("no device is named")
-	contains(t, b.scrape("9791"), `ipoibd_waiting{interface="ibcm0",reason="no device is named \"lan\""} 1`, `ipoibd_carrier{interface="ibcm0"} 0`)
+	contains(t, b.scrape(), `ipoibd_waiting{interface="ibcm0",reason="no device is named \"lan\""} 1`, `ipoibd_carrier{interface="ibcm0"} 0`)
 	contains(t, b.run("ip addr show ibcm0"), b.v4, b.v6, "mtu 65520")
 
 	// As at boot, the address that the others can reach comes last.
@@ -123,7 +123,7 @@ func TestWhatComesLateIsWaitedFor(t *testing.T) {
 		b.awaitStatus(step.gid, func(s datapath.Status) bool { return s.GID.Addr().String() == step.gid })
 	}
 	a.healsFor(b, "a late device")
-	contains(t, b.scrape("9791"), `ipoibd_waiting{interface="ibcm0",reason=""} 0`)
+	contains(t, b.scrape(), `ipoibd_waiting{interface="ibcm0",reason=""} 0`)
 	if n := strings.Count(b.daemon.Output(), "no device is named"); n != 1 {
 		t.Errorf("%d lines give one reason", n)
 	}

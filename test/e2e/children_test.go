@@ -64,7 +64,7 @@ func TestAChildFollowsItsParentAndOutlastsTheDaemon(t *testing.T) {
 	b.ping("-s 20000 10.1.0.1")
 	contains(t, a.run(ipoibd("status ibcm0.8001")), "MTU 30000", "retry 3")
 	a.reload(parent("mode = 'datagram'"))
-	contains(t, a.run(ipoibd("status ibcm0.8001")), "datagram, MTU 4092")
+	a.awaitOutput(ipoibd("status ibcm0.8001"), "datagram, MTU 4092")
 	b.ping("10.1.0.1")
 
 	// A table for its partition comes first, and the child returns when that goes.
@@ -72,6 +72,12 @@ func TestAChildFollowsItsParentAndOutlastsTheDaemon(t *testing.T) {
 	contains(t, a.statusOf("ibcm0.8001").CarrierReason, "both in partition 0x8001")
 	a.reload(parent())
 	b.ping("-s 60000 10.1.0.1")
+
+	// An interface that was kept becomes a child with all that it has.
+	a.reload(parent(), partitionTable("ibcm0.8005", "0x8005", "10.5.0.1/24", "keep = true"))
+	a.reload(parent())
+	b.addChild("ibcm0.8005", "", "10.5.0.2")
+	b.ping("-s 60000 10.5.0.1")
 
 	b.stop()
 	contains(t, b.run("ip addr show ibcm0.8001"), "10.1.0.2/24")
@@ -97,7 +103,7 @@ func TestABadChildWaitsAndHarmsNothing(t *testing.T) {
 	a.addChild("ibcm0.8002", "", "10.2.0.1")
 	holder := lab.Start(t, a.Host, "socat", "-u", "TUN,tun-name=ibcm0.8002,tun-type=tap,iff-no-pi", "/dev/null")
 	a.awaitOutput("ip link show ibcm0.8002", "LOWER_UP")
-	a.start("")
+	a.start("--metrics 127.0.0.1:9791")
 	for name, reason := range map[string]string{
 		"ibcm0.vm": "does not end in a P_Key", "ibcm0.10": "does not end in a P_Key", "ibcm0.8000": "names no partition",
 		"ibcm0.7fff": "both in partition 0xffff", "ibcm0.8002": "in use by a running program",
@@ -107,6 +113,9 @@ func TestABadChildWaitsAndHarmsNothing(t *testing.T) {
 		}
 		a.awaitOutput(ipoibd("status --json "+name), reason)
 		a.logs("waiting", name, reason)
+	}
+	if text := a.scrape(); strings.Count(text, "\nipoibd_carrier{") != 1 || strings.Count(text, "\nipoibd_waiting{") != 6 {
+		t.Errorf("want the parent's carrier alone, and whether each waits:\n%s", text)
 	}
 	a.script("ip tuntap add ibcm1.8003 mode tap; ip tuntap add ibcm0.8004 mode tun")
 	a.ping("-s 60000 " + b.v4)

@@ -94,7 +94,7 @@ func TestOutlivesFloodsInASmallCgroup(t *testing.T) {
 	contains(t, m.Source, filepath.Base(c.Dir))
 	a.awaitOutput(lab.Binary+" status", "limits it")
 	lab.Eventually(t, patience, func() error {
-		if !strings.Contains(a.scrape("9791"), "ipoibd_memory_limiting 1") {
+		if !strings.Contains(a.scrape(), "ipoibd_memory_limiting 1") {
 			return errors.New("the metrics do not say that memory limits it")
 		}
 		return nil

@@ -14,11 +14,11 @@ import (
 	"github.com/ipoibd/ipoibd/test/need"
 )
 
-// scrape returns the metrics at a loopback port of n.
-func (n *node) scrape(port string) string {
+// scrape returns the metrics at port 9791 of n.
+func (n *node) scrape() string {
 	n.t.Helper()
 	var conn net.Conn
-	lab.Check(n.t, n.Do(func() (err error) { conn, err = net.Dial("tcp", "127.0.0.1:"+port); return err }))
+	lab.Check(n.t, n.Do(func() (err error) { conn, err = net.Dial("tcp", "127.0.0.1:9791"); return err }))
 	defer func() { _ = conn.Close() }()
 	_, err := io.WriteString(conn, "GET /metrics HTTP/1.0\r\n\r\n")
 	lab.Check(n.t, err)
@@ -37,10 +37,10 @@ func TestMetricsCountWhatPingSent(t *testing.T) {
 	a.ping("-s 59972 " + b.v4)
 	var text string
 	const received = `ipoibd_receive_bytes_total{interface="ibcm0",transport="rc"} (\d+)`
-	before := numbers(t, received, b.scrape("9791"))[0]
+	before := numbers(t, received, b.scrape())[0]
 	_, _ = a.try("ping -n -c 3 -i 0.02 -W 0.1 -s 59972 " + b.v4) // the replies may be late
 	lab.Eventually(t, patience, func() error {
-		text = b.scrape("9791")
+		text = b.scrape()
 		if got := numbers(t, received, text)[0] - before; got < 3*60000 || got%60000 != 0 { // one may be sent twice
 			return fmt.Errorf("%d bytes for three packets of 60000", got)
 		}

@@ -145,6 +145,7 @@ func (w *want) portless() (made tuntap.Config) {
 
 // portFor returns the port at w's place, which it opens if there is none.
 func (c *change) portFor(w *want) (p *port, err error) {
+	w.Budget.Refresh() // nothing has, while no interface ran
 	p = c.ports.at(w.at.Place)
 	if p == nil {
 		p, err = c.openPort(w)
@@ -221,7 +222,7 @@ func (c *change) commit() {
 	}
 	c.closeIdle(nil)
 	c.setThreads()
-	c.sightings = c.seen
+	c.sightings, c.Group.noticed = c.seen, c.noticed
 	listed := map[names.Name]bool{}
 	c.setUnserved(c.left)
 	for _, w := range c.wants {

@@ -1,10 +1,13 @@
 package daemon
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/ipoibd/ipoibd/tuntap"
 	"github.com/ipoibd/ipoibd/verbs"
@@ -12,6 +15,9 @@ import (
 
 // MaxInterfaces is the most that a daemon runs, children included.
 const MaxInterfaces = 256
+
+// makersTime is left to whoever has made a TAP, to give it an MTU or a MAC before it gets the defaults.
+const makersTime = 200 * time.Millisecond
 
 // unserved is a child whose TAP the daemon leaves alone.
 type unserved struct {
@@ -36,6 +42,13 @@ func childOf(parent *Config, name string) (_ *Config, err error) {
 		err = fmt.Errorf("its name does not end in a P_Key, as %s.8001 does: %w", parent.Name, err)
 	}
 	return &c, err
+}
+
+func (c *Config) parentName() string {
+	if c.parent == nil {
+		return ""
+	}
+	return c.parent.Name
 }
 
 // addChildren adds the configs of the TAPs that others have made for partitions.
@@ -63,7 +76,11 @@ func (p *plan) addChildren(configs []*Config) []*Config {
 	taps, _ := tuntap.Persistent() // if that fails, the next round looks again
 	for _, link := range taps {
 		parent := parents[link.Name[:max(strings.LastIndex(link.Name, "."), 0)]]
-		if parent == nil || taken(link.Name) || slices.ContainsFunc(p.ifaces, func(i *iface) bool { return i.renamedTo(link.Name) }) {
+		if parent == nil || taken(link.Name) || slices.ContainsFunc(p.ifaces, func(i *iface) bool { return i.holds(link.Name) }) {
+			continue
+		}
+		p.noticed[link.Name] = cmp.Or(p.Group.noticed[link.Name], time.Now())
+		if closed(p.started) && time.Since(p.noticed[link.Name]) < makersTime {
 			continue
 		}
 		c, err := childOf(parent, link.Name)
@@ -80,10 +97,21 @@ func (p *plan) addChildren(configs []*Config) []*Config {
 	return configs
 }
 
-func (i *iface) renamedTo(name string) bool {
+// holds reports whether a TAP is the interface's. One that a reload has just given up is closed first, and taken up a round later.
+func (i *iface) holds(name string) bool {
 	i.mu.Lock()
 	defer i.mu.Unlock()
-	return i.link.Name == name && i.link.Namespace == "" && i.made.Name != name
+	return i.config != nil && i.link.Name == name && i.link.Namespace == ""
+}
+
+// childrenMayChange reports whether one may become free to take up. Neither time nor a program that closes a TAP causes an event.
+func (g *Group) childrenMayChange() bool {
+	for _, at := range g.noticed {
+		if time.Since(at) < makersTime+maxRest {
+			return true
+		}
+	}
+	return slices.ContainsFunc(g.unserved, func(u unserved) bool { return errors.Is(u.why, tuntap.ErrBusy) })
 }
 
 // setUnserved logs those that are new, or have a new reason.

@@ -7,10 +7,10 @@ import (
 	"reflect"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/app/control"
-	"github.com/ipoibd/ipoibd/tuntap"
 )
 
 var errEnded = errors.New("the daemon has ended")
@@ -27,7 +27,8 @@ type Group struct {
 	// changing is held for a round of reconciling, as long as that takes.
 	changing  sync.Mutex
 	sightings map[spelling]sighting
-	err       error // of releasing things
+	noticed   map[string]time.Time // the TAPs that are not served yet, and since when
+	err       error                // of releasing things
 
 	// These are written under both locks, so that a report never waits for a change.
 	mu       sync.Mutex
@@ -47,7 +48,7 @@ func StartGroup(configs []Config, log *slog.Logger) (_ *Group, err error) {
 	}
 	g.control, err = control.Listen()
 	if err != nil {
-		g.surroundings.close()
+		g.unwatch()
 		return nil, err
 	}
 	if err := g.apply(configs); err != nil {
@@ -88,7 +89,7 @@ func (g *Group) Run(ctx context.Context) error {
 func (g *Group) release() {
 	g.control.Close()
 	g.helpers.Wait()
-	g.surroundings.close()
+	g.unwatch()
 }
 
 // Apply makes the group what configs describe, and disturbs no interface whose
@@ -142,8 +143,7 @@ func (g *Group) heal() (waiting bool) {
 	if len(g.ifaces) == 0 && !closed(g.ended) {
 		close(g.ended)
 	}
-	// A program that closes a TAP causes no event.
-	return err != nil || slices.ContainsFunc(g.unserved, func(u unserved) bool { return errors.Is(u.why, tuntap.ErrBusy) }) || slices.ContainsFunc(g.ifaces, (*iface).needsLooking)
+	return err != nil || g.childrenMayChange() || slices.ContainsFunc(g.ifaces, (*iface).needsLooking)
 }
 
 // configs returns what the operator has last asked for, less the interfaces that have been deleted since.

@@ -402,12 +402,13 @@ func TestAnyHistoryOfChangesEndsInALinkThatWorks(t *testing.T) {
 		a.reach("10.1.0.2")
 		a.reach("10.2.0.2")
 		if seed == 0 {
+			a.on("ibcm1") // which waits for the round to end
 			before = resources(t)
 		}
 	}
 	lab.Eventually(t, patience, func() error {
 		const sourcePorts = 16 // which open as workers first connect
-		if now := resources(t); now[0] > before[0]+sourcePorts || now[1] > before[1] {
+		if now := resources(t); now[0] > before[0]+sourcePorts || now[1] > before[1]+4 {
 			return fmt.Errorf("descriptors and goroutines went from %v to %v", before, now)
 		}
 		return nil

@@ -195,13 +195,14 @@ func (i *iface) status() (s datapath.Status, ok bool) {
 	if !s.OnPort() {
 		s = portlessStatus(link, config, cmp.Or(why, errRebuilding))
 	}
+	s.Parent = config.parentName()
 	s.UnresolvedPeers = unresolved(i.cache, listed)
 	return s, true
 }
 
 func portlessStatus(link tuntap.Link, c *Config, why error) datapath.Status {
 	return datapath.Status{
-		Name: link.Name, Device: c.Device, MAC: link.MAC, MTU: link.MTU, PKey: c.Interface.PKey, Mode: c.Interface.Mode,
+		Name: link.Name, Parent: c.parentName(), Device: c.Device, MAC: link.MAC, MTU: link.MTU, PKey: c.Interface.PKey, Mode: c.Interface.Mode,
 		Waiting: true, CarrierReason: why.Error(), SRQ: srq.Stats{Policy: c.Interface.SRQ.Policy},
 		Drops: map[string]uint64{}, PortDrops: map[string]uint64{}, Traffic: map[datapath.Transport]datapath.Traffic{datapath.RC: {}, datapath.UD: {}},
 		Peers: []datapath.PeerStatus{}, Guests: []datapath.GuestStatus{}, Workers: []datapath.WorkerStatus{},

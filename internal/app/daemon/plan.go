@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/ipoibd/ipoibd/datapath"
@@ -61,14 +62,15 @@ type sighting struct {
 // plan is what the interfaces are to be, given the host as it is now. Making it changes nothing.
 type plan struct {
 	*Group
-	wants []*want
-	seen  map[spelling]sighting
-	taps  map[string]tuntap.Link // of the children that are new
-	left  []unserved
+	wants   []*want
+	seen    map[spelling]sighting
+	taps    map[string]tuntap.Link // of the children that are new
+	noticed map[string]time.Time
+	left    []unserved
 }
 
 func (g *Group) plan(configs []*Config) (*plan, error) {
-	p := &plan{Group: g, seen: map[spelling]sighting{}, taps: map[string]tuntap.Link{}}
+	p := &plan{Group: g, seen: map[spelling]sighting{}, taps: map[string]tuntap.Link{}, noticed: map[string]time.Time{}}
 	for n, c := range p.addChildren(configs) {
 		w := &want{Config: *c, given: c, index: n, iface: g.named(c.Name)}
 		w.fresh = w.iface == nil || w.iface.config != c
@@ -171,7 +173,11 @@ func (p *plan) check(w *want, others []*Config) error {
 	if err := w.checkSL(); err != nil {
 		return inSetting("sl", err)
 	}
-	if err := w.findHosts(p.cache); err != nil {
+	err := w.findHosts(p.cache)
+	if a := w.attachment(); errors.As(err, new(syscall.Errno)) && !w.fresh && a != nil && a.port.place == w.at.Place {
+		w.hosts, err = a.want.hosts, nil // a host that is short of memory or descriptors is no reason to stop
+	}
+	if err != nil {
 		return inSetting("peer", err)
 	}
 	if err := inSetting(w.checkSharing(others)); err != nil {

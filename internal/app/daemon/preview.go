@@ -34,7 +34,7 @@ func Preview(configs []Config, limit time.Duration) (all []Planned, err error) {
 	if err != nil {
 		return nil, err
 	}
-	defer host.close()
+	defer host.unwatch()
 	g := &Group{surroundings: host}
 	// An interface that has its config already waits with a fault, where a new one ends the round with the first.
 	var given []*Config

@@ -83,7 +83,7 @@ func (s *surroundings) follow(ctx context.Context, ended <-chan struct{}, round 
 	}
 }
 
-func (s *surroundings) close() {
+func (s *surroundings) unwatch() {
 	s.cache.Close()
 	_ = s.events.Close()
 	s.home.Close()

@@ -33,7 +33,7 @@ func (p *plan) fitMemory() error {
 	for _, w := range p.wants {
 		switch a := w.attachment(); {
 		case w.why != nil:
-		case a != nil && !w.fresh && a.port.place == w.at.Place:
+		case a != nil && a.want.given == w.given && a.port.place == w.at.Place:
 			w.Interface.Workers = a.want.Interface.Workers
 			running = append(running, w)
 		case w.at.Provider != verbs.IBV:

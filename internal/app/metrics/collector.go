@@ -110,6 +110,9 @@ func oneIf(b bool) float64 {
 func (m subject) ofLink(s *datapath.Status) {
 	cause, _, _ := strings.Cut(s.CarrierReason, ": ") // without its cure
 	m.with("reason", cause).put("waiting", oneIf(s.Waiting), "Whether the interface waits for something beneath it, and for what.")
+	if s.Parent != "" && !s.OnPort() { // a TAP with an unlucky name is to page nobody
+		return
+	}
 	m.put("carrier", oneIf(s.Carrier), "Whether the interface has carrier.")
 	m.put("mtu_bytes", float64(s.MTU), "IP MTU of the interface.")
 	m.put("unresolved_peers", float64(len(s.UnresolvedPeers)), "Listed peers whose names have no address yet.")

@@ -20,11 +20,11 @@ func (check probe) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
 	_, _ = io.WriteString(w, "ok\n")
 }
 
-// readiness has a line for each interface that is waiting. A restart would not cure that, so it has no bearing on /livez.
+// readiness has a line for each configured interface that is waiting. A restart would not cure that, so it has no bearing on /livez.
 func readiness(report func() (control.Report, error)) error {
 	r, err := report()
 	for _, s := range r.Interfaces {
-		if s.Waiting {
+		if s.Waiting && s.Parent == "" {
 			err = errors.Join(err, fmt.Errorf("%s is waiting: %s", s.Name, s.CarrierReason))
 		}
 	}

@@ -59,6 +59,9 @@ func New(measure func(held int64) Reading) *Budget {
 
 // Refresh takes a reading and divides the memory anew. It can block, so it does not belong on a loop.
 func (b *Budget) Refresh() {
+	if b == nil {
+		return
+	}
 	b.measuring.Lock()
 	defer b.measuring.Unlock()
 	r := b.measure(b.held())
