@@ -65,7 +65,7 @@ func awaitEcho(c net.PacketConn, to net.Addr, deadline time.Time) bool {
 // a program with. Then the switch comes up, for the server too, and all hosts start to send.
 func TestLongClusterStartsAtOnce(t *testing.T) {
 	hosts := int64(*clusterHosts)
-	need.Tools(t, "nft")
+	need.Tools(t, "nft", "nice")
 	nodes := jumbo.hosts(t, 1+*clusterHosts)
 	server, sw := nodes[0], nodes[0].network.Switch
 	// The kernel has one ARP table for all namespaces, of which only permanent entries leave the machine's room alone.
@@ -89,7 +89,12 @@ func TestLongClusterStartsAtOnce(t *testing.T) {
 	(&node{Host: sw, t: t}).runAll(cables("down")...)
 	var sockets []net.PacketConn
 	for _, n := range nodes {
-		n.daemon = lab.Daemon(t, n.Host, "--device eth0 --addr "+n.v4+"/24")
+		niceness := "19" // or else the server would have one part in 251 of the CPUs, for the work of all
+		if n == server {
+			niceness = "0"
+		}
+		n.daemon = lab.Start(t, n.Host, "nice", "-n", niceness, lab.Binary, "run", "--device", "eth0", "--addr", n.v4+"/24")
+		n.daemon.Await(t, patience, "msg=ready")
 		sockets = append(sockets, open(n, func() (net.PacketConn, error) { return net.ListenPacket("udp4", ":0") }))
 	}
 	to := &net.UDPAddr{IP: net.ParseIP(server.v4), Port: 7}
@@ -114,10 +119,11 @@ func TestLongClusterStartsAtOnce(t *testing.T) {
 	count := func(name string) int64 {
 		return numbers(t, `packets (\d+)`, lab.Run(t, sw, "nft list counter netdev cluster "+name))[0]
 	}
+	arrived := int64(len(slices.DeleteFunc(slices.Clone(reached), func(d time.Duration) bool { return d == 0 })))
 	cm, arp := count("cm"), count("asks")
-	t.Logf("all had reached the server after %v, with %d CM packets, %d of ARP and %d other multicasts",
-		slices.Max(reached).Round(time.Millisecond), cm, arp, count("others"))
-	if slices.Contains(reached[1:], 0) || slices.Max(reached) > 10*time.Second {
+	t.Logf("%d of %d had reached the server after %v, with %d CM packets, %d of ARP and %d other multicasts",
+		arrived, hosts, slices.Max(reached).Round(time.Millisecond), cm, arp, count("others"))
+	if arrived < hosts || slices.Max(reached) > 10*time.Second {
 		t.Error("that is too late")
 	}
 	if cm > 50*hosts || arp > 8*hosts {
