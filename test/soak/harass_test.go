@@ -48,7 +48,7 @@ func (l *load) spell(blows []blow, d time.Duration, r *rand.Rand, patience time.
 	logged := map[*node]int{}
 	for _, b := range blows {
 		b.count()
-		names, logged[b.node] = append(names, b.fault.name+" on "+b.node.name), len(b.daemon.Output())
+		names, logged[b.node] = append(names, b.name+" on "+b.node.name), len(b.daemon.Output())
 	}
 	// Another fault of the same host may keep its daemon from seeing this one, or be the better reason.
 	telling := slices.DeleteFunc(slices.Clone(blows), func(b blow) bool {
@@ -75,7 +75,7 @@ func (l *load) spell(blows []blow, d time.Duration, r *rand.Rand, patience time.
 	}
 	for _, b := range telling {
 		if lines := told(b); lines != 1 {
-			l.fail(reasons, fmt.Errorf("after %s, %s has logged %q %d times", b.fault.name, b.node.name, b.says, lines))
+			l.fail(reasons, fmt.Errorf("after %s, %s has logged %q %d times", b.name, b.node.name, b.says, lines))
 		}
 		l.reasons++
 	}

@@ -22,8 +22,9 @@ const (
 	slowRun = 3
 	// prompt is how soon after a failure the peer must answer, to show that it was there all along.
 	prompt = time.Second
-	// A lengthened timeout ends when all messages have done with far less for Calm. With none to tell, it ends after Hold.
+	// Calm is for how long all messages must do with far less for a lengthened timeout to end.
 	Calm = 10 * time.Second
+	// Hold is how long it lasts with no message to tell.
 	Hold = 10 * time.Minute
 )
 
