@@ -16,8 +16,10 @@ const (
 
 	// MaxDSCP is the largest DSCP.
 	MaxDSCP = 0xff >> ecnBits
-	// MaxSL is the largest service level on InfiniBand, and MaxPriority that on Ethernet.
-	MaxSL, MaxPriority = 15, 7
+	// MaxSL is the largest service level on InfiniBand.
+	MaxSL = 15
+	// MaxPriority is the largest on Ethernet.
+	MaxPriority = 7
 )
 
 // ECNOf returns the ECN field of a traffic class.

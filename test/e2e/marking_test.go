@@ -33,14 +33,15 @@ func throughMarkingHop(t *testing.T, rate int, size int64, marks bool) (filled f
 	if marks {
 		const frame = 4096 + 58 // nftables' limit on bytes would allow a burst of a whole second
 		sw.nft("netdev", fmt.Sprintf(`chain hop { type filter hook egress device %s priority 0;
-			ip ecn != not-ect ip length > 2000 limit rate over %d/second burst 16 packets ip ecn set ce
+			ip ecn ect0 ip length > 2000 limit rate over %d/second burst 16 packets ip ecn set ce
 		}`, port, rate*97/100/frame))
 	}
 	began := time.Now()
 	transfer(a, b, b.v4, size)
 	filled = float64(size) / time.Since(began).Seconds() / float64(rate)
 	_, after, _ := strings.Cut(sw.run("tc -s qdisc show dev "+port), "dropped ")
-	drops, err = strconv.Atoi(after[:strings.Index(after, ",")])
+	count, _, _ := strings.Cut(after, ",")
+	drops, err = strconv.Atoi(count)
 	lab.Check(t, err)
 	t.Logf("filled %.3f, with %d drops, %d marks and %d retransmits", filled, drops, b.marks(), *a.status().Counters.Retransmits)
 	if marks && b.marks() == 0 {

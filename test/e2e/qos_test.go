@@ -28,10 +28,10 @@ func (n *node) nft(family, rules string) {
 	lab.Check(n.t, err)
 }
 
-// counted returns the packets of a counter in the table that nft has made.
-func (n *node) counted(family, counter string) int {
+// counted returns the packets of a counter in the inet table that nft has made.
+func (n *node) counted(counter string) int {
 	n.t.Helper()
-	_, after, _ := strings.Cut(n.run("nft list counter "+family+" qos "+counter), "packets ")
+	_, after, _ := strings.Cut(n.run("nft list counter inet qos "+counter), "packets ")
 	packets, err := strconv.Atoi(strings.Fields(after)[0])
 	lab.Check(n.t, err)
 	return packets
@@ -121,7 +121,7 @@ func TestEveryPacketHasItsHostsClass(t *testing.T) {
 					t.Error("some kinds are missing")
 				}
 			}
-			if right, wrong := a.counted("inet", "right"), a.counted("inet", "wrong"); right == 0 || wrong > 0 {
+			if right, wrong := a.counted("right"), a.counted("wrong"); right == 0 || wrong > 0 {
 				t.Errorf("%d packets had priority 3, and %d another", right, wrong)
 			}
 		})
@@ -204,7 +204,7 @@ func TestMarkOnADatagramReachesItsPacket(t *testing.T) {
 			lab.Eventually(t, patience, func() error {
 				a.ping("-Q 2 -s 1000 " + b.v4)
 				a.ping("-Q 2 -s 1000 " + b.v6)
-				if b.counted("inet", "inner4") == 0 || b.counted("inet", "inner6") == 0 || b.marks() == 0 {
+				if b.counted("inner4") == 0 || b.counted("inner6") == 0 || b.marks() == 0 {
 					return errors.New("no marked packet has come out of ibcm0")
 				}
 				return nil
