@@ -70,7 +70,7 @@ func (q *rc) acknowledge(now time.Time, n int, bitmap []byte) {
 		}
 		arrived++
 		q.watch.arrived(t)
-		q.ecn.arrived = q.ecn.arrived || !t.resent
+		q.ecn.arrived = q.ecn.arrived || !t.resent && q.device.packet.ECN != verbs.NotECT // ACKs have to pass with it too
 		if t.after(&f.newest) > 0 {
 			f.newest = *t
 		}

@@ -19,6 +19,8 @@ const (
 	suspectEvery = 2 * time.Second
 	// A loop that only its packets show, as through a virtual switch, is over when none has come for quietFor.
 	quietFor = 3 * time.Second
+	// One through a bridge is held for longer, since it is quiet without ARP, but not for good: VLANs may have ended it.
+	bridgedFor = 30 * time.Second
 	// A cause that returns is not logged again within logEvery.
 	logEvery = 10 * time.Minute
 )
@@ -78,7 +80,8 @@ func (w *Watch) lookAfter(now time.Time, pause time.Duration) {
 
 // Bridged reports whether the interface is bridged to the network that carries it. ARP and NDP must then
 // not cross it, or else hosts would learn to reach each other's engines through the link itself.
-func (w *Watch) Bridged() bool { return w.bridged }
+// Packets alone are not enough for that, since any guest can send such.
+func (w *Watch) Bridged() bool { return w.bridged && w.explained }
 
 // Cause says what the loop is and how to end it, or nothing.
 func (w *Watch) Cause() string {
@@ -116,7 +119,7 @@ func (w *Watch) Tick(now time.Time) {
 
 func (w *Watch) conclude(now time.Time, found tuntap.Loop) {
 	recent := now.Sub(w.seenAt) < quietFor
-	bridged, explained := found.Bridged && (recent || w.bridged), w.explained
+	bridged, explained := found.Bridged && (recent || w.bridged && now.Sub(w.seenAt) < bridgedFor), w.explained
 	w.looking, w.explained = false, bridged || found.Routed.IsValid()
 	switch {
 	case w.explained:

@@ -56,6 +56,14 @@ func TestAbsentHostsLeaveRoom(t *testing.T) {
 				send(dst, 52)
 				live()
 			}
+			a.neighbors.epochEnds = time.Time{}
+			for n := range 10 { // each is a run of its own, and all are in one batch
+				a.Send(b.endpoint.Addr, &h, payload[:100+4*n])
+			}
+			a.Flush(time.Now())
+			for range 10 {
+				receive(t, b)
+			}
 			drops, s := a.Drops(), a.socketFor(b.endpoint.Addr, &h)
 			if drops[drop.SendFailed] > 0 || drops[drop.HostUnreachable] == 0 || s.held() > s.buffer/2 || a.unresolved.held() > a.unresolved.buffer/2 {
 				t.Errorf("the sockets hold %d and %d bytes, after %v", s.held(), a.unresolved.held(), drops.ByName())

@@ -149,6 +149,9 @@ func (u *UDP) admit(usual *socket, dst netip.Addr) (*socket, verdict) {
 		return u.unresolved, n.judge(now, dst, u.unresolved)
 	default:
 		n.ask(now, dst, usual)
+		if u.unresolved.mayHold(absentShare) { // or its next run would be judged as that of an absent host
+			return usual, asProbe
+		}
 		return usual, stamped
 	}
 }

@@ -18,11 +18,16 @@ const (
 // weaker than the others, at 18 bits, and is not made again while the source's packets pass.
 type checker struct {
 	icrc     roce.ICRC
-	original map[netip.AddrPort]uint16 // the port that each source has at its sender
+	original map[netip.AddrPort]source
 
-	src, dst   netip.AddrPort // as the packets arrive
-	known      bool           // original has src
-	mismatches int
+	src, dst netip.AddrPort // as the packets arrive
+	known    bool           // original has src
+	source                  // its entry
+}
+
+type source struct {
+	port       uint16 // that it has at its sender
+	mismatches uint8
 }
 
 // setFlow says which endpoints the next run of packets is between.
@@ -31,10 +36,10 @@ func (c *checker) setFlow(src, dst netip.AddrPort) {
 		c.icrc.StartRun()
 		return
 	}
-	c.src, c.dst, c.mismatches = src, dst, 0
-	port, known := c.original[src]
-	if c.known = known; known {
-		src = netip.AddrPortFrom(src.Addr(), port)
+	c.src, c.dst = src, dst
+	c.source, c.known = c.original[src]
+	if c.known {
+		src = netip.AddrPortFrom(src.Addr(), c.port)
 	}
 	c.icrc.SetFlow(src, dst)
 }
@@ -44,11 +49,14 @@ func (c *checker) check(packet []byte) (id uint16, ok bool) {
 	id, ok = c.icrc.Check(packet)
 	switch {
 	case ok && c.known:
-		c.mismatches = 0
+		if c.mismatches > 0 {
+			c.learn(c.port)
+		}
 	case ok:
 		c.learn(c.src.Port())
 	case c.known:
 		c.mismatches++
+		c.original[c.src] = c.source
 		if c.mismatches == maxMismatches {
 			delete(c.original, c.src)
 			c.known = false
@@ -66,9 +74,10 @@ func (c *checker) check(packet []byte) (id uint16, ok bool) {
 
 func (c *checker) learn(port uint16) {
 	if c.original == nil || len(c.original) == maxSources {
-		c.original = map[netip.AddrPort]uint16{}
+		c.original = map[netip.AddrPort]source{}
 	}
-	c.original[c.src], c.known, c.mismatches = port, true, 0
+	c.source, c.known = source{port: port}, true
+	c.original[c.src] = c.source
 }
 
 // isSourcePort reports whether an engine may send from a port.
