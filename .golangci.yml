@@ -19,7 +19,7 @@ linters:
     - wastedassign
   settings:
     depguard:
-      # The layers of docs/architecture.md. A rule denies all of the module but what it allows.
+      # The layers of docs/internals/architecture.md. A rule denies all of the module but what it allows.
       rules:
         shipped:
           files: ["$all", "!**/test/**", "!$test"]

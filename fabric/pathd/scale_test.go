@@ -139,7 +139,7 @@ func TestAllToAllTakesFewQueriesAHost(t *testing.T) {
 	}
 }
 
-// BenchmarkScale prints the table of docs/pathd.md.
+// BenchmarkScale prints the counts that docs/reference/performance.md quotes.
 func BenchmarkScale(b *testing.B) {
 	fmt.Println("| Hosts | pathd | Start | A minute | SM restart | Merge | Reports of the merge | Memory, MB |\n" + strings.Repeat("|--:", 8) + "|")
 	for _, hosts := range []int{100, 1000, 10000} {

@@ -1,6 +1,6 @@
 // Package sa is an InfiniBand port's client of the subnet administrator (SA). It
 // caches paths, keeps multicast groups joined, and starts afresh when the subnet
-// changes. docs/subnet.md gives its timers and bounds.
+// changes. docs/internals/subnet.md describes its checks and notices.
 //
 // A [Client] does no I/O. Its one owner feeds it with SetPort, Receive and Tick, and
 // after any call, on it or on a [Link], drains NextMAD and NextEvent. An owner of

@@ -171,7 +171,7 @@ func (n *node) dhcpNeighbor(kind, link, mac string) *node {
 	return other
 }
 
-// hostIdentifier is the client identifier that docs/dhcp.md gives for a host on RoCE over IPv4.
+// hostIdentifier is the client identifier that docs/guide/containers.md gives for a host on RoCE over IPv4.
 func (n *node) hostIdentifier() string {
 	return "ff:00:00:ff:ff:00:03:00:20:00:00:00:00:00:00:00:00:00:00:ff:ff:" + net.HardwareAddr(netip.MustParseAddr(n.outer).AsSlice()).String()
 }

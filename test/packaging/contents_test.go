@@ -100,7 +100,7 @@ func unpacked(t *testing.T, arch string) string {
 
 func TestContents(t *testing.T) {
 	need.Tools(t, "rpm")
-	files := []string{binaryPath, configPath, unitPath, manPath, bashPath, fishPath, "/_ipoibd", "/sysusers.d/ipoibd.conf", "/60-ipoibd.rules", "/install.md"}
+	files := []string{binaryPath, configPath, unitPath, manPath, bashPath, fishPath, "/_ipoibd", "/sysusers.d/ipoibd.conf", "/60-ipoibd.rules", "/guide/first-link.md"}
 	for arch, is := range map[string]struct {
 		rpm     string
 		machine elf.Machine

@@ -1,5 +1,5 @@
 // Package pathmad encodes and decodes the messages of the path service: the SA's
-// header and records, behind the OUI of a vendor's class. docs/pathd.md has the layout.
+// header and records, behind the OUI of a vendor's class. docs/internals/subnet.md has the layout.
 package pathmad
 
 import (

@@ -10,7 +10,7 @@ import (
 	"github.com/ipoibd/ipoibd/internal/wire/samad"
 )
 
-// golden is the layout in docs/pathd.md, written out.
+// golden is the layout in docs/internals/subnet.md, written out.
 var golden, _ = hex.DecodeString(strings.ReplaceAll("01 4f 01 92 0700 0000 1112131415161718 0035 0000 a1a2a3a4"+
 	"00 00 00 00 00000000 00000000"+"00 024942"+"0123456789abcdef 0008 0000 000000000000200c"+"ee", " ", ""))
 

@@ -300,7 +300,7 @@ func TestCloseBeforeServeFreesThePort(t *testing.T) {
 }
 
 func TestTheManualHasEveryMetric(t *testing.T) {
-	page, err := os.ReadFile("../../../docs/monitoring.md")
+	page, err := os.ReadFile("../../../docs/reference/monitoring.md")
 	check(t, err)
 	names := func(text string) []string {
 		return slices.Compact(slices.Sorted(slices.Values(regexp.MustCompile(`\bipoibd_\w+`).FindAllString(text, -1))))

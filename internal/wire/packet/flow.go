@@ -6,7 +6,7 @@ import "net/netip"
 // are 1, 2 or 4 apart fall evenly on 2, 4, 8 or 16 workers.
 const FlowMultiplier uint64 = 0xe364b39940bc5543
 
-// FlowHash returns the hash of docs/wire.md, which is the same in both directions.
+// FlowHash returns the hash of docs/internals/wire.md, which is the same in both directions.
 // Fragments, and IPv6 packets with extension headers, hash by their addresses alone.
 func (p IP) FlowHash() uint32 {
 	var sum uint64

@@ -10,7 +10,7 @@ import (
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
-// The values are wire format. They were worked out apart from this code, by the rule in docs/wire.md.
+// The values are wire format. They were worked out apart from this code, by the rule in docs/internals/wire.md.
 const (
 	ports4, addrs4 = 0x259a1602, 0x1e16ffb3
 	ports6, addrs6 = 0x841284c4, 0x7c8f6e75

@@ -35,7 +35,7 @@ func arrival(from netip.AddrPort, dst netip.Addr, q Question) Arrival {
 	return Arrival{From: from, Dst: dst, Packet: q.Packet(from, netip.AddrPortFrom(dst, roce.UDPPort)), Intact: true}
 }
 
-// The bytes are those of docs/wire.md, which later releases have to keep.
+// The bytes are those of docs/internals/wire.md, which later releases have to keep.
 func TestLayout(t *testing.T) {
 	in := arrival(friend, engine.Addr(), Question{PKey: 0x8001, Token: 0x0102030405060708, Way: ToRoCEPort, Padded: true, Target: engine.Addr()})
 	reply, _ := newResponder().Respond(start, in)

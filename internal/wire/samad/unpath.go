@@ -15,7 +15,7 @@ const (
 )
 
 // UnPath is the details of trap 68: the paths that are stale. No standard lays it out,
-// so the layout is ipoibd's own, and docs/subnet.md has it.
+// so the layout is ipoibd's own, and docs/internals/subnet.md has it.
 type UnPath struct {
 	SLID, DLID   verbs.LID
 	PKey         verbs.PKey
