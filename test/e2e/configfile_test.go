@@ -59,8 +59,8 @@ func TestSIGHUPAppliesAGoodFileAndNoOther(t *testing.T) {
 	for text, says := range map[string]string{
 		second + "mut = 9000": "line 5: unknown key",
 		"":                    "no interface",
-		"metrics = \"192.0.2.99:9792\"\n" + second:                                "cannot assign requested address",
-		"metrics = \":9792\"\n" + first + strings.Replace(second, "eth0", "x", 1): "line 7: interface second: no device is named",
+		"metrics = \"192.0.2.99:9792\"\n" + second:                                         "cannot assign requested address",
+		"metrics = \":9792\"\n" + first + strings.Replace(second, "eth0", "10.0.0.1/8", 1): "line 7: interface second: 10.0.0.1/8 has a prefix length",
 	} {
 		reload(text, says)
 		if strings.Contains(a.run("ip link"), "second") || !a.servesMetrics("9791") || a.servesMetrics("9792") {

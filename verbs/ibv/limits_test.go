@@ -136,6 +136,7 @@ func (h *hub) Read(header *tuntap.Header, payload []byte) (int, error) {
 }
 
 func (h *hub) FD() int                                       { return h.bell }
+func (*hub) ForgetPathMTUs() error                           { return nil }
 func (*hub) Write(*tuntap.Header, []byte) error              { return nil }
 func (*hub) Neighbors(packet.MAC) ([]tuntap.Neighbor, error) { return nil, nil }
 

@@ -79,7 +79,7 @@ func Locate(c Config, last Location, settled bool) (Location, error) {
 	ownHasCome := err == nil && held.endpoint.Floating && !best.endpoint.Floating && now <= was
 	switch {
 	case held.Name != "" && !ownHasCome && (err != nil || now >= was || settled && was != linkLocalIPv6 && was != linkLocalIPv4):
-		return held, nil
+		return held, nil //nolint:nilerr // the address that it has needs no other
 	case err == nil && last.Name != "" && best.LinkLayer == verbs.Ethernet && now > was:
 		return best, NotYet{fmt.Errorf("%s has lost the address %v: give it that or another of the same family, or name the one that it has as the device", best.Name, last.GID.Addr())}
 	}
