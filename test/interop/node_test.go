@@ -32,6 +32,7 @@ type node struct {
 
 // onCard runs the daemon on a guest's RDMA device.
 func onCard(t testing.TB, guest *rig.Machine, flags string) *node {
+	guest.Run(t, "rm -rf /run/ipoibd") // or it would ask for an earlier test's neighbours
 	return newNode(t, guest, "--device rxe0 "+flags)
 }
 

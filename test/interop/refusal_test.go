@@ -5,6 +5,7 @@ package interop
 import (
 	"fmt"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/ipoibd/ipoibd/datapath"
@@ -42,9 +43,6 @@ func TestBadInput(t *testing.T) {
 		want                []string
 	}{
 		{"no library", noLibrary, "--device rxe0", []string{"cannot load libibverbs", "install libibverbs1"}},
-		{"unknown device", "", "--device mlx5_0", []string{"mlx5_0", "eth0", "rxe0:1"}},
-		{"unknown port", "", "--device rxe0:2", []string{"rxe0:2", "choose from rxe0:1"}},
-		{"unknown GID", "", "--device rxe0 --gid-index 9", []string{"no GID at index 9", "1 (192.0.2."}},
 		{"several ports", twoPorts, "--device mlx4_0", []string{"name one of", "mlx4_0:1", "mlx4_0:2"}},
 		{"QP 1 is taken", "", "--device rxe0 --cm qp1", []string{"ib_cm", "--cm"}},
 	} {
@@ -52,11 +50,38 @@ func TestBadInput(t *testing.T) {
 			contains(t, refusal(t, rig.Guest(t), test.prefix, test.flags), test.want...)
 		})
 	}
-	t.Run("port down", func(t *testing.T) {
-		guest := rig.Guest(t)
-		guest.Run(t, "ip link add eth1 type dummy && rdma link add rxe1 type rxe netdev eth1")
-		defer guest.Run(t, "rdma link delete rxe1 && ip link delete eth1")
-		contains(t, refusal(t, guest, "", "--device rxe1"), "rxe1:1", "DOWN", "bring eth1 up", "choose from rxe0:1")
+}
+
+func TestWhatMayComeIsWaitedFor(t *testing.T) {
+	guest := rig.Guest(t)
+	guest.Run(t, "ip link add eth1 type dummy && rdma link add rxe1 type rxe netdev eth1")
+	defer guest.Run(t, "rdma link delete rxe1 && ip link delete eth1")
+	waits := func(flags string, want ...string) *lab.Process {
+		p := guest.Start(t, "exec %s run %s", lab.Binary, flags)
+		p.Await(t, rig.Patience, "waiting for the device")
+		p.Await(t, rig.Patience, "\"\n")
+		contains(t, p.Output(), want...)
+		return p
+	}
+	for flags, want := range map[string][]string{
+		"--device mlx5_0":             {"mlx5_0", "eth0", "rxe0:1"},
+		"--device rxe0:2":             {"rxe0:2", "choose from rxe0:1"},
+		"--device rxe0 --gid-index 9": {"no GID at index 9", "1 (192.0.2."},
+	} {
+		lab.Check(t, waits(flags, want...).Stop(syscall.SIGTERM))
+	}
+
+	// A RoCE port comes up, and follows the address and the MTU of its network interface.
+	p := waits("--device rxe1", "rxe1:1", "DOWN", "bring eth1 up", "choose from rxe0:1")
+	defer func() { lab.Check(t, p.Stop(syscall.SIGTERM)) }()
+	guest.Run(t, "ip addr add 203.0.113.1/24 dev eth1 && ip link set eth1 up")
+	p.Await(t, rig.Patience, "gid=::ffff:203.0.113.1")
+	guest.Run(t, "ip addr del 203.0.113.1/24 dev eth1 && ip addr add 203.0.113.2/24 dev eth1 && ip link set eth1 mtu 9000")
+	lab.Eventually(t, rig.Patience, func() error {
+		if s := lab.ParseStatus(t, guest.Run(t, "%s status --json", lab.Binary)); s.Waiting || s.GID.Addr().String() != "203.0.113.2" || s.DatagramMTU != 4092 {
+			return fmt.Errorf("%+v", s)
+		}
+		return nil
 	})
 }
 
