@@ -31,7 +31,8 @@ const (
 var checks = []check{breaks, data, progress, pausing, reasons, resets, buffers, descriptors, goroutines, memory}
 
 const (
-	// keptMemory is what Go's heap and the buffers that have now been touched may add to an idle daemon.
+	// keptMemory is what Go's heap and the buffers that have now been touched may add to an idle daemon of two workers.
+	// Each further one has buffers of its own, and adds a third.
 	keptMemory = 48 * units.MiB
 	// peakMemory adds the limits of the receive buffers and the send slots.
 	peakMemory = keptMemory + (256+128)*units.MiB
@@ -178,8 +179,9 @@ func (v *verdict) judgeUsage(s *site, want terms) {
 			own.require(buffers, now.posted == was.posted && now.srqMemory <= was.srqMemory+now.idleMemory,
 				"%s had %d receive buffers in %d bytes, and has %d in %d", n.name, was.posted, was.srqMemory, now.posted, now.srqMemory)
 			own.require(descriptors, now.descriptors <= was.descriptors, "%s had %d and has %d", n.name, was.descriptors, now.descriptors)
-			own.require(goroutines, now.goroutines <= was.goroutines, "%s had %d and has %d", n.name, was.goroutines, now.goroutines)
-			own.require(memory, now.resident <= was.resident+want.kept, "%s had %d bytes resident and has %d", n.name, was.resident, now.resident)
+			// The first port runs on the main goroutine, and one that replaces it on its own.
+			own.require(goroutines, now.goroutines <= was.goroutines+1, "%s had %d and has %d", n.name, was.goroutines, now.goroutines)
+			own.require(memory, now.resident <= was.resident+want.kept*(max(now.workers, 2)+1)/3, "%s had %d bytes resident and has %d", n.name, was.resident, now.resident)
 			return len(own.failures) == 0
 		})
 		for c, failures := range own.failures {

@@ -213,6 +213,7 @@ func (c *tally) see(now uint64) {
 // usage is what a daemon holds.
 type usage struct {
 	sendBuffers, posted, descriptors, goroutines int
+	workers                                      int
 	srqMemory, resident, peak                    int
 	// idleMemory is for the first credits of idle connections, which posted leaves out, and the rest of a chunk on each worker.
 	idleMemory int
@@ -224,7 +225,7 @@ func (n *node) count() usage {
 	n.breaks.see(s.Counters.RetryExceeded)
 	n.rnrBreaks.see(s.Counters.RNRRetryExceeded)
 	n.damaged.see(s.Drops["bad_icrc"])
-	u := usage{sendBuffers: s.SendBuffers, posted: s.SRQ.Posted, srqMemory: int(s.SRQ.MemoryBytes)}
+	u := usage{workers: len(s.Workers), sendBuffers: s.SendBuffers, posted: s.SRQ.Posted, srqMemory: int(s.SRQ.MemoryBytes)}
 	if idle := s.SRQ.Floor; s.SRQ.Policy == srq.Credits && idle > 0 {
 		u.posted, u.idleMemory = u.posted-idle, idle*srq.SlotSize+len(s.Workers)*2*units.MiB
 	}
