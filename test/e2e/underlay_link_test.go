@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -32,6 +33,9 @@ func TestCarrierGoesAndReturnsUnderTraffic(t *testing.T) {
 		f.goOn()
 	}
 	b.logs("carrier is back", "frames_dropped=")
+	if strings.Contains(b.daemon.Output(), "is refused") {
+		t.Error("it has taken its peer for a stranger meanwhile")
+	}
 	f.pause()
 }
 

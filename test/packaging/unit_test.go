@@ -140,9 +140,7 @@ func TestServiceFromBootToShutdown(t *testing.T) {
 	lab.Run(t, own, "ip addr del 192.0.2.1/24 dev eth0")
 	m := startUnit(t, own, root, setting(t, root, "AmbientCapabilities"))
 	m.Await(t, patience, "gid=fe80::")
-	if got := m.next(500 * time.Millisecond); got != "" {
-		t.Fatalf("it notified %q without its address", got)
-	}
+	m.expect("WATCHDOG=1", "WATCHDOG=1", "WATCHDOG=1", "WATCHDOG=1") // and no readiness
 	lab.Run(t, own, "ip addr add 192.0.2.1/24 dev eth0")
 	m.expect("READY=1")
 	contains(t, lab.Run(t, own, "ip addr show ibcm0"), "LOWER_UP", "198.51.100.1/24")

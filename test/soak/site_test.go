@@ -166,7 +166,7 @@ func (n *node) configure() {
 	text += "peer = '" + strings.Join(peers, ",") + "'\n"
 	if n.second {
 		if !n.profile.steady {
-			text += "path-mtu = 2048\n"
+			text += "path-mtu = 1024\n"
 		}
 		text += "[[interface]]\nname = 'second'\ndevice = 'lan'\npkey = 8001\nqueues = 1\n" // a port keeps any worker that it has had
 	}

@@ -55,8 +55,9 @@ func (w *want) fail(err error) error {
 // sighting is where a device was last found.
 type sighting struct {
 	provider.Location
-	first time.Time // that it was found at all
-	err   error     // why it is not found now
+	first   time.Time // that it was found at all
+	err     error     // why it is not found now
+	lingers bool      // it is not, but its port stays open
 }
 
 // plan is what the interfaces are to be, given the host as it is now. Making it changes nothing.
@@ -141,9 +142,9 @@ func (p *plan) look(c *Config) sighting {
 	case err == nil:
 		return sighting{Location: at, first: cmp.Or(s.first, time.Now())}
 	case p.ports.at(s.Place) != nil && s.Present() && !errors.Is(err, underlay.ErrNoUplink): // which the device's own carrier does not show
-		err = nil
+		return sighting{Location: s.Location, first: s.first, lingers: true}
 	}
-	s.err = err
+	s.err, s.lingers = err, false
 	return s
 }
 
@@ -174,8 +175,10 @@ func (p *plan) check(w *want, others []*Config) error {
 		return inSetting("sl", err)
 	}
 	err := w.findHosts(p.cache)
-	if a := w.attachment(); errors.As(err, new(syscall.Errno)) && !w.fresh && a != nil && a.port.place == w.at.Place {
-		w.hosts, err = a.want.hosts, nil // a host that is short of memory or descriptors is no reason to stop
+	// A device without its address has no subnets for now, and a host may be too short of memory to list them.
+	unknown := p.seen[w.spelling()].lingers || errors.As(err, new(syscall.Errno))
+	if a := w.attachment(); unknown && !w.fresh && a != nil && a.port.place == w.at.Place {
+		w.hosts, err = a.want.hosts, nil
 	}
 	if err != nil {
 		return inSetting("peer", err)
