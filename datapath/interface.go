@@ -10,6 +10,7 @@ import (
 	"github.com/ipoibd/ipoibd/arp"
 	"github.com/ipoibd/ipoibd/datapath/internal/neigh"
 	"github.com/ipoibd/ipoibd/datapath/internal/recall"
+	"github.com/ipoibd/ipoibd/datapath/internal/reentry"
 	"github.com/ipoibd/ipoibd/datapath/internal/subnet"
 	"github.com/ipoibd/ipoibd/datapath/internal/ud"
 	"github.com/ipoibd/ipoibd/datapath/internal/worker"
@@ -134,6 +135,7 @@ type Attachment struct {
 type Known struct {
 	address arp.Address
 	pairs   []recall.Pair
+	loop    reentry.Logged
 }
 
 func (k Known) toAsk(from arp.Address) []recall.Pair {
@@ -149,9 +151,9 @@ func (i *Interface) Known() Known {
 	case l == nil:
 		return Known{}
 	case l.stopped:
-		return Known{i.address, l.pairs}
+		return Known{i.address, l.pairs, l.reentry.Logged}
 	default: // its port has failed
-		return Known{i.address, l.resolver.Pairs()}
+		return Known{i.address, l.resolver.Pairs(), l.reentry.Logged}
 	}
 }
 

@@ -20,7 +20,9 @@ func (l *link) newReentry(a Attachment) *reentry.Watch {
 	if port := l.owner.port.info; a.FindLoop != nil && port.Provider == verbs.Soft {
 		c.Find = func(hosts []netip.Addr) tuntap.Loop { return a.FindLoop(port.GID.Addr(), hosts) }
 	}
-	return reentry.New(c)
+	w := reentry.New(c)
+	w.Logged = a.Known.loop
+	return w
 }
 
 func (l *link) underlayHosts() (hosts []netip.Addr) {

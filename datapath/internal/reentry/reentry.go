@@ -52,8 +52,13 @@ type Watch struct {
 	lookAt, lookedAt time.Time
 	looking          bool
 
-	logged   string
-	loggedAt time.Time
+	Logged Logged
+}
+
+// Logged is the last line about a loop. It is to outlast the watch, since making a bridge also has the port opened anew.
+type Logged struct {
+	cause string
+	at    time.Time
 }
 
 // New returns a watch that knows of no loop.
@@ -133,8 +138,8 @@ func (w *Watch) conclude(now time.Time, found tuntap.Loop) {
 		w.routed = w.seen
 	}
 	w.lookAt = now.Add(lookEvery)
-	if cause := w.Cause(); cause != w.logged || now.Sub(w.loggedAt) >= logEvery {
-		w.logged, w.loggedAt = cause, now
+	if cause := w.Cause(); cause != w.Logged.cause || now.Sub(w.Logged.at) >= logEvery {
+		w.Logged = Logged{cause, now}
 		w.config.Log.Error("the link's own packets come back into it, and are dropped", "reason", cause)
 	}
 }
