@@ -238,7 +238,7 @@ func (l *load) exchangeDatagrams(self, family int) {
 		return err
 	}))
 	l.sockets = append(l.sockets, c)
-	flows := map[[2]byte]*flow{}
+	flows := map[[2]byte]*flow{{byte(self), 1}: {name: st.name + "'s own multicast, back by a bridge loop"}}
 	for i, from := range l.stations {
 		if i != self {
 			flows[[2]byte{byte(i), 0}], flows[[2]byte{byte(i), 1}] = l.newFlow(unicast, from, st, family), l.newFlow(multicast, from, st, family)
