@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,10 +13,12 @@ import (
 )
 
 type doctorCommand struct {
-	Device string     `arg:"" optional:"" name:"dev" predictor:"device" help:"What you would give to run --device, or an interface that runs (every RDMA port, and every interface but loopback; with --peer, the one that leads there)."`
-	Config string     `placeholder:"FILE" predictor:"file" help:"Check what run --config would make of this file, in the place of a device."`
-	Peer   *peerHost  `placeholder:"HOST" help:"Test the path to this host: its name or its address on the network beneath, or on InfiniBand its GID."`
-	PKey   verbs.PKey `name:"pkey" placeholder:"KEY" help:"Partition in which to test it (those that run here or are in the file, or else 0xffff)."`
+	Device  string     `arg:"" optional:"" name:"dev" predictor:"device" help:"What you would give to run --device, or an interface that runs (every RDMA port, and every interface but loopback; with --peer, the one that leads there)."`
+	Flagged string     `name:"device" short:"d" aliases:"ib-dev" placeholder:"DEV" predictor:"device" help:"Another way to give the device."`
+	Port    ibPort     `embed:""`
+	Config  string     `placeholder:"FILE" predictor:"file" help:"Check what run --config would make of this file, in the place of a device."`
+	Peer    *peerHost  `placeholder:"HOST" help:"Test the path to this host: its name or its address on the network beneath, or on InfiniBand its GID."`
+	PKey    verbs.PKey `name:"pkey" placeholder:"KEY" help:"Partition in which to test it (those that run here or are in the file, or else 0xffff)."`
 }
 
 func (*doctorCommand) Help() string {
@@ -53,13 +56,17 @@ func (h *peerHost) UnmarshalText(text []byte) error {
 }
 
 func (c *doctorCommand) Validate() error {
+	if c.Device != "" && c.Flagged != "" {
+		return fmt.Errorf("stray word %q beside --device: give the device once, and a host with --peer", c.Device)
+	}
+	c.Device, c.Flagged = cmp.Or(c.Device, c.Flagged), ""
 	switch {
 	case c.Config != "" && c.Device != "":
 		return fmt.Errorf("%s cannot go with --config, whose file names the devices: leave out one", c.Device)
 	case c.PKey != 0 && c.Peer == nil:
 		return errors.New("--pkey is the partition in which to test a host: name that with --peer")
 	}
-	return nil
+	return c.Port.addTo(&c.Device)
 }
 
 func (c *doctorCommand) Run(ctx context.Context) error {

@@ -51,6 +51,7 @@ func TestPerftestsLetters(t *testing.T) {
 	}
 	for line, got := range map[string]func(*commands) bool{
 		"path fe80::1 -d mlx5_0 -i 2": func(c *commands) bool { return c.Path.Device == "mlx5_0:2" },
+		"doctor -d mlx5_0 -i 2":       func(c *commands) bool { return c.Doctor.Device == "mlx5_0:2" },
 		"pathd --ib-dev=mlx5_0 -i2":   func(c *commands) bool { return c.Pathd.Device == "mlx5_0:2" },
 		"demo -D 10 -m 1024":          func(c *commands) bool { return time.Duration(c.Demo.Duration) == 10*time.Second },
 	} {
