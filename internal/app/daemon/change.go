@@ -222,7 +222,7 @@ func (c *change) commit() {
 	}
 	c.closeIdle(nil)
 	c.setThreads()
-	c.sightings, c.Group.noticed = c.seen, c.noticed
+	c.sightings, c.noticed = c.seen, c.stillNoticed
 	listed := map[names.Name]bool{}
 	c.setUnserved(c.left)
 	for _, w := range c.wants {

@@ -79,8 +79,8 @@ func (p *plan) addChildren(configs []*Config) []*Config {
 		if parent == nil || taken(link.Name) || slices.ContainsFunc(p.ifaces, func(i *iface) bool { return i.holds(link.Name) }) {
 			continue
 		}
-		p.noticed[link.Name] = cmp.Or(p.Group.noticed[link.Name], time.Now())
-		if closed(p.started) && time.Since(p.noticed[link.Name]) < makersTime {
+		p.stillNoticed[link.Name] = cmp.Or(p.noticed[link.Name], time.Now())
+		if closed(p.started) && time.Since(p.stillNoticed[link.Name]) < makersTime {
 			continue
 		}
 		c, err := childOf(parent, link.Name)

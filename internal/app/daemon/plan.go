@@ -63,15 +63,15 @@ type sighting struct {
 // plan is what the interfaces are to be, given the host as it is now. Making it changes nothing.
 type plan struct {
 	*Group
-	wants   []*want
-	seen    map[spelling]sighting
-	taps    map[string]tuntap.Link // of the children that are new
-	noticed map[string]time.Time
-	left    []unserved
+	wants        []*want
+	seen         map[spelling]sighting
+	taps         map[string]tuntap.Link // of the children that are new
+	stillNoticed map[string]time.Time
+	left         []unserved
 }
 
 func (g *Group) plan(configs []*Config) (*plan, error) {
-	p := &plan{Group: g, seen: map[spelling]sighting{}, taps: map[string]tuntap.Link{}, noticed: map[string]time.Time{}}
+	p := &plan{Group: g, seen: map[spelling]sighting{}, taps: map[string]tuntap.Link{}, stillNoticed: map[string]time.Time{}}
 	for n, c := range p.addChildren(configs) {
 		w := &want{Config: *c, given: c, index: n, iface: g.named(c.Name)}
 		w.fresh = w.iface == nil || w.iface.config != c
