@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 	"github.com/ipoibd/ipoibd/test/netsim"
 	"github.com/ipoibd/ipoibd/verbs"
 	"github.com/ipoibd/ipoibd/verbs/advice"
@@ -196,5 +197,33 @@ func TestNewConnectionOutwaitsASlowReceiversQueue(t *testing.T) {
 		if s := b.senders[n]; got == 0 || s.failure != verbs.Success {
 			t.Errorf("sender %d delivered %.0f bytes a second, and ended with %v", n, got, s.failure)
 		}
+	}
+}
+
+// A host that stands still finds every ACK late. Were that taken for the round trip, the next loss would cost several times as long.
+func TestStallIsNoRoundTrip(t *testing.T) {
+	for _, stall := range []time.Duration{2 * time.Second, time.Minute} {
+		b := newBulk(1, netsim.Faults{Delay: ms}, netsim.Bottleneck{})
+		s := b.join(verbs.MTU4096, asEngine)
+		b.flow(100 * ms)
+		b.now = b.now.Add(stall)
+		b.flow(ms)
+		b.Filter = func(underlay.Packet) bool { return false }
+		b.flow(50 * ms)
+		b.Filter = nil
+		if rate := b.flow(500 * ms)[0]; rate == 0 || s.failure != verbs.Success {
+			t.Errorf("after a stall of %v and a loss, nothing came for 500 ms: the timeout is %v, and the QP ended with %v", stall, s.qp.rtt.timeout(), s.failure)
+		}
+	}
+}
+
+func TestTimeoutFollowsAPathThatSlowsDown(t *testing.T) {
+	b := newBulk(1, netsim.Faults{Delay: ms}, netsim.Bottleneck{})
+	s := b.join(verbs.MTU4096, asEngine)
+	for _, b.Delay = range []time.Duration{ms, 100 * ms, 200 * ms, 400 * ms} {
+		b.flow(5 * time.Second)
+	}
+	if timeout := s.qp.rtt.timeout(); timeout < 2*b.Delay || s.failure != verbs.Success {
+		t.Errorf("the timeout is %v, and the QP ended with %v", timeout, s.failure)
 	}
 }

@@ -32,6 +32,9 @@ type rttEstimator struct {
 	// The shortest of this period and of the last, each about half a round trip long.
 	// A host that waits for a CPU delays some answers, and a queue delays all.
 	low, lowBefore, lowUntil time.Duration
+	// The packets sent until boundAt count for no more than bound. A host that has stood still makes a whole flight
+	// late, but only one. So the timeout grows no faster than by backing off, and a path has to stay slow to raise it far.
+	bound, boundAt time.Duration
 
 	backoffs int // timeouts since the last progress
 	probes   int // early probes since then
@@ -71,6 +74,10 @@ func (c *rttEstimator) progressed() {
 
 // sample takes the round trip of a packet that was sent only once.
 func (c *rttEstimator) sample(at, trip time.Duration) {
+	if at-trip >= c.boundAt {
+		c.bound, c.boundAt = max(backoffCeiling, 2*c.timeout()), at
+	}
+	trip = min(trip, c.bound)
 	c.latest, c.carried = trip, 0
 	c.low = min(c.low, trip)
 	if at >= c.lowUntil {

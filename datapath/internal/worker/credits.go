@@ -126,9 +126,12 @@ func (c *Conn) awaitGrant(now time.Time) {
 	}
 }
 
+// maxTook bounds what a message is believed to show of the path. A slower one has met a host that stood still.
+const maxTook = 2 * time.Second
+
 // patience leaves a grant that was lost the time to be sent again.
 func (c *Conn) patience() time.Duration {
-	return max(credit.Patience, 4*c.terms.Params.AckTimeout.Duration(), 4*c.took)
+	return max(credit.Patience, 4*c.terms.Params.AckTimeout.Duration(), 4*min(c.took, maxTook))
 }
 
 func (c *Conn) starvedUntil() time.Time {
