@@ -64,10 +64,14 @@ type Logged struct {
 // New returns a watch that knows of no loop.
 func New(c Config) *Watch { return &Watch{config: c} }
 
-// Looped takes the destination of a packet that has come back.
+// Looped takes the destination of a packet that has come back. The first is looked into at once, since ARP crosses until then.
 func (w *Watch) Looped(now time.Time, dst netip.Addr) {
+	if now.Sub(w.seenAt) >= quietFor {
+		w.lookAt = now
+	} else if w.lookAt.IsZero() {
+		w.lookAfter(now, lookEvery)
+	}
 	w.seen, w.seenAt = dst, now
-	w.lookAfter(now, lookEvery)
 }
 
 // Suspect says that the host is resolving an address on the interface. If that is for

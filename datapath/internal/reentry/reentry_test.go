@@ -35,3 +35,17 @@ func TestARPIsStoppedOnlyWhileABridgeAndItsPacketsShowALoop(t *testing.T) {
 		}
 	}
 }
+
+// Until the look, ARP crosses the loop and misleads the hosts on both sides.
+func TestFirstPacketOfALoopIsLookedIntoAtOnce(t *testing.T) {
+	now, group := time.Unix(1, 0), netip.MustParseAddr("239.0.0.1")
+	w := New(Config{})
+	w.lookedAt = now // on suspicion
+	if w.Looped(now, group); !w.Deadline().Equal(now) {
+		t.Errorf("the first packet waits %v", w.Deadline().Sub(now))
+	}
+	w.lookAt = time.Time{}
+	if w.Looped(now, group); w.Deadline().Sub(now) != lookEvery {
+		t.Errorf("the second waits %v", w.Deadline().Sub(now))
+	}
+}
