@@ -68,3 +68,21 @@ func TestAPathSlowerThanTheTimeoutKeepsItsConnection(t *testing.T) {
 		t.Errorf("got %v, and %d QPs failed", got, a.status().Counters.RetryExceeded)
 	}
 }
+
+func TestTCPLosesNothingToAShortOutage(t *testing.T) {
+	const segments, size = 8, 30000
+	noRetry := func(s *settings) { s.Retry = 0 }
+	r, a, b := pair(t, noRetry, noRetry)
+	r.until(t, a, b)
+	b.take()
+	r.Filter = overUD
+	for range segments {
+		scripted(a, b).segment(layers.TCP{}, size)
+	}
+	r.run(300 * ms)
+	r.Filter = nil
+	r.run(time.Second)
+	if s := a.status(); len(b.inbox) != segments || s.Counters.RetryExceeded < 3 {
+		t.Errorf("%d segments came, by way of %d QPs that failed; %v", len(b.inbox), s.Counters.RetryExceeded, s.Drops)
+	}
+}

@@ -69,7 +69,8 @@ type Conn struct {
 	timedAt       time.Time     // when the first of sending was posted, if it had no other to wait behind
 	took          time.Duration // by the last such message
 	wasSlow       bool
-	retiring      *Ending // it takes no more, and is to end so once it is empty
+	failure       verbs.Status // of the completion that has ended it, if one has
+	retiring      *Ending      // it takes no more, and is to end so once it is empty
 
 	tooWide bool // failed for its path MTU, through no fault of its messages
 	busy    bool // a set-up job has the QP
@@ -206,6 +207,7 @@ func (c *Conn) release() {
 // end is close on the worker's own account.
 func (c *Conn) end(now time.Time, how Ending) {
 	if !c.closed {
+		c.failure = how.Status
 		c.close(now)
 		c.link.worker.tell(func(now time.Time) { c.owner.Ended(now, how) })
 	}

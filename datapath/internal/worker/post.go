@@ -92,14 +92,16 @@ func (c *Conn) sent(now time.Time, packets int, status verbs.Status) {
 	}
 }
 
-// resend puts a message that failed before all that wait. It may have arrived, but IP allows duplicates. Once more
-// is enough: TCP has its own copy, and a packet that kills QPs must not do so for ever.
+// resend puts a message that failed before all that wait. It may have arrived, but IP allows duplicates. Once more is
+// enough, since a packet that kills QPs must not do so for ever. But TCP takes no harm from duplicates, and may pause for
+// seconds over a loss, so while it is only that the peer cannot be reached, its segments are sent for as long as they live.
 func (c *Conn) resend(now time.Time, m tx.Message) {
 	if c.tooWide {
 		m.Resent, m.Born = false, now // on a long path, finding that out takes all of its life
 	}
 	m.Reseal()
-	if m.Resent || c.queue.closed {
+	tcp, _ := segmentOf(&m)
+	if persists := tcp && c.failure == verbs.RetryExceeded && !m.Stale(now); m.Resent && !persists || c.queue.closed {
 		c.queue.giveUp(m, drop.ConnectionLost)
 		return
 	}
