@@ -203,16 +203,18 @@ func TestNewConnectionOutwaitsASlowReceiversQueue(t *testing.T) {
 // A host that stands still finds every ACK late. Were that taken for the round trip, the next loss would cost several times as long.
 func TestStallIsNoRoundTrip(t *testing.T) {
 	for _, stall := range []time.Duration{2 * time.Second, time.Minute} {
-		b := newBulk(1, netsim.Faults{Delay: ms}, netsim.Bottleneck{})
-		s := b.join(verbs.MTU4096, asEngine)
-		b.flow(100 * ms)
-		b.now = b.now.Add(stall)
-		b.flow(ms)
-		b.Filter = func(underlay.Packet) bool { return false }
-		b.flow(50 * ms)
-		b.Filter = nil
-		if rate := b.flow(500 * ms)[0]; rate == 0 || s.failure != verbs.Success {
-			t.Errorf("after a stall of %v and a loss, nothing came for 500 ms: the timeout is %v, and the QP ended with %v", stall, s.qp.rtt.timeout(), s.failure)
+		for phase := range 12 { // of the round trip
+			b := newBulk(1, netsim.Faults{Delay: ms}, netsim.Bottleneck{Rate: 10 * hundredMbit, Queue: 1 << 20})
+			s := b.join(verbs.MTU4096, asEngine)
+			b.flow(30*ms + time.Duration(phase)*ms/2)
+			b.now = b.now.Add(stall)
+			b.flow(ms)
+			b.Filter = func(underlay.Packet) bool { return false }
+			b.flow(50 * ms)
+			b.Filter = nil
+			if rate := b.flow(200 * ms)[0]; rate == 0 || s.failure != verbs.Success {
+				t.Fatalf("after a stall of %v and a loss, nothing came for 200 ms: the timeout is %v, and the QP ended with %v", stall, s.qp.rtt.timeout(), s.failure)
+			}
 		}
 	}
 }

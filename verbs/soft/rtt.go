@@ -32,9 +32,10 @@ type rttEstimator struct {
 	// The shortest of this period and of the last, each about half a round trip long.
 	// A host that waits for a CPU delays some answers, and a queue delays all.
 	low, lowBefore, lowUntil time.Duration
-	// The packets sent until boundAt count for no more than bound. A host that has stood still makes a whole flight
-	// late, but only one. So the timeout grows no faster than by backing off, and a path has to stay slow to raise it far.
+	// A host that has stood still makes a whole flight late, but only one. So the packets sent until boundAt count for
+	// no more than bound, and those above it only once. A path has to stay slow to raise the timeout far.
 	bound, boundAt time.Duration
+	exceeded       bool
 
 	backoffs int // timeouts since the last progress
 	probes   int // early probes since then
@@ -75,9 +76,14 @@ func (c *rttEstimator) progressed() {
 // sample takes the round trip of a packet that was sent only once.
 func (c *rttEstimator) sample(at, trip time.Duration) {
 	if at-trip >= c.boundAt {
-		c.bound, c.boundAt = max(backoffCeiling, 2*c.timeout()), at
+		c.bound, c.boundAt, c.exceeded = max(backoffCeiling, 2*c.timeout()), at, false
 	}
-	trip = min(trip, c.bound)
+	if trip > c.bound {
+		if c.exceeded {
+			return
+		}
+		trip, c.boundAt, c.exceeded = c.bound, at, true
+	}
 	c.latest, c.carried = trip, 0
 	c.low = min(c.low, trip)
 	if at >= c.lowUntil {
