@@ -6,12 +6,14 @@ import (
 	"fmt"
 	"net"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"sync"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/base/budget"
 	"github.com/ipoibd/ipoibd/internal/sys/memory"
 	"github.com/ipoibd/ipoibd/test/lab"
@@ -124,6 +126,26 @@ func TestPoolsFollowAChangedLimit(t *testing.T) {
 
 	lab.Check(t, c.SetLimit(1024))
 	a.awaitMemory("large again", large)
+}
+
+func TestWorkersComeWithMoreMemory(t *testing.T) {
+	t.Parallel()
+	if runtime.NumCPU() < 2 {
+		t.Skip("one CPU gets one worker")
+	}
+	c, nodes := newCgroup(t, 96), jumbo.hosts(t, 2)
+	a, b := nodes[0], nodes[1].start("")
+	a.startIn(c, "")
+	a.ping("-s 60000 " + b.v4)
+	if workers := len(a.status().Workers); workers != 1 {
+		t.Fatalf("%d workers in 96 MiB", workers)
+	}
+	lab.Check(t, c.SetLimit(1024))
+	a.awaitStatus("more workers", func(s datapath.Status) bool { return len(s.Workers) > 1 })
+	a.ping("-s 60000 " + b.v4)
+	if times := strings.Count(a.daemon.Output(), "there is more memory"); times != 1 {
+		t.Errorf("the log says why %d times", times)
+	}
 }
 
 func TestLocksItsMemoryOrSaysWhyNot(t *testing.T) {

@@ -21,6 +21,7 @@ type attachment struct {
 	census, unanswered chan struct{}
 	ended              context.Context // whose cause is why the datapath has ended it
 	end                context.CancelCauseFunc
+	growsAt            int64 // as its want's, when it was made
 
 	want     *want           // as it was last applied
 	offloads packet.Offloads // that the TAP has
@@ -30,7 +31,7 @@ type attachment struct {
 
 // newAttachment gives an interface its address on a port, and returns the defaults that follow for its TAP.
 func newAttachment(p *port, w *want) (_ *attachment, made tuntap.Config, err error) {
-	a := &attachment{port: p, want: w, census: make(chan struct{}, 1), unanswered: make(chan struct{}, 1)}
+	a := &attachment{port: p, want: w, growsAt: w.growsAt(), census: make(chan struct{}, 1), unanswered: make(chan struct{}, 1)}
 	a.ended, a.end = context.WithCancelCause(context.Background())
 	config := w.Interface
 	config.Record, config.Unanswered = recordPath(p.info, config.PKey), func() { signal(a.unanswered) }
@@ -100,6 +101,9 @@ func (a *attachment) start() {
 	a.log.Info("ready", "mac", s.MAC, "mtu", s.MTU, "mode", s.Mode, "provider", s.Provider, "device", s.Device, "gid", s.GID, "qpn", s.QPN, "workers", len(s.Workers))
 	budget := a.want.Budget
 	a.helpers.Go(func() { a.takeCensuses(ctx, budget) })
+	if a.growsAt > 0 {
+		a.helpers.Go(func() { a.awaitMemory(ctx, budget) })
+	}
 	a.helpers.Go(func() { a.followTunnels(ctx) })
 	a.helpers.Go(func() { a.doubtNames(ctx) })
 	a.helpers.Go(func() {

@@ -67,8 +67,12 @@ func (c *change) clear(among func(*want) bool) {
 	for _, i := range c.ifaces {
 		w := c.wantOf(i)
 		if a := i.attached(); a != nil && among(w) && (w == nil || w.why != nil || !a.suits(w)) {
-			if w != nil && !w.fresh && w.why == nil && w.at.Place != a.port.place {
+			switch {
+			case w == nil || w.fresh || w.why != nil:
+			case w.at.Place != a.port.place:
 				i.log.Info("the device has changed, so its port is opened anew", "device", w.at.Name, "gid", w.at.GID)
+			case a.port.outgrown:
+				i.log.Info("there is more memory, so the port is opened anew with more workers and buffers", "device", w.at.Name)
 			}
 			a.detach()
 		}

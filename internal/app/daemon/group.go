@@ -136,6 +136,9 @@ func (g *Group) apply(configs []Config) error {
 func (g *Group) heal() (waiting bool) {
 	g.changing.Lock()
 	defer g.changing.Unlock()
+	for _, p := range g.ports {
+		p.outgrown = p.mayGrow.Load()
+	}
 	err := g.home.Do(func() error {
 		g.dropEnded()
 		return g.reconcile(g.configs())

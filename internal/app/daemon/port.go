@@ -32,6 +32,9 @@ type port struct {
 	info     verbs.Port
 	place    provider.Place
 	settings portSettings
+	// mayGrow is any goroutine's word that there is memory for a larger one. A round takes it as outgrown before it begins.
+	mayGrow  atomic.Bool
+	outgrown bool
 
 	ctx context.Context
 	// fail ends the loop, and so all of the port's interfaces, for a reason. It is for any goroutine.
@@ -56,7 +59,9 @@ func (all ports) at(place provider.Place) *port {
 	return nil
 }
 
-func (p *port) suits(w *want) bool { return p.place == w.at.Place && p.settings == w.settings }
+func (p *port) suits(w *want) bool {
+	return p.place == w.at.Place && p.settings == w.settings && !p.outgrown
+}
 
 // openPort opens the port that w is for.
 func (g *Group) openPort(w *want) (*port, error) {
