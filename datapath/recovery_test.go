@@ -86,3 +86,20 @@ func TestTCPLosesNothingToAShortOutage(t *testing.T) {
 		t.Errorf("%d segments came, by way of %d QPs that failed; %v", len(b.inbox), s.Counters.RetryExceeded, s.Drops)
 	}
 }
+
+// The peer has nothing to send, so it is its reply that shows the restart.
+func TestRestartEndsIdleConnectionsToo(t *testing.T) {
+	r, a, b := pair(t, workers(4), workers(4))
+	for serial := range 2 {
+		a.sendFlows(b, serial, 9000)
+		r.run(50 * ms)
+	}
+	b.kill()
+	b.start(0)
+	r.until(t, a, b)
+	r.run(50 * ms)
+	b.take()
+	a.sendFlows(b, 0, 9000)
+	r.run(50 * ms)
+	expectFlows(t, b, 1, false)
+}

@@ -30,11 +30,8 @@ func (s *Service) accept(now time.Time, e cm.Event) {
 		return
 	}
 	p := s.peer(known)
+	p.setGUID(now, e.Peer.GUID)
 	for _, k := range p.classes {
-		// A new GUID means that the peer has restarted, and knows nothing of our connection.
-		if old := k.out; old != nil && old.ready && old.guid != e.Peer.GUID {
-			old.fail(now, "the peer has restarted")
-		}
 		if k.datagramOnly && e.Peer.Marked {
 			k.dialAt = now // it takes connections after all
 		}

@@ -99,6 +99,7 @@ func (c *conn) giveUp(now time.Time, why string) {
 
 func (c *conn) replied(now time.Time, e cm.Event) {
 	p, s, k := c.peer, c.peer.service, c.class
+	p.setGUID(now, e.Peer.GUID)
 	p.setWorkers(now, e.Peer.Marked, e.Peer.Workers)
 	if c.closed {
 		return // the peer has fewer classes than it had

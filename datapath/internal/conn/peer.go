@@ -80,6 +80,15 @@ func (p *peer) connected() bool {
 	return slices.ContainsFunc(p.classes, func(k *class) bool { return k.out != nil && k.out.ready })
 }
 
+// setGUID takes that of a REQ or a REP. A new one means that the peer has restarted, and knows nothing of our connections.
+func (p *peer) setGUID(now time.Time, guid verbs.GUID) {
+	for _, k := range p.classes {
+		if old := k.out; old != nil && old.ready && old.guid != guid {
+			old.fail(now, "the peer has restarted")
+		}
+	}
+}
+
 // setWorkers takes what the peer has said of itself, and so how many classes there are.
 func (p *peer) setWorkers(now time.Time, marked bool, workers int) {
 	count := 1
