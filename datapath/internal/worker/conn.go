@@ -66,13 +66,13 @@ type Conn struct {
 	carried       credit.Use   // in bytes
 	returned      []tx.Message // by the QP as it fails, until it has no more
 	used, timed   sample
-	timedAt       time.Time     // when the first of sending was posted, if it had no other to wait behind
-	took          time.Duration // by the last such message
+	timedAt       time.Time        // when the first of sending was posted, if it had no other to wait behind
+	took          [2]time.Duration // by the last two such messages
 	wasSlow       bool
-	failure       verbs.Status // of the completion that has ended it, if one has
-	retiring      *Ending      // it takes no more, and is to end so once it is empty
+	retiring      *Ending // it takes no more, and is to end so once it is empty
 
 	tooWide bool // failed for its path MTU, through no fault of its messages
+	refused bool // failed for more than silence, so perhaps through the fault of one
 	busy    bool // a set-up job has the QP
 	closed  bool
 }
@@ -207,7 +207,7 @@ func (c *Conn) release() {
 // end is close on the worker's own account.
 func (c *Conn) end(now time.Time, how Ending) {
 	if !c.closed {
-		c.failure = how.Status
+		c.refused = how.Failed && how.Status != verbs.RetryExceeded
 		c.close(now)
 		c.link.worker.tell(func(now time.Time) { c.owner.Ended(now, how) })
 	}

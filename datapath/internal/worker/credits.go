@@ -2,6 +2,7 @@ package worker
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/ipoibd/ipoibd/datapath/internal/loop"
@@ -126,12 +127,9 @@ func (c *Conn) awaitGrant(now time.Time) {
 	}
 }
 
-// maxTook bounds what a message is believed to show of the path. A slower one has met a host that stood still.
-const maxTook = 2 * time.Second
-
-// patience leaves a grant that was lost the time to be sent again.
+// patience leaves a grant that was lost the time to be sent again. One slow message may have met a host that stood still.
 func (c *Conn) patience() time.Duration {
-	return max(credit.Patience, 4*c.terms.Params.AckTimeout.Duration(), 4*min(c.took, maxTook))
+	return max(credit.Patience, 4*c.terms.Params.AckTimeout.Duration(), 4*slices.Min(c.took[:]))
 }
 
 func (c *Conn) starvedUntil() time.Time {

@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -68,7 +69,7 @@ func (c *Conn) sent(now time.Time, packets int, status verbs.Status) {
 		var took time.Duration
 		if !c.timedAt.IsZero() {
 			took, c.timedAt = max(now.Sub(c.timedAt), 1), time.Time{}
-			c.took = took
+			c.took = [2]time.Duration{took, cmp.Or(c.took[0], min(took, tx.Lifetime))}
 			c.carried.Trip(now, took)
 		}
 		c.carried.Add(now, float64(bytes))
@@ -94,14 +95,14 @@ func (c *Conn) sent(now time.Time, packets int, status verbs.Status) {
 
 // resend puts a message that failed before all that wait. It may have arrived, but IP allows duplicates. Once more is
 // enough, since a packet that kills QPs must not do so for ever. But TCP takes no harm from duplicates, and may pause for
-// seconds over a loss, so while it is only that the peer cannot be reached, its segments are sent for as long as they live.
+// seconds over a loss, so its segments are sent for as long as they live, unless the peer has refused one.
 func (c *Conn) resend(now time.Time, m tx.Message) {
 	if c.tooWide {
 		m.Resent, m.Born = false, now // on a long path, finding that out takes all of its life
 	}
 	m.Reseal()
 	tcp, _ := segmentOf(&m)
-	if persists := tcp && c.failure == verbs.RetryExceeded && !m.Stale(now); m.Resent && !persists || c.queue.closed {
+	if persists := tcp && !c.refused && !m.Stale(now); m.Resent && !persists || c.queue.closed {
 		c.queue.giveUp(m, drop.ConnectionLost)
 		return
 	}
