@@ -52,8 +52,9 @@ const (
 	// A timeout that a peer announces is held between 17 ms and Linux's 4.3 s.
 	minPeerTimeout verbs.Timeout = 12
 	maxPeerTimeout verbs.Timeout = 20
-	// mraTimeout is the time that we ask for while the caller sets up a QP.
-	mraTimeout verbs.Timeout = 20
+	// mraTimeout is the time that we ask for while the caller sets up a QP: 537 ms, and again at each repeat.
+	// The peer is silent for that long, even if we have dropped the connection meanwhile.
+	mraTimeout verbs.Timeout = 17
 
 	maxDREQRetries = 3
 )

@@ -77,7 +77,7 @@ func TestSlowCallersDrawMRAs(t *testing.T) {
 	a.wake()
 	pass[*req](a, b)
 	equal(t, "subject", pass[*mra](b, a).about, aboutREQ)
-	equal(t, "dialler waits over 4 s", a.Deadline().Sub(a.now) > 4*time.Second, true)
+	equal(t, "dialler waits", a.Deadline().Sub(a.now), mraTimeout.Duration()+ca.wait)
 
 	b.Accept(b.now, cb, 11, 0)
 	pass[*rep](b, a)
@@ -85,13 +85,26 @@ func TestSlowCallersDrawMRAs(t *testing.T) {
 	b.wake()
 	pass[*rep](b, a)
 	equal(t, "subject", pass[*mra](a, b).about, aboutREP)
-	equal(t, "listener waits over 4 s", b.Deadline().Sub(b.now) > 4*time.Second, true)
+	equal(t, "listener waits", b.Deadline().Sub(b.now), mraTimeout.Duration()+cb.wait)
 
 	a.Confirm(a.now, ca)
 	pass[*rtu](a, b)
 	b.event(Established)
 	a.quiet()
 	b.quiet()
+}
+
+func TestDialGoesOnSoonAfterAnMRAWhoseSenderHasGivenUp(t *testing.T) {
+	a, b := pair(t)
+	a.dial(dialTo(2, 10))
+	request := pass[*req](a, b)
+	b.event(Requested)
+	must(t, b.hear(1, request))
+	pass[*mra](b, a)
+	heard := a.now
+	a.wake()
+	said[*req](a)
+	equal(t, "asked again within 2 s", a.now.Sub(heard) < 2*time.Second, true)
 }
 
 func TestMRAsCannotHoldADialForEver(t *testing.T) {
