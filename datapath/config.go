@@ -23,6 +23,9 @@ import (
 // MaxMTU is the largest IP packet of connected mode.
 const MaxMTU = tx.MaxMTU
 
+// Lifetime is how long a packet is worth sending.
+const Lifetime = tx.Lifetime
+
 // Mode says which transports an interface uses.
 type Mode string
 

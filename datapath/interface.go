@@ -129,6 +129,8 @@ type Attachment struct {
 	FindLoop func(self netip.Addr, hosts []netip.Addr) tuntap.Loop
 	// Known is what the TAP's last interface left.
 	Known Known
+	// Expired counts the frames that have been dropped from its queues since then.
+	Expired int
 }
 
 // Known is the neighbours that know a TAP by a link address. They are asked for if that changes, and so learn the new one.

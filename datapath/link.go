@@ -56,6 +56,7 @@ type link struct {
 func newLink(c *control, i *Interface, a Attachment, record *neigh.Record) *link {
 	l := &link{owner: i, config: i.config, state: a.Link, terms: i.terms, team: i.team, jobs: c.NewJobs(), backpressure: a.Backpressure}
 	l.log = c.config.Log.With("interface", a.Link.Name)
+	l.drops[drop.Expired] = uint64(a.Expired)
 	l.notes = notes{log: l.log, told: map[string]bool{}}
 	write := func(h tuntap.Header, payload []byte) { worker.CountWrite(&l.drops, a.TAP.Write(&h, payload)) }
 

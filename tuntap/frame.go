@@ -75,6 +75,17 @@ func (q *Queue) Read(h *Header, payload []byte) (int, error) {
 	return n - wireHeaderLen, nil
 }
 
+// Discard drops the frames that wait, and returns how many. A host that keeps sending cannot hold it for ever.
+func (q *Queue) Discard() (frames int) {
+	const most = 1 << 16
+	for h := new(Header); frames < most; frames++ {
+		if _, err := q.Read(h, nil); err != nil {
+			break
+		}
+	}
+	return frames
+}
+
 // Write gives the host one frame. It never blocks.
 func (q *Queue) Write(h *Header, payload []byte) error {
 	wire := wireHeader{virtio: h.Virtio}

@@ -6,6 +6,7 @@ import (
 	"reflect"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
@@ -67,7 +68,7 @@ func (a *attachment) serve(i *iface, noCarrier bool) error {
 	if err != nil {
 		return err
 	}
-	queues, err := a.openQueues()
+	queues, expired, err := a.openQueues()
 	if err != nil {
 		return inSetting("queues", err)
 	}
@@ -78,7 +79,7 @@ func (a *attachment) serve(i *iface, noCarrier bool) error {
 	defer a.mu.Unlock()
 	err = a.ifc.Serve(datapath.Attachment{
 		TAP: a.tap, Queues: queues, Link: a.link, Backpressure: a.tap.Backpressure(), Offloads: a.offloads,
-		Hosts: &a.want.hosts, Relay: a.port.relay.Load(), Known: a.known, FindLoop: a.tap.FindLoop,
+		Hosts: &a.want.hosts, Relay: a.port.relay.Load(), Known: a.known, FindLoop: a.tap.FindLoop, Expired: expired,
 	})
 	if err == nil {
 		a.current, a.known = a, datapath.Known{}
@@ -147,6 +148,7 @@ func (a *attachment) detach() {
 	a.mu.Lock()
 	a.links = links{}
 	a.mu.Unlock()
+	a.leftAt = time.Now()
 	if closed(a.port.started) {
 		a.known = a.ifc.Known()
 	}

@@ -29,6 +29,7 @@ type iface struct {
 	made      tuntap.Config  // what the TAP was last given
 	lastAt    provider.Place // where it last ran
 	known     datapath.Known
+	leftAt    time.Time // when it last left a port
 	retry     retry
 	lost      error             // why its port has failed, until that is logged
 	told      string            // the cause of waiting that was last logged

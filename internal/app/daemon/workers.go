@@ -5,6 +5,7 @@ import (
 	"errors"
 	"runtime"
 	"slices"
+	"time"
 
 	"github.com/ipoibd/ipoibd/datapath"
 	"github.com/ipoibd/ipoibd/internal/app/provider"
@@ -106,8 +107,9 @@ func checkMemory(wants []*want) error {
 	return ibv.CheckMemory(pinned...)
 }
 
-// openQueues gives the TAP a queue for each worker, or one where it cannot have more.
-func (a *attachment) openQueues() (queues []datapath.Queue, _ error) {
+// openQueues gives the TAP a queue for each worker, or one where it cannot have more. It drops the frames that have
+// waited there for longer than a packet lives: TCP would take their delay for the round trip, and wait twice as long after its next loss.
+func (a *attachment) openQueues() (queues []datapath.Queue, expired int, _ error) {
 	w := a.want
 	if w.fewerWorkers != nil {
 		a.log.Info("running fewer workers", "reason", w.fewerWorkers)
@@ -118,9 +120,12 @@ func (a *attachment) openQueues() (queues []datapath.Queue, _ error) {
 		opened, err = a.tap.SetQueues(1)
 	}
 	for _, q := range opened {
+		if !a.leftAt.IsZero() && time.Since(a.leftAt) >= datapath.Lifetime {
+			expired += q.Discard()
+		}
 		queues = append(queues, q)
 	}
-	return queues, err
+	return queues, expired, err
 }
 
 // setThreads lets every loop have a thread, so that the kernel's scheduler shares out the CPUs. Go's
