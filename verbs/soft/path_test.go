@@ -229,3 +229,29 @@ func TestTimeoutFollowsAPathThatSlowsDown(t *testing.T) {
 		t.Errorf("the timeout is %v, and the QP ended with %v", timeout, s.failure)
 	}
 }
+
+func TestSlowHandshakeDelaysNoRepair(t *testing.T) {
+	b := newBulk(1, netsim.Faults{Delay: ms}, netsim.Bottleneck{})
+	b.join(verbs.MTU4096, func(p *verbs.RCParams) { asEngine(p); p.Handshake = 2 * time.Second })
+	b.Filter = func(underlay.Packet) bool { return false }
+	b.flow(50 * ms)
+	b.Filter = nil
+	if b.flow(200 * ms)[0] == 0 {
+		t.Error("nothing came for 200 ms after a loss")
+	}
+}
+
+func TestSparseTrafficMeasuresALongPath(t *testing.T) {
+	r := newRig(0)
+	r.Filter, r.Delay = nil, 400*ms
+	a, b := r.add(addrA), r.add(addrB)
+	qa, _ := connect(a, b, func(p *verbs.RCParams) { asEngine(p); p.Handshake = 2 * r.Delay })
+	for id := range uint64(20) {
+		check(b.srq.PostRecv(id, buffer(100)))
+		check(qa.PostSend(id, buffer(100)))
+		r.run(time.Second)
+	}
+	if got := len(b.completed(verbs.Received)); got != 20 || a.retransmits > 3 {
+		t.Errorf("%d messages arrived, and %d were sent again", got, a.retransmits)
+	}
+}

@@ -216,9 +216,10 @@ func (q *rc) await(now time.Time) {
 
 // arm sets the timer. Where packets have been lost of late, silence more likely
 // means another loss than a slow peer, so probes that cost no retry come first.
+// They do too while only the handshake speaks for a long timeout, since that may have met a host that stood still.
 func (q *rc) arm(now time.Time) {
 	at := q.timeoutAt
-	if q.window.loss > 0 && q.rtt.backoffs == 0 && q.rtt.smoothed > 0 {
+	if q.rtt.backoffs == 0 && (q.window.loss > 0 || q.rtt.smoothed == 0) {
 		wait := q.rtt.probeWait()
 		if q.flight.Len() == 1 && q.sends.At(0).packets == 1 {
 			wait += ackDelay

@@ -56,7 +56,9 @@ func (c *rttEstimator) timeout() time.Duration {
 }
 
 // probeWait is how long to wait before an early probe (RFC 8985 §7.2).
-func (c *rttEstimator) probeWait() time.Duration { return max(2*c.smoothed, minProbeWait) << c.probes }
+func (c *rttEstimator) probeWait() time.Duration {
+	return max(cmp.Or(2*c.smoothed, max(backoffCeiling, c.minTimeout)), minProbeWait) << c.probes
+}
 
 // recent is the round trip of late. One slow answer does not raise it, and one quick answer lowers it.
 func (c *rttEstimator) recent() time.Duration { return min(c.latest, c.smoothed) }
@@ -67,7 +69,9 @@ func (c *rttEstimator) queue() time.Duration { return min(c.low, c.lowBefore) - 
 func (c *rttEstimator) expired() { c.backoffs = min(c.backoffs+1, int(verbs.RetryForever)) }
 
 func (c *rttEstimator) progressed() {
-	c.probes = 0
+	if c.smoothed != 0 { // or else a long path would have every packet sent twice, and never yield a sample
+		c.probes = 0
+	}
 	if c.backoffs > 0 {
 		c.carried, c.backoffs = max(c.carried, min(c.timeout(), maxCarried)), 0
 	}

@@ -107,6 +107,24 @@ func TestDialGoesOnSoonAfterAnMRAWhoseSenderHasGivenUp(t *testing.T) {
 	equal(t, "asked again within 2 s", a.now.Sub(heard) < 2*time.Second, true)
 }
 
+func TestHandshakeLeavesOutTheListenersStall(t *testing.T) {
+	a, b := pair(t)
+	a.cfg.Port.Provider = verbs.Soft
+	carry := func(from, to *host) { // with its transaction ID
+		out, _ := from.NextMAD()
+		must(t, to.Receive(to.now, routeTo(from.n), out.MAD[:]))
+	}
+	ca := a.dial(dialTo(2, 10))
+	carry(a, b)
+	a.wake()
+	carry(a, b)
+	said[*mra](b)
+	b.Accept(b.now, b.event(Requested).Conn, 11, 0)
+	a.now = a.now.Add(time.Millisecond)
+	carry(b, a)
+	equal(t, "handshake", ca.Params().Handshake, time.Millisecond)
+}
+
 func TestMRAsCannotHoldADialForEver(t *testing.T) {
 	a, _ := pair(t)
 	c := a.dial(dialTo(2, 10))

@@ -34,7 +34,7 @@ func (m *Manager) onREQ(now time.Time, from Route, tid uint64, msg *req) error {
 		return ErrStray
 	}
 	if c := m.byRemote[remoteID{msg.guid, msg.localID}]; c != nil {
-		return m.onRepeatedREQ(c, from)
+		return m.onRepeatedREQ(c, from, tid)
 	}
 
 	terms, refusal, err := m.admit(now, from, msg)
@@ -155,11 +155,12 @@ func (m *Manager) returnPath(from Route, msg *req, pkey verbs.PKey) verbs.Path {
 	return path
 }
 
-func (m *Manager) onRepeatedREQ(c *Conn, from Route) error {
+func (m *Manager) onRepeatedREQ(c *Conn, from Route, tid uint64) error {
 	switch {
 	case !c.isPeer(from):
 		return ErrStray
 	case c.state == reqReceived:
+		c.tid = tid // the REP answers the latest, since the others may have waited for a host that stood still
 		m.sendMRA(c, from, aboutREQ)
 	case c.state == repSent, c.state == timeWait && c.last.Header().Attribute == attrREJ:
 		m.send(from, c.last)
