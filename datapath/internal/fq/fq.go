@@ -34,6 +34,7 @@ type Store struct {
 
 type node struct {
 	tx.Message
+	size int // as it was pushed
 	next *node
 }
 
@@ -49,7 +50,7 @@ type flow struct {
 	next       *flow // in its list
 	collides   *flow // the next in its bucket
 	hash       uint32
-	len        int
+	len, bytes int
 	deficit    int
 
 	dropAt time.Time // zero unless the last packet waited long
@@ -110,7 +111,7 @@ func (q *Queue) Push(m tx.Message) (length int, waited time.Duration) {
 	}
 	n, at := s.nodes, q.table.find(m.Hash)
 	s.nodes = n.next
-	*n = node{Message: m}
+	*n = node{Message: m, size: m.Size}
 	f := *at
 	if f == nil {
 		if s.flows == nil {
@@ -124,6 +125,7 @@ func (q *Queue) Push(m tx.Message) (length int, waited time.Duration) {
 	}
 	f.tail = n
 	f.len++
+	f.bytes += n.size
 	q.len++
 	return f.len, m.Born.Sub(f.head.Born)
 }
@@ -145,6 +147,7 @@ func (q *Queue) Peek() (m *tx.Message, sparse bool) {
 }
 
 // Pop removes the packet that Peek returns. If its flow's queue stands at now, the next may be dropped. The zero time drops none.
+// Nor is one dropped that has less than its own size behind it: no later segment might show TCP the loss.
 func (q *Queue) Pop(now time.Time) tx.Message {
 	from := &q.table.bulk
 	if _, sparse := q.Peek(); sparse {
@@ -153,7 +156,7 @@ func (q *Queue) Pop(now time.Time) tx.Message {
 	f := from.head
 	m := q.take(f)
 	f.deficit -= m.Size
-	if f.len > 0 && f.stands(now, now.Sub(m.Born)) {
+	if f.len > 0 && f.stands(now, now.Sub(m.Born)) && f.bytes >= 2*f.head.size {
 		q.take(f).Drop(drop.Expired)
 	}
 	if f.len == 0 {
@@ -171,19 +174,20 @@ func (q *Queue) take(f *flow) tx.Message {
 	m := n.Message
 	f.head, n.next, q.store.nodes = n.next, q.store.nodes, n
 	f.len--
+	f.bytes -= n.size
 	q.len--
 	return m
 }
 
-// Waiting returns how many packets a flow has.
-func (q *Queue) Waiting(hash uint32) int {
+// Waiting returns how much a flow has.
+func (q *Queue) Waiting(hash uint32) (packets, bytes int) {
 	if q.len == 0 {
-		return 0
+		return 0, 0
 	}
 	if f := *q.table.find(hash); f != nil {
-		return f.len
+		return f.len, f.bytes
 	}
-	return 0
+	return 0, 0
 }
 
 // Shed drops the oldest packet of the longest flow, if that leaves it longer than so many, and reports whether it did.

@@ -1,6 +1,7 @@
 package fq
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -80,5 +81,19 @@ func TestBusyFlowsGetEqualBytes(t *testing.T) {
 	}
 	if most, least := max(bytes[0], bytes[1], bytes[2]), min(bytes[0], bytes[1], bytes[2]); most-least > 65000+quantum {
 		t.Errorf("the flows got %v", bytes)
+	}
+}
+
+func TestStandingQueueKeepsASegmentWithOnlyACKsBehindIt(t *testing.T) {
+	const count = 20
+	q := new(Store).NewQueue()
+	for serial, size := range slices.Concat([]int{60, 60, 65000}, slices.Repeat([]int{60}, count)) {
+		q.Push(message(0, size, serial))
+	}
+	late := time.Unix(100, 0)
+	q.Pop(late)
+	q.Pop(late.Add(standingFor))
+	if packets, bytes := q.Waiting(0); packets != 1+count || bytes != 65000+60*count {
+		t.Errorf("%d packets of %d bytes are left", packets, bytes)
 	}
 }

@@ -87,10 +87,10 @@ func (q *sendQueue) discard(h *held) {
 	}
 }
 
-// giveUp takes a packet that could not be delivered.
+// giveUp takes a packet that could not be delivered. It need not be held if its flow has as much again about to leave, which is more than ACKs.
 func (q *sendQueue) giveUp(m tx.Message, why drop.Reason) {
 	at, data := q.place(&m)
-	if at < 0 || q.conn != nil && q.flows.Waiting(m.Hash) > 0 {
+	if _, behind := q.flows.Waiting(m.Hash); at < 0 || q.conn != nil && behind >= m.Size {
 		q.peer.counts.Dropped++
 		m.Drop(why)
 		return

@@ -117,7 +117,8 @@ func (q *sendQueue) send(now time.Time, m tx.Message) {
 // shed makes room for a packet of a flow, at the cost of one that has more waiting for the peer, and reports whether there was one.
 func (q *sendQueue) shed(hash uint32) bool {
 	longest := slices.MaxFunc(q.peer.queues, func(a, b *sendQueue) int { return a.flows.Len() - b.flows.Len() })
-	return longest.flows.Shed(q.flows.Waiting(hash))
+	own, _ := q.flows.Waiting(hash)
+	return longest.flows.Shed(own)
 }
 
 // noteWindow has buffers posted for the TCP window that m advertises, if any.
