@@ -125,6 +125,15 @@ func TestHandshakeLeavesOutTheListenersStall(t *testing.T) {
 	equal(t, "handshake", ca.Params().Handshake, time.Millisecond)
 }
 
+func TestRequestThatIsDroppedIsNotRefused(t *testing.T) {
+	a, b := pair(t)
+	ca := a.dial(dialTo(2, 10))
+	pass[*req](a, b)
+	b.Disconnect(b.now, b.event(Requested).Conn)
+	pass[*rej](b, a)
+	a.closed(ca, rejectedFor(ReasonStale))
+}
+
 func TestMRAsCannotHoldADialForEver(t *testing.T) {
 	a, _ := pair(t)
 	c := a.dial(dialTo(2, 10))

@@ -17,7 +17,14 @@ func (m *Manager) Reject(now time.Time, c *Conn, reason Reason) {
 }
 
 // Disconnect ends c, whatever its state. No event of c is delivered afterwards, and its QP can be closed at once.
-func (m *Manager) Disconnect(now time.Time, c *Conn) { m.Reject(now, c, ReasonConsumer) }
+// A request is called stale, so that its sender asks again. It would take any other reason for a refusal, and fall back to datagrams.
+func (m *Manager) Disconnect(now time.Time, c *Conn) {
+	if c.state == reqReceived {
+		m.Reject(now, c, ReasonStale)
+	} else {
+		m.Reject(now, c, ReasonConsumer)
+	}
+}
 
 // evict ends a live connection on the manager's own account.
 func (m *Manager) evict(now time.Time, c *Conn, why Ending) {
