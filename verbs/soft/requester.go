@@ -200,6 +200,9 @@ func (q *rc) probe(at time.Duration) (cost int) {
 		q.emit(at, last, true)
 	}
 	q.echo()
+	if q.rtt.smoothed == 0 && q.rtt.backoffs == 0 {
+		q.window.blind = q.flight.serial // the path may be long after all
+	}
 	return 2 * q.mtu
 }
 

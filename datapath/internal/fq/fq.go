@@ -18,6 +18,8 @@ const (
 	// quantum is the bytes of one turn. A flow is sparse for its first, while its packets are no longer than sparseSize.
 	quantum    = 8192
 	sparseSize = 2048
+	// ackSize is the most that TCP's headers take.
+	ackSize = 100
 
 	// StandingDelay is how long each packet must have waited, for standingFor, for its queue to stand. Both
 	// are long, so that neither a full queue on a fast path nor a stalled receiver counts.
@@ -34,8 +36,8 @@ type Store struct {
 
 type node struct {
 	tx.Message
-	size int // as it was pushed
-	next *node
+	large bool // than an ACK, when it was pushed
+	next  *node
 }
 
 type table struct {
@@ -50,7 +52,7 @@ type flow struct {
 	next       *flow // in its list
 	collides   *flow // the next in its bucket
 	hash       uint32
-	len, bytes int
+	len, large int
 	deficit    int
 
 	dropAt time.Time // zero unless the last packet waited long
@@ -111,7 +113,7 @@ func (q *Queue) Push(m tx.Message) (length int, waited time.Duration) {
 	}
 	n, at := s.nodes, q.table.find(m.Hash)
 	s.nodes = n.next
-	*n = node{Message: m, size: m.Size}
+	*n = node{Message: m, large: m.Size > ackSize}
 	f := *at
 	if f == nil {
 		if s.flows == nil {
@@ -125,7 +127,9 @@ func (q *Queue) Push(m tx.Message) (length int, waited time.Duration) {
 	}
 	f.tail = n
 	f.len++
-	f.bytes += n.size
+	if n.large {
+		f.large++
+	}
 	q.len++
 	return f.len, m.Born.Sub(f.head.Born)
 }
@@ -147,7 +151,7 @@ func (q *Queue) Peek() (m *tx.Message, sparse bool) {
 }
 
 // Pop removes the packet that Peek returns. If its flow's queue stands at now, the next may be dropped. The zero time drops none.
-// Nor is one dropped that has less than its own size behind it: no later segment might show TCP the loss.
+// Nor is one dropped that has only ACKs behind it, since no later segment would show TCP the loss.
 func (q *Queue) Pop(now time.Time) tx.Message {
 	from := &q.table.bulk
 	if _, sparse := q.Peek(); sparse {
@@ -156,7 +160,7 @@ func (q *Queue) Pop(now time.Time) tx.Message {
 	f := from.head
 	m := q.take(f)
 	f.deficit -= m.Size
-	if f.len > 0 && f.stands(now, now.Sub(m.Born)) && f.bytes >= 2*f.head.size {
+	if f.len > 0 && f.stands(now, now.Sub(m.Born)) {
 		q.take(f).Drop(drop.Expired)
 	}
 	if f.len == 0 {
@@ -174,18 +178,20 @@ func (q *Queue) take(f *flow) tx.Message {
 	m := n.Message
 	f.head, n.next, q.store.nodes = n.next, q.store.nodes, n
 	f.len--
-	f.bytes -= n.size
+	if n.large {
+		f.large--
+	}
 	q.len--
 	return m
 }
 
-// Waiting returns how much a flow has.
-func (q *Queue) Waiting(hash uint32) (packets, bytes int) {
+// Waiting returns how many packets a flow has, and how many of those are larger than an ACK.
+func (q *Queue) Waiting(hash uint32) (packets, large int) {
 	if q.len == 0 {
 		return 0, 0
 	}
 	if f := *q.table.find(hash); f != nil {
-		return f.len, f.bytes
+		return f.len, f.large
 	}
 	return 0, 0
 }
@@ -217,7 +223,7 @@ func (f *flow) stands(now time.Time, waited time.Duration) bool {
 		f.dropAt, f.drops = time.Time{}, 0
 	case f.dropAt.IsZero():
 		f.dropAt = now.Add(standingFor)
-	case !now.Before(f.dropAt):
+	case !now.Before(f.dropAt) && (!f.head.large || f.large > 1):
 		f.drops++
 		f.dropAt = now.Add(time.Duration(float64(standingFor) / math.Sqrt(float64(1+f.drops))))
 		return true

@@ -87,13 +87,13 @@ func TestBusyFlowsGetEqualBytes(t *testing.T) {
 func TestStandingQueueKeepsASegmentWithOnlyACKsBehindIt(t *testing.T) {
 	const count = 20
 	q := new(Store).NewQueue()
-	for serial, size := range slices.Concat([]int{60, 60, 65000}, slices.Repeat([]int{60}, count)) {
+	for serial, size := range slices.Concat([]int{60, 60, 200}, slices.Repeat([]int{60}, count)) {
 		q.Push(message(0, size, serial))
 	}
 	late := time.Unix(100, 0)
 	q.Pop(late)
 	q.Pop(late.Add(standingFor))
-	if packets, bytes := q.Waiting(0); packets != 1+count || bytes != 65000+60*count {
-		t.Errorf("%d packets of %d bytes are left", packets, bytes)
+	if packets, large := q.Waiting(0); packets != 1+count || large != 1 {
+		t.Errorf("%d packets are left, and %d of them are large", packets, large)
 	}
 }

@@ -87,10 +87,10 @@ func (q *sendQueue) discard(h *held) {
 	}
 }
 
-// giveUp takes a packet that could not be delivered. It need not be held if its flow has as much again about to leave, which is more than ACKs.
+// giveUp takes a packet that could not be delivered. It need not be held if a later one of its flow is about to leave, but ACKs do not stand in for data.
 func (q *sendQueue) giveUp(m tx.Message, why drop.Reason) {
 	at, data := q.place(&m)
-	if _, behind := q.flows.Waiting(m.Hash); at < 0 || q.conn != nil && behind >= m.Size {
+	if packets, large := q.flows.Waiting(m.Hash); at < 0 || q.conn != nil && (large > 0 || packets > 0 && !data) {
 		q.peer.counts.Dropped++
 		m.Drop(why)
 		return
