@@ -30,8 +30,12 @@ const (
 )
 
 // growsAt returns the budget for which an interface that is sized now would be worth opening anew, or 0.
-// That is twice the present one, so a budget that wavers costs nothing.
+// That is twice the present one, so a budget that wavers costs nothing. On InfiniBand none is worth it:
+// a link that works would lose its address, and stay down while the subnet manager is.
 func (w *want) growsAt() int64 {
+	if w.at.LinkLayer == verbs.InfiniBand {
+		return 0
+	}
 	ample := int64(datagramBudget)
 	if w.at.Provider == verbs.IBV {
 		ample = cardBudget
