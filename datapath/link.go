@@ -100,7 +100,7 @@ func newLink(c *control, i *Interface, a Attachment, record *neigh.Record) *link
 	l.reentry = l.newReentry(a)
 	l.paths, l.lessons = l.newPaths(c), l.newLessons(a.TAP)
 	l.conns = c.conns.Add(conn.ServiceConfig{
-		QPN: i.address.QPN, Team: l.team, Peers: l.peers, Member: l.member, Solicit: l.resolver.Solicit, Log: l.log, Drops: &l.drops,
+		QPN: i.address.QPN, Team: l.team, Peers: l.peers, Member: l.member, Solicit: l.resolver.Solicit, Returned: l.resolver.Returned, Log: l.log, Drops: &l.drops,
 		Connected: l.config.Mode != Datagram, Grants: cmp.Or(l.config.SRQ.Policy, srq.Credits) == srq.Credits, Offloads: a.Offloads,
 		Paths: l.paths,
 	})

@@ -103,3 +103,18 @@ func TestRestartEndsIdleConnectionsToo(t *testing.T) {
 	r.run(50 * ms)
 	expectFlows(t, b, 1, false)
 }
+
+func TestRequestThatAPeerMissedIsRepeatedWhenItIsBack(t *testing.T) {
+	r, a, b := pair(t, asIs, asIs)
+	r.until(t, a, b)
+	r.Filter = func(underlay.Packet) bool { return false }
+	scripted(a, b).segment(layers.TCP{}, 30000) // which keeps it dialling
+	r.run(2 * time.Second)
+	clear(a.neighbors)
+	r.meet(a, b)
+	r.Filter = nil
+	r.run(time.Second)
+	if a.neighbors[b.ip] != b.mac {
+		t.Error("the host has had no answer")
+	}
+}

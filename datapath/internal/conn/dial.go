@@ -116,6 +116,9 @@ func (c *conn) replied(now time.Time, e cm.Event) {
 		}
 		s.manager.cm.Confirm(now, c.cm)
 		s.manager.sendMADs()
+		if k.failures > 0 {
+			s.config.Returned(now, p.Peer)
+		}
 		if !k.brokenAt.IsZero() {
 			s.Counters.Reconnects++
 			s.Counters.Reconnecting += now.Sub(k.brokenAt)

@@ -36,14 +36,15 @@ type Tuning struct {
 
 // ServiceConfig is an interface, as its connections see it.
 type ServiceConfig struct {
-	QPN     verbs.QPN
-	Team    *worker.Team
-	Peers   *neigh.Table
-	Member  subnet.Member
-	Paths   *pathmtu.Paths
-	Solicit func(time.Time, *neigh.Peer)
-	Log     *slog.Logger
-	Drops   *drop.Counts
+	QPN    verbs.QPN
+	Team   *worker.Team
+	Peers  *neigh.Table
+	Member subnet.Member
+	Paths  *pathmtu.Paths
+	// Solicit asks for a peer that may have moved, and Returned is told of one that answers after a failure.
+	Solicit, Returned func(time.Time, *neigh.Peer)
+	Log               *slog.Logger
+	Drops             *drop.Counts
 
 	// Connected is false in datagram mode, which makes and takes no connection.
 	Connected bool

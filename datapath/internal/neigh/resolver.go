@@ -50,13 +50,14 @@ type Resolver struct {
 	guests *bridge.Guests
 	record *Record
 	sought sought
-	pacer  bridge.Pacer // of the requests in a station's or a peer's name
+	open   map[netip.Addr]question // that have had no answer, by what they seek
+	pacer  bridge.Pacer            // of the requests in a station's or a peer's name
 }
 
 // NewResolver returns a resolver for a table that is still empty.
 func NewResolver(c Config) *Resolver {
 	c.Peers.Observe(c.Record)
-	return &Resolver{config: c, peers: c.Peers, guests: c.Guests, record: c.Record, sought: sought{}}
+	return &Resolver{config: c, peers: c.Peers, guests: c.Guests, record: c.Record, sought: sought{}, open: map[netip.Addr]question{}}
 }
 
 // Wanted answers a worker that has a packet for a MAC.
@@ -93,6 +94,7 @@ func (r *Resolver) FromHost(now time.Time, eth packet.Ethernet, frame []byte) {
 
 	switch p := r.peers.Find(eth.Dst); {
 	case eth.Dst.IsMulticast():
+		r.noteQuestion(now, said)
 		r.broadcast(now, eth, body)
 	case p != nil && p.Resolved():
 		r.unicast(now, eth, said, body)
@@ -202,6 +204,9 @@ func (r *Resolver) FromFabric(now time.Time, eth packet.Ethernet, from verbs.Sou
 			p.Heard(now)
 		}
 		if said.Claims.IsValid() {
+			if !said.Seeks.IsValid() {
+				delete(r.open, said.Claims)
+			}
 			r.peers.claim(p, said.Claims)
 			r.guests.Claimed(now, said.Claims)
 		}
