@@ -13,9 +13,13 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/ipoibd/ipoibd/test/lab"
 )
@@ -53,8 +57,12 @@ type flow struct {
 	name           string
 	sent, received atomic.Int64 // bytes on TCP, where the difference is on its way; else datagrams received
 	from, to       *node
-	last           time.Time // that it moved, under the lock of the pauses
-	corrupt        bool      // the receiver's own
+	sender         net.Conn // on TCP
+	corrupt        bool     // the receiver's own
+
+	// These are under the lock of the pauses.
+	last, stateAt time.Time // that it moved, and that its sender was looked at since
+	state         string
 }
 
 func (f *flow) overTCP() bool { return f.kind == bulk || f.kind == request }
@@ -153,7 +161,7 @@ func (l *load) verify(f *flow, got []byte, offset int64) {
 
 func (l *load) connect(from, to *station, family int) (near, far net.Conn) {
 	var listener net.Listener
-	config := net.ListenConfig{KeepAlive: -1}
+	config := net.ListenConfig{KeepAlive: -1, Control: setCongestion}
 	config.SetMultipathTCP(false)
 	lab.Check(l.t, to.Do(func() (err error) {
 		listener, err = config.Listen(l.sending, "tcp", netip.AddrPortFrom(to.addrs[family], 0).String())
@@ -166,6 +174,17 @@ func (l *load) connect(from, to *station, family int) (near, far net.Conn) {
 	lab.Check(l.t, err)
 	l.sockets = append(l.sockets, near, far)
 	return near, far
+}
+
+// setCongestion comes before a connection does, since one that has begun with BBR stays paced.
+func setCongestion(network, _ string, c syscall.RawConn) (err error) {
+	if !strings.HasPrefix(network, "tcp") {
+		return nil
+	}
+	failed := c.Control(func(fd uintptr) {
+		err = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, *congestion)
+	})
+	return errors.Join(failed, err)
 }
 
 // write sends the next n bytes of a flow that began at start in the pattern.
@@ -192,6 +211,7 @@ func (l *load) read(f *flow, c net.Conn, start int64, buffer []byte) bool {
 
 // stream sends as fast as TCP will.
 func (l *load) stream(f *flow, tx, rx net.Conn) {
+	f.sender = tx
 	r, start := l.newRandom(), l.random.Int64N(period)
 	go func() {
 		for ok := true; ok && l.sending.Err() == nil; {
@@ -207,6 +227,7 @@ func (l *load) stream(f *flow, tx, rx net.Conn) {
 
 // converse sends small requests, each when the echo of the last has come.
 func (l *load) converse(f *flow, asker, answerer net.Conn) {
+	f.sender = asker
 	r, start := l.newRandom(), l.random.Int64N(period)
 	go func() {
 		// Plain reads and writes: between two sockets, io.Copy would splice.

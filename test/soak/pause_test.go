@@ -5,9 +5,13 @@ package soak
 import (
 	"fmt"
 	"maps"
+	"net"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // pauses times the silences of TCP flows. Only the time during which one of a flow's own two hosts has a fault is left out.
@@ -23,10 +27,23 @@ type pauses struct {
 type pause struct {
 	time.Duration
 	flow, spell string
+	sender      string // its state, late in the pause
 }
 
 func (p pause) String() string {
-	return fmt.Sprintf("%.1f s (%s, after %s)", p.Seconds(), p.flow, p.spell)
+	return fmt.Sprintf("%.1f s (%s, after %s%s)", p.Seconds(), p.flow, p.spell, p.sender)
+}
+
+// describeSender tells a TCP that waits for its own timer from one whose packets do not pass.
+func describeSender(c net.Conn) (text string) {
+	raw, _ := c.(syscall.Conn).SyscallConn() // which fails only for nil
+	_ = raw.Control(func(fd uintptr) {       // a closed one has no state
+		if s, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
+			text = fmt.Sprintf("; the sender had a timeout of %d ms, had last sent %d ms and heard %d ms before, and had %d segments out, %d of them SACKed and %d sent again",
+				s.Rto/1000, s.Last_data_sent, s.Last_ack_recv, s.Unacked, s.Sacked, s.Retrans)
+		}
+	})
+	return text
 }
 
 // note takes the silence of a flow so far, which ends if it has moved.
@@ -36,13 +53,15 @@ func (p *pauses) note(f *flow, moved bool) {
 	now := time.Now()
 	since := slices.MaxFunc([]time.Time{f.last, p.until[f.from], p.until[f.to]}, time.Time.Compare)
 	if d := now.Sub(since); d > p.longest.Duration && !p.ill[f.from] && !p.ill[f.to] {
-		p.longest = pause{d, f.name, p.spell}
+		p.longest = pause{d, f.name, p.spell, f.state}
 	}
 	if d := now.Sub(f.last); d > p.longestInAll.Duration {
-		p.longestInAll = pause{d, f.name, p.spell}
+		p.longestInAll = pause{Duration: d}
 	}
 	if moved {
-		f.last = now
+		f.last, f.state = now, ""
+	} else if now.Sub(f.last) > time.Second && now.Sub(f.stateAt) > time.Second {
+		f.state, f.stateAt = describeSender(f.sender), now
 	}
 }
 
@@ -90,6 +109,7 @@ func (l *load) awaitProgress(patience time.Duration) []*flow {
 				l.t.Fatalf("the daemon of %s has ended by itself: %v", n.name, n.daemon.Wait())
 			}
 		}
+		l.noteSilences()
 		maps.DeleteFunc(marks, func(f *flow, mark int64) bool { return f.received.Load() > mark })
 		return len(marks) == 0
 	})

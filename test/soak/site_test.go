@@ -95,7 +95,9 @@ func newSite(t *testing.T) *site {
 	network, err := host.NewNetwork(jumbo)
 	lab.Check(t, err)
 	t.Cleanup(network.Close)
-	s := &site{t: t, faults: faults}
+	chosen, err := regexp.Compile(*only)
+	lab.Check(t, err)
+	s := &site{t: t, faults: slices.DeleteFunc(slices.Clone(faults), func(f fault) bool { return !chosen.MatchString(f.name) })}
 	for i, p := range profiles {
 		h, err := network.AddHost()
 		lab.Check(t, err)
@@ -120,7 +122,10 @@ func newSite(t *testing.T) *site {
 	}
 	if s.nodes[0].cgroup == nil {
 		t.Log("no cgroup is made tight: that needs the memory controller of cgroup v1, and no race detector")
-		s.faults = slices.DeleteFunc(slices.Clone(faults), func(f fault) bool { return f.part == cgroup })
+		s.faults = slices.DeleteFunc(s.faults, func(f fault) bool { return f.part == cgroup })
+	}
+	if len(s.faults) == 0 {
+		t.Fatalf("no fault matches %q", *only)
 	}
 	for _, st := range s.stations {
 		// More would only queue for the CPU, and stretch TCP's timeouts to many seconds.
@@ -194,7 +199,7 @@ func (st *station) nft(commands string) error {
 // dial connects from inside the station.
 func (st *station) dial(_ context.Context, network, address string) (c net.Conn, err error) {
 	err = st.Do(func() error {
-		c, err = (&net.Dialer{Timeout: time.Minute, KeepAlive: -1}).Dial(network, address)
+		c, err = (&net.Dialer{Timeout: time.Minute, KeepAlive: -1, Control: setCongestion}).Dial(network, address)
 		return err
 	})
 	return c, err

@@ -25,7 +25,10 @@ const (
 var (
 	duration = flag.Duration("soak.time", fullTime, "how long the faults go on")
 	slack    = flag.Int("soak.slack", 1, "on a busy machine, allow so many times the pauses, and so many times fewer broken QPs")
-	seed     = flag.Uint64("soak.seed", 0, "chooses the faults and the data (0 for a new one)")
+	only     = flag.String("soak.faults", "", "deal only the faults whose names match this regular expression")
+	// Kernels differ in their default, and BBR has pauses of its own: after a delay of a second it may pace itself to a segment a second.
+	congestion = flag.String("soak.congestion", "cubic", "TCP's congestion control")
+	seed       = flag.Uint64("soak.seed", 0, "chooses the faults and the data (0 for a new one)")
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
