@@ -128,7 +128,7 @@ func TestPoolsFollowAChangedLimit(t *testing.T) {
 	a.awaitMemory("large again", large)
 }
 
-func TestWorkersComeWithMoreMemory(t *testing.T) {
+func TestPortGrowsWithMoreMemory(t *testing.T) {
 	t.Parallel()
 	if runtime.NumCPU() < 2 {
 		t.Skip("one CPU gets one worker")
