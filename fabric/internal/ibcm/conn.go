@@ -123,7 +123,11 @@ func (m *Manager) await(now time.Time, c *Conn, d time.Duration) {
 
 // sendMRA answers a repeated REQ or REP while the caller is busy with its QP.
 func (m *Manager) sendMRA(c *Conn, to Route, about subject) {
-	m.send(to, encode(c.tid, &mra{commIDs: c.ids, about: about, timeout: mraTimeout}))
+	timeout := mraTimeout
+	if about == aboutREP {
+		timeout = replyMRATimeout
+	}
+	m.send(to, encode(c.tid, &mra{commIDs: c.ids, about: about, timeout: timeout}))
 }
 
 func (m *Manager) onMRA(now time.Time, from Route, msg *mra) error {

@@ -55,6 +55,8 @@ const (
 	// mraTimeout is the time that we ask for while the caller sets up a QP: 537 ms, and again at each repeat.
 	// The peer is silent for that long, even if we have dropped the connection meanwhile.
 	mraTimeout verbs.Timeout = 17
+	// replyMRATimeout is that for a REP, whose sender has no packets waiting: 4.3 s.
+	replyMRATimeout verbs.Timeout = 20
 
 	maxDREQRetries = 3
 )

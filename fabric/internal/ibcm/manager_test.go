@@ -85,7 +85,7 @@ func TestSlowCallersDrawMRAs(t *testing.T) {
 	b.wake()
 	pass[*rep](b, a)
 	equal(t, "subject", pass[*mra](a, b).about, aboutREP)
-	equal(t, "listener waits", b.Deadline().Sub(b.now), mraTimeout.Duration()+cb.wait)
+	equal(t, "listener waits", b.Deadline().Sub(b.now), replyMRATimeout.Duration()+cb.wait)
 
 	a.Confirm(a.now, ca)
 	pass[*rtu](a, b)
