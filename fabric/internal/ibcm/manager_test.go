@@ -85,6 +85,7 @@ func TestSlowCallersDrawMRAs(t *testing.T) {
 	b.wake()
 	pass[*rep](b, a)
 	equal(t, "subject", pass[*mra](a, b).about, aboutREP)
+	equal(t, "listener waits over 4 s", b.Deadline().Sub(b.now) > 4*time.Second, true)
 	equal(t, "listener waits", b.Deadline().Sub(b.now), replyMRATimeout.Duration()+cb.wait)
 
 	a.Confirm(a.now, ca)
