@@ -87,6 +87,54 @@ func TestTCPLosesNothingToAShortOutage(t *testing.T) {
 	}
 }
 
+// On a card the host is back with another QPN, and so is another peer.
+func TestWaitingSegmentsFollowTheirAddress(t *testing.T) {
+	for name, c := range map[string]struct {
+		outage  time.Duration
+		workers int
+		want    int
+	}{
+		"all that wait":      {700 * ms, 1, 8},
+		"among many workers": {700 * ms, 4, 8},
+		"the one held":       {5 * time.Second, 1, 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r, a, b := pair(t, workers(c.workers), workers(c.workers))
+			r.until(t, a, b)
+			old := b.mac
+			r.Filter = func(underlay.Packet) bool { return false }
+			for range 8 {
+				scripted(a, b).segment(layers.TCP{}, 30000)
+			}
+			r.run(c.outage)
+			b.kill()
+			b.start(1)
+			r.Filter = nil
+			b.take()
+			r.meet(b, a)
+			r.run(200 * ms)
+			if len(b.inbox) != c.want || b.mac == old {
+				t.Errorf("%d segments came to %v, which was %v; %v", len(b.inbox), b.mac, old, a.status().Drops)
+			}
+		})
+	}
+}
+
+// A static entry may name a peer whose address another has claimed.
+func TestAPeerWithinReachKeepsWhatIsSentToItsMAC(t *testing.T) {
+	r, a, b := pair(t, asIs, asIs)
+	claimant := r.add()
+	claimant.ip = b.ip
+	r.meet(claimant, a)
+	for range 2 { // before there is a connection, and on one
+		a.sendIP(b.mac, a.datagram(b.ip, 0, 30000, 0))
+		r.run(100 * ms)
+	}
+	if len(b.inbox) != 2 || len(claimant.inbox) != 0 {
+		t.Errorf("the peer got %d packets, and the claimant %d", len(b.inbox), len(claimant.inbox))
+	}
+}
+
 // The peer has nothing to send, so it is its reply that shows the restart.
 func TestRestartEndsIdleConnectionsToo(t *testing.T) {
 	r, a, b := pair(t, workers(4), workers(4))

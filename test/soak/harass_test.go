@@ -70,7 +70,8 @@ func (l *load) spell(blows []blow, d time.Duration, r *rand.Rand, patience time.
 	}
 	ended := l.endExcuses(blows)
 
-	for _, f := range l.awaitProgress(patience) {
+	stuck, last := l.awaitProgress(patience)
+	for _, f := range stuck {
 		l.fail(progress, fmt.Errorf("%s has not moved since %s", f.name, spell))
 	}
 	for _, b := range telling {
@@ -79,7 +80,7 @@ func (l *load) spell(blows []blow, d time.Duration, r *rand.Rand, patience time.
 		}
 		l.reasons++
 	}
-	l.t.Logf("%s for %.1f s; all moved %.1f s later", spell, ended.Sub(began).Seconds(), time.Since(ended).Seconds())
+	l.t.Logf("%s for %.1f s; %s was the last to move, %.1f s later", spell, ended.Sub(began).Seconds(), last, time.Since(ended).Seconds())
 }
 
 // dealer hands out each kind of fault in turn, so that even a short run has many.

@@ -103,7 +103,8 @@ func (s *site) judge(l *load, want terms) verdict {
 
 // judgeProgress requires that each flow delivers something sent from now on, and then that TCP delivers all.
 func (v *verdict) judgeProgress(l *load, patience time.Duration) {
-	began, stuck := time.Now(), l.awaitProgress(patience)
+	began := time.Now()
+	stuck, _ := l.awaitProgress(patience)
 	took := time.Since(began)
 	for _, f := range stuck {
 		v.require(progress, false, "%s has not moved since the last fault", f.name)

@@ -97,8 +97,8 @@ func (l *load) endExcuses(blows []blow) time.Time {
 	return now
 }
 
-// awaitProgress waits until each flow has delivered something that is sent from now on, and returns those that have not.
-func (l *load) awaitProgress(patience time.Duration) []*flow {
+// awaitProgress waits until each flow has delivered something that is sent from now on, and returns those that have not, and the last that has.
+func (l *load) awaitProgress(patience time.Duration) (stuck []*flow, last string) {
 	marks := map[*flow]int64{}
 	for _, f := range l.flows {
 		marks[f] = max(f.sent.Load(), f.received.Load())
@@ -110,8 +110,13 @@ func (l *load) awaitProgress(patience time.Duration) []*flow {
 			}
 		}
 		l.noteSilences()
-		maps.DeleteFunc(marks, func(f *flow, mark int64) bool { return f.received.Load() > mark })
+		for f, mark := range marks {
+			if f.received.Load() > mark {
+				delete(marks, f)
+				last = f.name
+			}
+		}
 		return len(marks) == 0
 	})
-	return slices.Collect(maps.Keys(marks))
+	return slices.Collect(maps.Keys(marks)), last
 }

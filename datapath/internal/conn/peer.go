@@ -111,7 +111,7 @@ func (p *peer) setWorkers(now time.Time, marked bool, workers int) {
 func (p *peer) publish() {
 	classes := make([]worker.Class, len(p.classes))
 	for n, k := range p.classes {
-		classes[n] = worker.Class{Dialled: k.out != nil, DialAt: k.dialAt, DatagramOnly: k.datagramOnly, Failing: k.failures > 1}
+		classes[n] = worker.Class{Dialled: k.out != nil, DialAt: k.dialAt, DatagramOnly: k.datagramOnly, Failures: k.failures}
 		if c := k.out; c != nil && c.probing && c.cm != nil && !p.marked && !k.datagramOnly {
 			classes[n].FragmentAt = c.askedAt.Add(ProbeWait)
 		} else if k.unsure {

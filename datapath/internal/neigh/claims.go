@@ -1,8 +1,11 @@
 package neigh
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
+
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
 // A peer's oldest claim makes room for a new one past maxClaims. Past maxOwners, which counts
@@ -36,6 +39,12 @@ func (p *Peer) claimIndex(ip netip.Addr) int {
 }
 
 func (t *Table) claim(p *Peer, ip netip.Addr) {
+	if was := t.owners[ip]; was != p && was != nil {
+		defer was.publishMoves()
+	}
+	if len(p.Moved) > 0 {
+		defer p.publishMoves()
+	}
 	t.disown(ip)
 	if n := p.claimIndex(ip); n >= 0 {
 		p.claims = slices.Delete(p.claims, n, n+1)
@@ -60,6 +69,20 @@ func (t *Table) disown(ip netip.Addr) bool {
 	p.claims[p.claimIndex(ip)].lapsed = true
 	p.trimClaims()
 	return true
+}
+
+// publishMoves tells the workers who has the addresses that the peer has lost.
+func (p *Peer) publishMoves() {
+	moved := map[netip.Addr]packet.MAC{}
+	for _, c := range p.claims {
+		if owner := p.table.owners[c.ip]; c.lapsed && owner != nil {
+			moved[c.ip] = owner.MAC
+		}
+	}
+	if !maps.Equal(moved, p.Moved) {
+		p.Moved = moved
+		p.Publish()
+	}
 }
 
 // trimClaims keeps only as many lapsed claims as are asked for at once, in both families.

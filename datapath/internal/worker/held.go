@@ -113,12 +113,16 @@ func (q *sendQueue) holdCopy(now time.Time, m *tx.Message) {
 // release puts all that is held before the packets that wait.
 func (q *sendQueue) release(now time.Time) {
 	for _, h := range q.held {
-		h.Born, h.Resent = now, false
-		h.Holds++
-		q.urgent.PushFront(h.Message)
+		q.urgent.PushFront(h.revive(now))
 	}
 	q.peer.link.peers.held -= len(q.held)
 	q.held = nil
+}
+
+func (h held) revive(now time.Time) tx.Message {
+	h.Born, h.Resent = now, false
+	h.Holds++
+	return h.Message
 }
 
 func (q *sendQueue) dropHeld(expired func(*held) bool) {

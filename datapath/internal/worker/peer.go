@@ -25,6 +25,8 @@ type Peer struct {
 	PathMTUUntil time.Time
 	// PassesMarks says that it gives the congestion marks of datagrams to their packets. That holds for as long.
 	PassesMarks bool
+	// Moved has the peers that have taken over IP addresses from it.
+	Moved map[netip.Addr]packet.MAC
 
 	// Classes are those into which its flows are hashed, each with a connection. There is one, on the
 	// first worker, until it has told its own number of workers, and otherwise the larger of the two numbers.
@@ -38,11 +40,16 @@ type Class struct {
 	// Dialled says that one is being made, or has been. None is to be asked for before DialAt.
 	Dialled bool
 	DialAt  time.Time
-	// DatagramOnly says that none is to be had for now, and Failing that the last two have failed.
-	DatagramOnly, Failing bool
+	// DatagramOnly says that none is to be had for now.
+	DatagramOnly bool
+	// Failures counts those that have failed since a message last got through.
+	Failures int
 	// FragmentAt, unless zero, is when large packets stop waiting for the answer of a peer that may be a kernel.
 	FragmentAt time.Time
 }
+
+// Failing reports whether the last two connections have failed.
+func (c Class) Failing() bool { return c.Failures > 1 }
 
 // Resolved reports whether the peer's address is known.
 func (p *Peer) Resolved() bool { return p.Address.QPN != 0 }
@@ -163,6 +170,9 @@ func (l *Link) setPeer(now time.Time, to *Peer) {
 	}
 	for _, q := range p.queues {
 		if q.len()+len(q.held) > 0 {
+			if q.abandoned() {
+				q.forwardMoved(now)
+			}
 			q.pump(now)
 		}
 	}

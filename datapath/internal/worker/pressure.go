@@ -60,7 +60,7 @@ func (p *pressure) consider(now time.Time, q *sendQueue, m *tx.Message) {
 	p.neededAt = now
 	// A connection that is being made counts as taking packets, unless the last ones failed.
 	class, _ := q.state()
-	if p.by == nil && q.peer.link.settings.Backpressure && q.heldUp < maxHold && q.peer == p.last && now.Sub(p.sharedAt) >= aloneFor && q.peer.Resolved() && !class.Failing {
+	if p.by == nil && q.peer.link.settings.Backpressure && q.heldUp < maxHold && q.peer == p.last && now.Sub(p.sharedAt) >= aloneFor && q.peer.Resolved() && !class.Failing() {
 		p.by, p.since = q, now
 	}
 }

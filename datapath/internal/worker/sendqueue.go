@@ -96,7 +96,14 @@ func (p *peer) room() int {
 
 // send takes a packet from the host.
 func (q *sendQueue) send(now time.Time, m tx.Message) {
-	p, room := q.peer, q.peer.room()
+	p := q.peer
+	if q.abandoned() {
+		if mac, moved := p.heir(&m); moved {
+			p.link.steer(now, mac, m)
+			return
+		}
+	}
+	room := p.room()
 	if room <= 1 {
 		p.link.pressure.consider(now, q, &m)
 	}

@@ -16,7 +16,7 @@ import (
 func (q *sendQueue) goesAsDatagram(now time.Time, m *tx.Message) bool {
 	class, _ := q.state()
 	return q.peer.link.srq == nil || class.DatagramOnly || m.Control || loop.Due(class.FragmentAt, now) ||
-		m.Size <= q.peer.link.settings.DatagramMTU && (len(q.peer.Classes) <= 1 || class.Failing)
+		m.Size <= q.peer.link.settings.DatagramMTU && (len(q.peer.Classes) <= 1 || class.Failing())
 }
 
 // mustSegment reports whether a message with work left on it can leave now, but not as it is.
@@ -28,7 +28,7 @@ func (q *sendQueue) mustSegment(now time.Time, m *tx.Message) bool {
 	// on its way. So what is more than one datagram's worth waits for the next connection,
 	// unless that has failed too.
 	class, _ := q.state()
-	return q.goesAsDatagram(now, m) || class.Failing && m.Largest() <= q.peer.link.settings.DatagramMTU
+	return q.goesAsDatagram(now, m) || class.Failing() && m.Largest() <= q.peer.link.settings.DatagramMTU
 }
 
 // segmentsAsDatagrams reports whether m stands for several segments, all of which can now leave over UD.
@@ -42,7 +42,7 @@ func (q *sendQueue) sendDatagram(now time.Time, m tx.Message) {
 	p, l := q.peer, q.peer.link
 	mtu := l.settings.DatagramMTU
 	class, _ := q.state()
-	if class.Failing {
+	if class.Failing() {
 		q.holdCopy(now, &m)
 	}
 	m.MTU = uint16(mtu)
