@@ -91,16 +91,16 @@ func TestAKernelIsSeldomAskedAgain(t *testing.T) {
 }
 
 // TCP has backed off, and sends nothing more.
-func TestTheLastSegmentOutlivesAnOutage(t *testing.T) {
+func TestTheFirstAndTheLastSegmentOutliveAnOutage(t *testing.T) {
 	for _, size := range []int{100, 60000} {
 		for _, outage := range []time.Duration{3 * time.Second, 25 * time.Second, 50 * time.Second} {
 			r, a, b := pair(t, workers(2), workers(2))
 			r.until(t, a, b)
 			r.Filter = func(underlay.Packet) bool { return false }
 			sender := scripted(a, b)
-			var last packet.IP
+			var sent []packet.IP
 			for range 4 {
-				last = sender.segment(layers.TCP{ACK: true}, size)
+				sent = append(sent, sender.segment(layers.TCP{ACK: true}, size))
 				r.run(500 * ms)
 			}
 			sender.segment(layers.TCP{ACK: true}, 0)
@@ -108,11 +108,32 @@ func TestTheLastSegmentOutlivesAnOutage(t *testing.T) {
 			r.run(outage)
 			r.Filter, b.inbox = nil, nil
 			r.run(600 * ms)
-			got := len(b.inbox) == 1 && len(b.inbox[0]) == len(last)
-			if got != (outage < 30*time.Second) || a.slotsOut() > 0 {
+			var want []packet.IP
+			if outage < 30*time.Second {
+				want = []packet.IP{sent[0], sent[3]}
+			}
+			if !slices.EqualFunc(b.inbox, want, slices.Equal) || a.slotsOut() > 0 {
 				t.Errorf("after %v, %d packets came of those with %d bytes, and %d are kept", outage, len(b.inbox), size, a.slotsOut())
 			}
 		}
+	}
+}
+
+// Its ACK wakes the sender, and any other would only pass for a long round trip.
+func TestASegmentSentAgainIsHeldAlone(t *testing.T) {
+	r, a, b := pair(t, asIs, asIs)
+	r.until(t, a, b)
+	r.Filter = func(underlay.Packet) bool { return false }
+	sender := scripted(a, b)
+	first := sender.segment(layers.TCP{ACK: true}, 60000)
+	sender.segment(layers.TCP{ACK: true}, 60000)
+	r.run(500 * ms)
+	a.sendIP(b.mac, first)
+	r.run(3 * time.Second)
+	r.Filter, b.inbox = nil, nil
+	r.run(600 * ms)
+	if !slices.EqualFunc(b.inbox, []packet.IP{first}, slices.Equal) {
+		t.Errorf("%d packets came", len(b.inbox))
 	}
 }
 

@@ -96,15 +96,16 @@ func TestWaitingSegmentsFollowTheirAddress(t *testing.T) {
 	}{
 		"all that wait":      {700 * ms, 1, 8},
 		"among many workers": {700 * ms, 4, 8},
-		"the one held":       {5 * time.Second, 1, 1},
+		"the two held":       {5 * time.Second, 1, 2},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r, a, b := pair(t, workers(c.workers), workers(c.workers))
 			r.until(t, a, b)
 			old := b.mac
 			r.Filter = func(underlay.Packet) bool { return false }
+			sender := scripted(a, b)
 			for range 8 {
-				scripted(a, b).segment(layers.TCP{}, 30000)
+				sender.segment(layers.TCP{}, 30000)
 			}
 			r.run(c.outage)
 			b.kill()

@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"encoding/binary"
 	"slices"
 	"time"
 
@@ -10,10 +11,11 @@ import (
 )
 
 // TCP doubles its wait at each loss, so after an outage it may be silent for as long again, and if it then meets the next
-// trouble, twice that. So a queue holds on to the last segment of each flow that it could not deliver, and sends
-// it when it has a connection again. The ACK for that wakes the sender (RFC 3819 §8.2).
+// trouble, twice that. So a queue holds on to two segments of each flow that it could not deliver, and sends them when it has
+// a connection again (RFC 3819 §8.2). The SACK for the newest shows the sender all that is missing. The first in sequence is
+// for a sender that has sent it again meanwhile, to a link without carrier, and would now wait for that copy.
 const (
-	// maxHeld bounds the flows of one queue. Those of all take no more than a heldPart of the free slots.
+	// maxHeld bounds the segments of one queue. Those of all take no more than a heldPart of the free slots.
 	maxHeld  = 64
 	heldPart = 8
 	// holdFor is about how long the host goes on giving us packets for a neighbour that does not answer.
@@ -25,57 +27,89 @@ const (
 // held is a segment that waits for a connection, and holds up no other.
 type held struct {
 	tx.Message
-	data bool        // it is more than an ACK
+	segment
 	why  drop.Reason // to count, if it is dropped after all
 	copy bool        // of a datagram, which is not counted
 }
 
-// segmentOf reports whether m is a whole TCP segment that does no harm if it comes late, and whether it has data.
-func segmentOf(m *tx.Message) (ok, data bool) {
-	const headerLen, offsetAt, flagsAt, finSynRst = 20, 12, 13, 0x07
+type segment struct {
+	seq  uint32
+	data bool // it is more than an ACK
+}
+
+// segmentOf reports whether m is a whole TCP segment that does no harm if it comes late.
+func segmentOf(m *tx.Message) (_ segment, ok bool) {
+	const headerLen, seqAt, offsetAt, flagsAt, finSynRst = 20, 4, 12, 13, 0x07
 	if m.Control {
-		return false, false
+		return segment{}, false
 	}
 	ip := m.IP()
 	t, ok := ip.Transport()
 	if tcp := ip[t.Offset:]; ok && t.Protocol == packet.TCP && !t.Fragment && len(tcp) >= headerLen {
-		return tcp[flagsAt]&finSynRst == 0, len(tcp) > 4*int(tcp[offsetAt]>>4)
+		return segment{binary.BigEndian.Uint32(tcp[seqAt:]), len(tcp) > 4*int(tcp[offsetAt]>>4)}, tcp[flagsAt]&finSynRst == 0
 	}
-	return false, false
+	return segment{}, false
 }
 
-// place returns where m is to be held, which may be just past the last, or -1.
-func (q *sendQueue) place(m *tx.Message) (at int, data bool) {
+// supersedes prefers data, and then the newer.
+func (h *held) supersedes(other *held) bool {
+	if h.data != other.data {
+		return h.data
+	}
+	return !h.Born.Before(other.Born)
+}
+
+// precedes prefers the data that is first in sequence.
+func (h *held) precedes(other *held) bool {
+	if h.data && other.data && h.seq != other.seq {
+		return int32(h.seq-other.seq) < 0
+	}
+	return h.supersedes(other)
+}
+
+// mayHold reports whether m is of a kind to be held.
+func (q *sendQueue) mayHold(m *tx.Message) (segment, bool) {
+	s, ok := segmentOf(m)
+	class, _ := q.state()
+	return s, ok && !q.closed && q.peer.link.srq != nil && !class.DatagramOnly && m.Holds < maxHolds
+}
+
+// hold keeps the two best of h and those of its flow. A flow's second is held only within half of the bounds.
+func (q *sendQueue) hold(h held) {
 	l := q.peer.link
-	ok, data := segmentOf(m)
-	if class, _ := q.state(); !ok || q.closed || l.srq == nil || class.DatagramOnly || m.Holds == maxHolds {
-		return -1, data
+	all := append(q.takeHeld(make([]held, 0, 3), func(other *held) bool { return other.Hash == h.Hash }), h)
+	first, newest := 0, 0
+	for n := range all {
+		if all[n].precedes(&all[first]) {
+			first = n
+		}
+		if all[n].supersedes(&all[newest]) {
+			newest = n
+		}
 	}
-	switch at := slices.IndexFunc(q.held, func(h held) bool { return h.Hash == m.Hash }); {
-	case at >= 0 && q.held[at].yieldsTo(m, data):
-		return at, data
-	case at < 0 && len(q.held) < maxHeld && l.peers.held < l.account.Room()/heldPart:
-		return len(q.held), data
+	within := func(part int) bool { return len(q.held) < maxHeld/part && l.peers.held < l.account.Room()/heldPart/part }
+	one, two := len(all) > 1 || within(1), within(2)
+	for n := range all {
+		if n == newest && one || n == first && two {
+			q.held = append(q.held, all[n])
+			l.peers.held++
+		} else {
+			q.discard(&all[n])
+		}
 	}
-	return -1, data
 }
 
-// yieldsTo prefers data, and then the newer: its SACK shows the sender all that is missing.
-func (h *held) yieldsTo(m *tx.Message, data bool) bool {
-	if data != h.data {
-		return data
+// takeHeld removes the segments that match, and appends them to taken.
+func (q *sendQueue) takeHeld(taken []held, match func(*held) bool) []held {
+	for at := 0; at < len(q.held); at++ {
+		if match(&q.held[at]) {
+			taken = append(taken, q.held[at])
+			q.held = slices.Delete(q.held, at, at+1)
+			q.peer.link.peers.held--
+			at--
+		}
 	}
-	return !m.Born.Before(h.Born)
-}
-
-func (q *sendQueue) put(at int, h held) {
-	if at == len(q.held) {
-		q.held = append(q.held, h)
-		q.peer.link.peers.held++
-	} else {
-		q.discard(&q.held[at])
-		q.held[at] = h
-	}
+	return taken
 }
 
 func (q *sendQueue) discard(h *held) {
@@ -89,30 +123,30 @@ func (q *sendQueue) discard(h *held) {
 
 // giveUp takes a packet that could not be delivered. It need not be held if a later one of its flow is about to leave, but ACKs do not stand in for data.
 func (q *sendQueue) giveUp(m tx.Message, why drop.Reason) {
-	at, data := q.place(&m)
-	if packets, large := q.flows.Waiting(m.Hash); at < 0 || q.conn != nil && (large > 0 || packets > 0 && !data) {
+	s, ok := q.mayHold(&m)
+	if packets, large := q.flows.Waiting(m.Hash); !ok || q.conn != nil && (large > 0 || packets > 0 && !s.data) {
 		q.peer.counts.Dropped++
 		m.Drop(why)
 		return
 	}
-	q.put(at, held{Message: m, data: data, why: why})
+	q.hold(held{Message: m, segment: s, why: why})
 }
 
 // holdCopy takes a packet that is about to leave as a datagram, for a peer that may well be out of reach.
 func (q *sendQueue) holdCopy(now time.Time, m *tx.Message) {
 	account := q.peer.link.account
-	at, data := q.place(m)
-	if at < 0 || !account.Available(now) {
+	s, ok := q.mayHold(m)
+	if !ok || !account.Available(now) {
 		return
 	}
 	second, _ := account.Copy(now, m.Wire().Data)
 	second.State = m.State
-	q.put(at, held{Message: second, data: data, copy: true})
+	q.hold(held{Message: second, segment: s, copy: true})
 }
 
 // release puts all that is held before the packets that wait.
 func (q *sendQueue) release(now time.Time) {
-	for _, h := range q.held {
+	for _, h := range slices.Backward(q.held) {
 		q.urgent.PushFront(h.revive(now))
 	}
 	q.peer.link.peers.held -= len(q.held)
@@ -126,14 +160,9 @@ func (h held) revive(now time.Time) tx.Message {
 }
 
 func (q *sendQueue) dropHeld(expired func(*held) bool) {
-	q.held = slices.DeleteFunc(q.held, func(h held) bool {
-		if !expired(&h) {
-			return false
-		}
+	for _, h := range q.takeHeld(nil, expired) {
 		q.discard(&h)
-		q.peer.link.peers.held--
-		return true
-	})
+	}
 }
 
 // expireHeld drops what has been held in vain, and returns when to look at the rest again, or the zero time.

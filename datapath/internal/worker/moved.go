@@ -1,7 +1,6 @@
 package worker
 
 import (
-	"slices"
 	"time"
 
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
@@ -32,14 +31,9 @@ func (p *peer) heir(m *tx.Message) (mac packet.MAC, moved bool) {
 func (q *sendQueue) forwardMoved(now time.Time) {
 	p := q.peer
 	var all []tx.Message
-	q.held = slices.DeleteFunc(q.held, func(h held) bool {
-		_, moved := p.heir(&h.Message)
-		if moved {
-			all = append(all, h.revive(now))
-			p.link.peers.held--
-		}
-		return moved
-	})
+	for _, h := range q.takeHeld(nil, func(h *held) bool { _, moved := p.heir(&h.Message); return moved }) {
+		all = append(all, h.revive(now))
+	}
 	for q.len() > 0 {
 		all = append(all, q.take())
 	}

@@ -101,7 +101,7 @@ func (c *Conn) resend(now time.Time, m tx.Message) {
 		m.Resent, m.Born = false, now // on a long path, finding that out takes all of its life
 	}
 	m.Reseal()
-	tcp, _ := segmentOf(&m)
+	_, tcp := segmentOf(&m)
 	if persists := tcp && !c.refused && !m.Stale(now); m.Resent && !persists || c.queue.closed {
 		c.queue.giveUp(m, drop.ConnectionLost)
 		return
