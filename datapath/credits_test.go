@@ -133,6 +133,21 @@ func TestASenderWithoutCreditsFindsARestartedPeer(t *testing.T) {
 	}
 }
 
+func TestAStallDoesNotLengthenTheWaitForAGrant(t *testing.T) {
+	r, a, b := pair(t, asIs, asIs)
+	r.until(t, a, b)
+	r.run(100 * ms)
+	a.send(b, 0, 1, 9000)
+	a.turn()
+	r.now = r.now.Add(10 * time.Second)
+	b.frozen = true
+	a.send(b, 0, 100, MaxMTU)
+	r.run(100*ms + credit.Patience)
+	if why := a.peer(b).LastError; !strings.Contains(why, "no credits") {
+		t.Errorf("%+v", a.peer(b))
+	}
+}
+
 func TestAPeerThatBreaksTheRulesLosesOnlyItsOwnConnection(t *testing.T) {
 	ip := tx.Append(nil, packet.IPv4, (&stack{ip: guestIP(1)}).datagram(guestIP(2), 0, 40, 0))
 	grant := []byte{0x88, 0xb6, 0, 0, 0, 0, 0, 1}

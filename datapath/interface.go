@@ -133,11 +133,13 @@ type Attachment struct {
 	Expired int
 }
 
-// Known is the neighbours that know a TAP by a link address. They are asked for if that changes, and so learn the new one.
+// Known is what an interface leaves to the next of its TAP.
 type Known struct {
-	address arp.Address
-	pairs   []recall.Pair
-	loop    reentry.Logged
+	// The neighbours of pairs know the TAP by address. They are asked for if that changes, and so learn the new one.
+	address   arp.Address
+	pairs     []recall.Pair
+	loop      reentry.Logged
+	leftovers []worker.Leftover
 }
 
 func (k Known) toAsk(from arp.Address) []recall.Pair {
@@ -147,15 +149,15 @@ func (k Known) toAsk(from arp.Address) []recall.Pair {
 	return k.pairs
 }
 
-// Known returns the interface's neighbours as they were at its end. Wait must have returned.
+// Known returns what the interface has left at its end. Wait must have returned.
 func (i *Interface) Known() Known {
 	switch l := i.link; {
 	case l == nil:
 		return Known{}
 	case l.stopped:
-		return Known{i.address, l.pairs, l.reentry.Logged}
+		return Known{i.address, l.pairs, l.reentry.Logged, i.team.Leftovers()}
 	default: // its port has failed
-		return Known{i.address, l.resolver.Pairs(), l.reentry.Logged}
+		return Known{i.address, l.resolver.Pairs(), l.reentry.Logged, nil}
 	}
 }
 
@@ -190,6 +192,11 @@ func (i *Interface) Serve(a Attachment) error {
 			i.team.Coalesce()
 		}
 		i.team.Serve(a.Queues, a.TAP.Pin)
+		for _, left := range a.Known.leftovers {
+			if i.link.peers.Learn(c.Now(), left.To) != nil {
+				i.team.Resend(left)
+			}
+		}
 	})
 }
 

@@ -8,6 +8,7 @@ import (
 	"github.com/gopacket/gopacket/layers"
 
 	"github.com/ipoibd/ipoibd/internal/sys/underlay"
+	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	wire "github.com/ipoibd/ipoibd/internal/wire/roce"
 )
 
@@ -116,6 +117,45 @@ func TestWaitingSegmentsFollowTheirAddress(t *testing.T) {
 			r.run(200 * ms)
 			if len(b.inbox) != c.want || b.mac == old {
 				t.Errorf("%d segments came to %v, which was %v; %v", len(b.inbox), b.mac, old, a.status().Drops)
+			}
+		})
+	}
+}
+
+func TestSegmentsOutliveTheirInterface(t *testing.T) {
+	for name, c := range map[string]struct {
+		outage, wait time.Duration // before the interface ends, and until the next
+		come         bool
+	}{
+		"in flight":    {10 * ms, time.Second, true},
+		"waiting":      {800 * ms, time.Second, true},
+		"held":         {3 * time.Second, time.Second, true},
+		"for too long": {10 * ms, time.Minute, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r, a, b := pair(t, workers(4), workers(2))
+			r.until(t, a, b)
+			r.Filter = func(underlay.Packet) bool { return false }
+			var want []packet.IP
+			for flow := range layers.TCPPort(4) {
+				sender := scripted(a, b)
+				sender.port = flow
+				for n := range 5 {
+					if sent := sender.segment(layers.TCP{}, 30000); c.come && n%4 == 0 {
+						want = append(want, sent)
+					}
+				}
+			}
+			r.run(c.outage)
+			a.ifc.end(nil)
+			r.run(c.wait)
+			a.known, r.Filter, b.inbox = a.ifc.Known(), nil, nil
+			a.kill()
+			a.start(1)
+			r.run(100 * ms)
+			slices.SortStableFunc(b.inbox, func(x, y packet.IP) int { return flowOf(x) - flowOf(y) })
+			if !slices.EqualFunc(b.inbox, want, slices.Equal) {
+				t.Errorf("%d segments came, not the first and the last of each flow", len(b.inbox))
 			}
 		})
 	}

@@ -67,6 +67,7 @@ type node struct {
 	ifc    *Interface
 	tap    *simTAP
 	master string // of its TAP
+	known  Known  // for its next interface
 	frozen bool   // its process gets no CPU
 	// loops are the control loop and then the workers.
 	loops [1 + verbs.MaxQueues]struct {
@@ -144,7 +145,7 @@ func (n *node) serve(name string) (err error) {
 	var queues []Queue
 	n.tap, queues = n.rig.newTAP(&n.stack, n.UsableWorkers())
 	return n.ifc.Serve(Attachment{
-		TAP: n.tap, Queues: queues, Offloads: allOffloads &^ n.lacks, Backpressure: n.backpressure,
+		TAP: n.tap, Queues: queues, Known: n.known, Offloads: allOffloads &^ n.lacks, Backpressure: n.backpressure,
 		Link: tuntap.Link{Name: name, MAC: n.mac, MTU: n.mtu, Master: n.master, Up: n.Record != "", Carrier: true},
 	})
 }

@@ -82,6 +82,23 @@ func TestFramesOfEverySize(t *testing.T) {
 	}
 }
 
+func TestDiscardEmptiesTheQueue(t *testing.T) {
+	const frames = 20
+	h := newHost(t)
+	d := open(t, h, config())
+	echo(t, h, d, 1)
+	conn := listen(t, h)
+	for range frames {
+		_, err := conn.WriteToUDPAddrPort(make([]byte, 1000), netip.AddrPortFrom(peer4, 9))
+		must(t, err)
+	}
+	must(t, conn.Close())
+	if n := d.Discard(); n < frames {
+		t.Errorf("%d frames were dropped", n)
+	}
+	echo(t, h, d, 2)
+}
+
 func TestNoAllocation(t *testing.T) {
 	h := newHost(t)
 	must(t, h.Sysctl("ipv6/conf/default/disable_ipv6", "1"))

@@ -53,6 +53,8 @@ func TestLongKernelsFlowsToAHostShortOfMemory(t *testing.T) {
 	k.reach(d.ip4, large)
 
 	k.start("exec iperf3 -c %v -P 16 -i 0 -t 0", d.ip4)
+	// While the daemon still answers: ib_ipoib warns, and leaks its QP, if it is unloaded with sends to a peer that has gone.
+	defer k.run("ip link set %s down", k.name)
 	began := time.Now()
 	for part := 1; part <= 10; part++ {
 		rig.Finish(t, d.start("until read n </sys/class/net/ibcm0/statistics/rx_bytes && [ $n -gt %d ]; do sleep 0.2; done", part*size/10))

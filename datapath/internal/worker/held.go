@@ -29,7 +29,7 @@ type held struct {
 	tx.Message
 	segment
 	why  drop.Reason // to count, if it is dropped after all
-	copy bool        // of a datagram, which is not counted
+	copy bool        // of a packet that is counted elsewhere
 }
 
 type segment struct {
@@ -132,7 +132,7 @@ func (q *sendQueue) giveUp(m tx.Message, why drop.Reason) {
 	q.hold(held{Message: m, segment: s, why: why})
 }
 
-// holdCopy takes a packet that is about to leave as a datagram, for a peer that may well be out of reach.
+// holdCopy takes a packet that may well not arrive, such as a datagram for a peer that is out of reach.
 func (q *sendQueue) holdCopy(now time.Time, m *tx.Message) {
 	account := q.peer.link.account
 	s, ok := q.mayHold(m)

@@ -57,6 +57,7 @@ type Link struct {
 	handedOver uint64
 	admits     func(verbs.GID) bool // the gate, on the embedded engine
 	loops      sample
+	leftovers  []Leftover
 
 	paused  bool // while steering changes, its frames wait in the TAP
 	stopped bool // they do so for good

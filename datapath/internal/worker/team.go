@@ -132,7 +132,11 @@ func (t *Team) Serve(queues []TAP, pin func(packet.MAC, bool) error) {
 }
 
 // Stop has the links read no more frames.
-func (t *Team) Stop() { t.orderAll(func(l *Link) { l.stopped = true }) }
+func (t *Team) Stop() {
+	for _, l := range t.links {
+		l.order(l.stop)
+	}
+}
 
 // Set gives the links new settings.
 func (t *Team) Set(s Settings) {
