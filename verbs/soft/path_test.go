@@ -255,3 +255,13 @@ func TestSparseTrafficMeasuresALongPath(t *testing.T) {
 		t.Errorf("%d messages arrived, and %d were sent again", got, a.retransmits)
 	}
 }
+
+// The first flight leaves in one burst, since nothing says yet how to pace it.
+func TestLongPathIsForgivenItsFirstBurst(t *testing.T) {
+	const oneWay = 80 * ms
+	b := newBulk(1, netsim.Faults{Delay: oneWay}, netsim.Bottleneck{Rate: hundredMbit, Queue: 32 << 10})
+	b.join(verbs.MTU1024, func(p *verbs.RCParams) { asEngine(p); p.Handshake = 2 * oneWay })
+	if filled := b.flow(30 * oneWay)[0] / hundredMbit; filled < 0.25 {
+		t.Errorf("its first 15 round trips fill %.2f of the path", filled)
+	}
+}
