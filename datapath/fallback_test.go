@@ -8,9 +8,11 @@ import (
 
 	"github.com/gopacket/gopacket/layers"
 
+	"github.com/ipoibd/ipoibd/internal/base/drop"
 	"github.com/ipoibd/ipoibd/internal/sys/underlay"
 	"github.com/ipoibd/ipoibd/internal/wire/packet"
 	wire "github.com/ipoibd/ipoibd/internal/wire/roce"
+	"github.com/ipoibd/ipoibd/test/netsim"
 )
 
 // carried returns the EtherType in a datagram, or [packet.InBandCM] for any MAD, or 0 for RC.
@@ -134,6 +136,27 @@ func TestASegmentSentAgainIsHeldAlone(t *testing.T) {
 	r.run(600 * ms)
 	if !slices.EqualFunc(b.inbox, []packet.IP{first}, slices.Equal) {
 		t.Errorf("%d packets came", len(b.inbox))
+	}
+}
+
+func TestASlowPathLosesNoRetransmission(t *testing.T) {
+	const size = 60000
+	r, a, b := pair(t, asIs, asIs)
+	r.Link(b.underlay).Ingress = netsim.Bottleneck{Rate: 4e6 / 8, Queue: 64 << 10}
+	r.until(t, a, b)
+	sender := scripted(a, b)
+	var again []packet.IP
+	for n := range 60 {
+		if sent := sender.segment(layers.TCP{}, size+n); n%10 == 0 {
+			again = append(again, slices.Clone(sent))
+			again[len(again)-1][size] = 1 // which tells it from the original
+			a.sendIP(b.mac, again[len(again)-1])
+		}
+	}
+	r.run(20 * time.Second)
+	came := slices.DeleteFunc(b.inbox, func(p packet.IP) bool { return len(p) < size || p[size] == 0 })
+	if !slices.EqualFunc(came, again, slices.Equal) || a.dropped(drop.Expired) < 30 {
+		t.Errorf("%d of %d came, and %d other segments expired", len(came), len(again), a.dropped(drop.Expired))
 	}
 }
 

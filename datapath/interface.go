@@ -135,11 +135,20 @@ type Attachment struct {
 
 // Known is what an interface leaves to the next of its TAP.
 type Known struct {
-	// The neighbours of pairs know the TAP by address. They are asked for if that changes, and so learn the new one.
-	address   arp.Address
-	pairs     []recall.Pair
-	loop      reentry.Logged
+	address arp.Address
+	// pairs are the neighbours that know the TAP by that address. They are asked for if it changes, and so learn the new one.
+	pairs []recall.Pair
+	loop  reentry.Logged
+
+	partition verbs.PKey
 	leftovers []worker.Leftover
+}
+
+func (k Known) toResend(partition verbs.PKey) []worker.Leftover {
+	if k.partition.Full() != partition.Full() {
+		return nil
+	}
+	return k.leftovers
 }
 
 func (k Known) toAsk(from arp.Address) []recall.Pair {
@@ -155,9 +164,9 @@ func (i *Interface) Known() Known {
 	case l == nil:
 		return Known{}
 	case l.stopped:
-		return Known{i.address, l.pairs, l.reentry.Logged, i.team.Leftovers()}
+		return Known{i.address, l.pairs, l.reentry.Logged, i.config.PKey, i.team.Leftovers()}
 	default: // its port has failed
-		return Known{i.address, l.resolver.Pairs(), l.reentry.Logged, nil}
+		return Known{address: i.address, pairs: l.resolver.Pairs(), loop: l.reentry.Logged}
 	}
 }
 
@@ -192,7 +201,7 @@ func (i *Interface) Serve(a Attachment) error {
 			i.team.Coalesce()
 		}
 		i.team.Serve(a.Queues, a.TAP.Pin)
-		for _, left := range a.Known.leftovers {
+		for _, left := range a.Known.toResend(i.config.PKey) {
 			if i.link.peers.Learn(c.Now(), left.To) != nil {
 				i.team.Resend(left)
 			}

@@ -161,6 +161,23 @@ func TestSegmentsOutliveTheirInterface(t *testing.T) {
 	}
 }
 
+func TestSegmentsStayInTheirPartition(t *testing.T) {
+	r, a, b := pair(t, asIs, asIs)
+	r.until(t, a, b)
+	r.Filter = func(underlay.Packet) bool { return false }
+	scripted(a, b).segment(layers.TCP{}, 100)
+	r.run(10 * ms)
+	a.ifc.end(nil)
+	r.run(time.Second)
+	a.known, a.PKey = a.ifc.Known(), 0x8001
+	a.kill()
+	a.start(0)
+	r.run(100 * ms)
+	if s := a.status(); len(s.Peers) > 0 || s.Traffic[UD].Sent.Packets > 0 {
+		t.Errorf("it has sent %+v, to %+v", s.Traffic, s.Peers)
+	}
+}
+
 // A static entry may name a peer whose address another has claimed.
 func TestAPeerWithinReachKeepsWhatIsSentToItsMAC(t *testing.T) {
 	r, a, b := pair(t, asIs, asIs)
@@ -173,6 +190,18 @@ func TestAPeerWithinReachKeepsWhatIsSentToItsMAC(t *testing.T) {
 	}
 	if len(b.inbox) != 2 || len(claimant.inbox) != 0 {
 		t.Errorf("the peer got %d packets, and the claimant %d", len(b.inbox), len(claimant.inbox))
+	}
+
+	r.Filter = func(p underlay.Packet) bool { return p.Dst != b.underlay }
+	a.sendIP(b.mac, a.datagram(b.ip, 0, 30000, 0))
+	r.run(10 * time.Second)
+	r.Filter, b.inbox = nil, nil
+	for range 2 { // the first finds it back
+		a.sendIP(b.mac, a.datagram(b.ip, 0, 30000, 0))
+		r.run(100 * ms)
+	}
+	if len(b.inbox) == 0 {
+		t.Error("the peer gets nothing after an outage")
 	}
 }
 

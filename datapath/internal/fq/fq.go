@@ -151,7 +151,7 @@ func (q *Queue) Peek() (m *tx.Message, sparse bool) {
 }
 
 // Pop removes the packet that Peek returns. If its flow's queue stands at now, the next may be dropped. The zero time drops none.
-// Nor is one dropped that has only ACKs behind it, since no later segment would show TCP the loss.
+// Nor is one dropped that has only ACKs behind it, since no later segment would show TCP the loss, nor is a retransmission.
 func (q *Queue) Pop(now time.Time) tx.Message {
 	from := &q.table.bulk
 	if _, sparse := q.Peek(); sparse {
@@ -223,7 +223,7 @@ func (f *flow) stands(now time.Time, waited time.Duration) bool {
 		f.dropAt, f.drops = time.Time{}, 0
 	case f.dropAt.IsZero():
 		f.dropAt = now.Add(standingFor)
-	case !now.Before(f.dropAt) && (!f.head.large || f.large > 1):
+	case !now.Before(f.dropAt) && (!f.head.large || f.large > 1) && !f.head.Retransmission:
 		f.drops++
 		f.dropAt = now.Add(time.Duration(float64(standingFor) / math.Sqrt(float64(1+f.drops))))
 		return true

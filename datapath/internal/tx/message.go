@@ -49,6 +49,8 @@ type State struct {
 	Gated   bool  // it announces a window whose buffers were not all posted
 	Resent  bool  // it was on a QP that failed
 	Holds   uint8 // how often it has been held for the next connection
+
+	Retransmission bool // by TCP
 }
 
 // Body returns the room behind the IPoIB header.

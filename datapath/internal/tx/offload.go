@@ -133,10 +133,13 @@ func (m *Message) Cut(now time.Time) (segment Message, ok bool) {
 	}
 	segment.Seal(u.Type(), len(u.Segment(segment.Body(), int(m.cut))))
 	segment.Born, segment.From, segment.Hash, segment.Resent = m.Born, m.From, m.Hash, m.Resent
-	segment.Holds = m.Holds
+	segment.Holds, segment.Retransmission = m.Holds, m.Retransmission
 	m.cut++
 	return segment, true
 }
+
+// Made returns how many segments Cut has made.
+func (m *Message) Made() int { return int(m.cut) }
 
 // Spent reports whether Cut has made all of m's segments.
 func (m *Message) Spent() bool { return m.cut == m.segments }

@@ -1,13 +1,12 @@
 package worker
 
 import (
-	"encoding/binary"
+	"cmp"
 	"slices"
 	"time"
 
 	"github.com/ipoibd/ipoibd/datapath/internal/tx"
 	"github.com/ipoibd/ipoibd/internal/base/drop"
-	"github.com/ipoibd/ipoibd/internal/wire/packet"
 )
 
 // TCP doubles its wait at each loss, so after an outage it may be silent for as long again, and if it then meets the next
@@ -32,37 +31,21 @@ type held struct {
 	copy bool        // of a packet that is counted elsewhere
 }
 
-type segment struct {
-	seq  uint32
-	data bool // it is more than an ACK
-}
-
-// segmentOf reports whether m is a whole TCP segment that does no harm if it comes late.
-func segmentOf(m *tx.Message) (_ segment, ok bool) {
-	const headerLen, seqAt, offsetAt, flagsAt, finSynRst = 20, 4, 12, 13, 0x07
-	if m.Control {
-		return segment{}, false
-	}
-	ip := m.IP()
-	t, ok := ip.Transport()
-	if tcp := ip[t.Offset:]; ok && t.Protocol == packet.TCP && !t.Fragment && len(tcp) >= headerLen {
-		return segment{binary.BigEndian.Uint32(tcp[seqAt:]), len(tcp) > 4*int(tcp[offsetAt]>>4)}, tcp[flagsAt]&finSynRst == 0
-	}
-	return segment{}, false
-}
-
-// supersedes prefers data, and then the newer.
+// supersedes prefers data, and then the newer. All that one turn has read is born at once.
 func (h *held) supersedes(other *held) bool {
-	if h.data != other.data {
-		return h.data
+	if h.data() != other.data() {
+		return h.data()
 	}
-	return !h.Born.Before(other.Born)
+	return cmp.Or(h.Born.Compare(other.Born), h.minus(other.segment)) >= 0
 }
 
-// precedes prefers the data that is first in sequence.
+// precedes prefers a retransmission, since what is before that has probably arrived, and then the data that is first in sequence.
 func (h *held) precedes(other *held) bool {
-	if h.data && other.data && h.seq != other.seq {
-		return int32(h.seq-other.seq) < 0
+	switch {
+	case h.Retransmission != other.Retransmission:
+		return h.Retransmission
+	case h.data() && other.data() && h.seq != other.seq:
+		return h.minus(other.segment) < 0
 	}
 	return h.supersedes(other)
 }
@@ -74,7 +57,7 @@ func (q *sendQueue) mayHold(m *tx.Message) (segment, bool) {
 	return s, ok && !q.closed && q.peer.link.srq != nil && !class.DatagramOnly && m.Holds < maxHolds
 }
 
-// hold keeps the two best of h and those of its flow. A flow's second is held only within half of the bounds.
+// hold keeps the newest and the first in sequence, of h and those of its flow. A flow's second is held only within half of the bounds.
 func (q *sendQueue) hold(h held) {
 	l := q.peer.link
 	all := append(q.takeHeld(make([]held, 0, 3), func(other *held) bool { return other.Hash == h.Hash }), h)
@@ -121,10 +104,11 @@ func (q *sendQueue) discard(h *held) {
 	}
 }
 
-// giveUp takes a packet that could not be delivered. It need not be held if a later one of its flow is about to leave, but ACKs do not stand in for data.
+// giveUp takes a packet that could not be delivered. It need not be held if a later one of its flow is about
+// to leave, but ACKs do not stand in for data, and nothing does for a retransmission.
 func (q *sendQueue) giveUp(m tx.Message, why drop.Reason) {
 	s, ok := q.mayHold(&m)
-	if packets, large := q.flows.Waiting(m.Hash); !ok || q.conn != nil && (large > 0 || packets > 0 && !s.data) {
+	if packets, large := q.flows.Waiting(m.Hash); !ok || q.conn != nil && !m.Retransmission && (large > 0 || packets > 0 && !s.data()) {
 		q.peer.counts.Dropped++
 		m.Drop(why)
 		return

@@ -8,15 +8,15 @@ import (
 	"github.com/ipoibd/ipoibd/internal/base/drop"
 )
 
-// Leftover is a copy of a segment that was [held] as its interface ended. The next interface of the same TAP sends it, since
-// to TCP a port that is opened anew is an outage like any other.
+// Leftover is a copy of a segment that was [held] as its interface was stopped. The next interface of the same TAP sends it, since
+// to TCP that is an outage like any other.
 type Leftover struct {
 	To    arp.Address
 	state tx.State
 	wire  []byte
 }
 
-// stop reads no more frames, and keeps up to maxHeld leftovers.
+// stop reads no more frames, and drops those that wait. It keeps as many leftovers, for all peers, as one queue may hold.
 func (l *Link) stop(now time.Time) {
 	l.stopped = true
 	for _, p := range l.peers.byMAC {
@@ -51,7 +51,7 @@ func (t *Team) Leftovers() (all []Leftover) {
 	return all
 }
 
-// Resend sends a leftover to its peer, which the workers must have been given, unless it has been held for too long.
+// Resend sends a leftover that has not been held for too long. The first worker must have been given its peer.
 func (t *Team) Resend(left Leftover) {
 	l := t.links[0]
 	l.order(func(now time.Time) {
@@ -60,6 +60,7 @@ func (t *Team) Resend(left Leftover) {
 		}
 		if m, ok := l.account.Copy(now, left.wire); ok {
 			m.State = left.state
+			m.Gated = false // by a receive queue that is gone
 			l.steer(now, left.To.MAC(), held{Message: m}.revive(now))
 		}
 	})

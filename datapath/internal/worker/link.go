@@ -51,6 +51,7 @@ type Link struct {
 	host       host
 	peers      peers
 	pressure   pressure
+	sequences  sequences
 	srq        *receiveQueue // nil in datagram mode
 	datagrams  *datagrams    // nil but on the first worker
 	rc         tx.Traffic

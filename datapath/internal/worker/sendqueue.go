@@ -99,6 +99,7 @@ func (q *sendQueue) send(now time.Time, m tx.Message) {
 	p := q.peer
 	if q.abandoned() {
 		if mac, moved := p.heir(&m); moved {
+			q.askForConnection(now) // the peer may be back, and still be meant
 			p.link.steer(now, mac, m)
 			return
 		}

@@ -131,7 +131,7 @@ func (t *Team) Serve(queues []TAP, pin func(packet.MAC, bool) error) {
 	t.orderAll(func(l *Link) { l.host.tap, l.team = queues[l.index], links })
 }
 
-// Stop has the links read no more frames.
+// Stop has the links read no more frames, and keep their leftovers.
 func (t *Team) Stop() {
 	for _, l := range t.links {
 		l.order(l.stop)

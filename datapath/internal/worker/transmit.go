@@ -92,6 +92,7 @@ func (l *Link) transmit(now time.Time, h *tuntap.Header, m tx.Message) {
 	home := 0 // which has the state of DHCP, and all multicast
 	if !dhcp4.IsMessage(ip) {
 		m.Hash = flowKey(ip)
+		l.sequences.note(&m)
 	}
 	var p *peer
 	var arrived bool
