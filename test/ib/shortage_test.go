@@ -47,14 +47,18 @@ func TestLongKernelsFlowsToAHostShortOfMemory(t *testing.T) {
 	const size = 100e6
 	s := newSubnet(t)
 	k := s.b.kernel(datapath.Connected)
-	s.a.start("exec iperf3 -s -i 0 --forceflush").Await(t, rig.Patience, "listening")
+	server := s.a.start("exec iperf3 -s -i 0 --forceflush")
+	server.Await(t, rig.Patience, "listening")
 	s.a.leaveAvailable(40)
 	d := s.a.daemon("--cm qp1")
 	k.reach(d.ip4, large)
 
 	k.start("exec iperf3 -c %v -P 16 -i 0 -t 0", d.ip4)
-	// While the daemon still answers: ib_ipoib warns, and leaks its QP, if it is unloaded with sends to a peer that has gone.
-	defer k.run("ip link set %s down", k.name)
+	defer func() { // ib_ipoib warns, and leaks its QP, if it is unloaded with sends in flight
+		_ = server.Stop(rig.Kill)
+		rig.Finish(t, k.start("while ss -Htn dst %v | grep -q .; do sleep 0.2; done", d.ip4))
+		k.reach(d.ip4, large)
+	}()
 	began := time.Now()
 	for part := 1; part <= 10; part++ {
 		rig.Finish(t, d.start("until read n </sys/class/net/ibcm0/statistics/rx_bytes && [ $n -gt %d ]; do sleep 0.2; done", part*size/10))
