@@ -70,7 +70,9 @@ func (q *sendQueue) hold(h held) {
 			newest = n
 		}
 	}
-	within := func(part int) bool { return len(q.held) < maxHeld/part && l.peers.held < l.account.Room()/heldPart/part }
+	within := func(part int) bool {
+		return len(q.held) < maxHeld/part && l.peers.held < l.account.Room()/heldPart/part
+	}
 	one, two := len(all) > 1 || within(1), within(2)
 	for n := range all {
 		if n == newest && one || n == first && two {
