@@ -39,6 +39,7 @@ func (p *Peer) claimIndex(ip netip.Addr) int {
 }
 
 func (t *Table) claim(p *Peer, ip netip.Addr) {
+	// The claimant is published first, so that no worker has two peers that forward to each other.
 	if was := t.owners[ip]; was != p && was != nil {
 		defer was.publishMoves()
 	}
